@@ -1,0 +1,37 @@
+"""Schedules: pure functions of the step, for a learning rate or any other hyperparameter."""
+
+from kerasx.schedules.combinators import PerEpoch, Product, Sequential, Shifted
+from kerasx.schedules.custom import LambdaLR
+from kerasx.schedules.decay import (
+    ExponentialLR,
+    InverseTimeLR,
+    LinearLR,
+    NaturalExpLR,
+    PolynomialLR,
+)
+from kerasx.schedules.periodic import CosineAnnealingLR, CosineWarmRestartsLR, CyclicLR
+from kerasx.schedules.stairs import MultiStepLR, PiecewiseLR, StepLR
+from kerasx.schedules.warmup import LinearWarmup, NoamLR, OneCycleLR, WarmupStableDecay
+
+__all__ = [
+    "CosineAnnealingLR",
+    "CosineWarmRestartsLR",
+    "CyclicLR",
+    "ExponentialLR",
+    "InverseTimeLR",
+    "LambdaLR",
+    "LinearLR",
+    "LinearWarmup",
+    "MultiStepLR",
+    "NaturalExpLR",
+    "NoamLR",
+    "OneCycleLR",
+    "PerEpoch",
+    "PiecewiseLR",
+    "PolynomialLR",
+    "Product",
+    "Sequential",
+    "Shifted",
+    "StepLR",
+    "WarmupStableDecay",
+]

@@ -1,0 +1,71 @@
+"""Pieces of formulas. Steps are subtracted and compared as integers, and only then made floats."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from keras import ops
+
+from kerasx import _checks
+from kerasx.schedules.base import as_float
+
+T = TypeVar("T")
+
+
+def check_list(name: str, values: Any, check: Callable[[str, Any], T]) -> list[T]:
+    """Returns `values` as a list, with `check` applied to each."""
+    if isinstance(values, np.ndarray):
+        values = values.tolist()
+    if not isinstance(values, list | tuple | range):
+        _checks.refuse(name, "a list", values)
+    return [check(f"{name}[{index}]", value) for index, value in enumerate(values)]
+
+
+def check_boundaries(name: str, values: Any) -> list[int]:
+    """Returns `values` as a strictly increasing list of steps."""
+    steps = check_list(name, values, _checks.integer)
+    if any(first >= second for first, second in itertools.pairwise(steps)):
+        _checks.refuse(name, "strictly increasing", values)
+    return steps
+
+
+def last_step(step: Any) -> int:
+    """Returns the largest step that the type of `step` holds."""
+    return int(np.iinfo(ops.dtype(step)).max)
+
+
+def count_reached(step: Any, boundaries: Sequence[int]) -> Any:
+    """Returns how many of `boundaries` are at or before `step`."""
+    marks = ops.convert_to_tensor(np.asarray(boundaries, ops.dtype(step)))
+    return ops.sum(ops.cast(ops.expand_dims(step, -1) >= marks, "int32"), axis=-1)
+
+
+def power(base: float, exponent: Any) -> Any:
+    """Returns `base ** exponent`. float32 cannot hold a base near 1, but holds its logarithm."""
+    return ops.exp(as_float(exponent) * math.log(base))
+
+
+def half_cosine(fraction: Any) -> Any:
+    """Returns `(1 - cos(pi * fraction)) / 2`, in a form that stays accurate near 0."""
+    return ops.square(ops.sin(fraction * (math.pi / 2)))
+
+
+def progress(step: Any, start: float, end: float) -> tuple[Any, Any]:
+    """Returns the fractions of the way from `start` to `end` that are done and left, in [0, 1].
+
+    Neither is taken from the other, so each is accurate near its own zero.
+    """
+    step = ops.clip(step, 0, math.ceil(end))
+    done = as_float(step - math.floor(start)) - start % 1
+    left = as_float(math.floor(end) - step) + end % 1
+    return ops.clip(done / (end - start), 0.0, 1.0), ops.clip(left / (end - start), 0.0, 1.0)
+
+
+def ramp(step: Any, start: float, end: float, first: float, last: float, cos: bool = False) -> Any:
+    """Goes from `first` at step `start` to `last` at step `end`, and is flat outside."""
+    done, left = progress(step, start, end)
+    if cos:
+        done, left = half_cosine(done), half_cosine(left)
+    return first * left + last * done

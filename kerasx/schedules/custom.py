@@ -1,0 +1,90 @@
+"""A schedule from the user's own function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasx import _checks
+from kerasx._config import register
+from kerasx.schedules import _formula, _recording
+from kerasx.schedules.base import Schedule, as_float
+
+Function = Callable[[Any], Any]
+
+
+@register
+class LambdaLR(Schedule):
+    """Scales a rate by your own function of the step.
+
+    `rate = learning_rate * lr_lambda(step)`
+
+    The function is called once, here, on a symbolic step, and what it does is kept as a formula:
+    `lambda step: 0.95**step` becomes `"0.95 ** step"`. So it is saved with the model as plain
+    text, and the values that it closes over are those of this moment.
+
+    It may use arithmetic, comparisons, and the common elementwise functions of `keras.ops`. It
+    cannot use Python's `if`, `min` or `max`, `math` or NumPy on the step. A function that needs
+    other operations of `keras.ops` must be registered with
+    `keras.saving.register_keras_serializable`: it then gets the step as a float tensor, and is
+    saved by name.
+
+    Args:
+        learning_rate: The rate that the function scales.
+        lr_lambda: The function, or a formula in `step` such as `"min(1, step / 100)"`.
+    """
+
+    def __init__(self, learning_rate: float, lr_lambda: Function | str) -> None:
+        self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
+        self.lr_lambda = check_function("lr_lambda", lr_lambda)
+
+    def _value(self, step: Any) -> Any:
+        return self.learning_rate * call_function(self.lr_lambda, step)
+
+
+def check_function(name: str, function: Any, first_step: int = 0) -> Function | str:
+    """Returns `function` in a form that can be compiled and saved, or raises ValueError.
+
+    Keras empties the target file before it asks for a config, so a failure on saving is too late.
+    """
+    text = _record(name, function) if callable(function) else function
+    if callable(text):
+        return text
+    if not isinstance(text, str):
+        _checks.refuse(name, "a function of the step, or a formula such as '0.9 ** step'", function)
+    try:
+        _formula.check(text, first_step)
+    except ValueError as error:
+        _checks.refuse(name, f"a formula of the step, but {error}", text)
+    return text
+
+
+def call_function(function: Function | str, step: Any) -> Any:
+    """Returns the value of a checked function at an integer tensor."""
+    if isinstance(function, str):
+        return _formula.compute(function, step)
+    step = as_float(step)
+    return ops.zeros_like(step) + as_float(function(step))
+
+
+def _record(name: str, function: Function) -> Function | str:
+    try:
+        step, result = _recording.trace(function)
+    except Exception as error:  # the user's code can raise anything
+        raise ValueError(
+            f"`{name}` cannot be traced: it must take one tensor, the step, and use only "
+            "arithmetic and `keras.ops` on it. Write `ops.where` for `if`, `ops.minimum` for "
+            "`min` and `ops.exp` for `math.exp`, or pass a formula such as "
+            f"'1 if step < 100 else exp(-step / 100)'. Tracing raised: {str(error).strip()[:200]}"
+        ) from error
+    try:
+        return _recording.to_formula(step, result)
+    except ValueError as error:
+        if function in keras.saving.get_custom_objects().values():
+            return function
+        rule = (
+            f"savable, but {error}. Return a number or tensor made with simpler operations, or "
+            "register a named function with `@keras.saving.register_keras_serializable()`"
+        )
+        _checks.refuse(name, rule, function)

@@ -1,0 +1,185 @@
+"""Schedules that rise before they fall."""
+
+import itertools
+from typing import Any
+
+from keras import ops
+from keras.optimizers.schedules import LearningRateSchedule
+
+from kerasx import _checks
+from kerasx._config import register
+from kerasx.schedules import _pieces
+from kerasx.schedules.base import Schedule, as_float, check_schedule, evaluate
+
+
+@register
+class LinearWarmup(Schedule):
+    """Rises in a line, then hands over to a rate or to a schedule that starts from its step 0.
+
+    `rate = start_lr + (end_lr - start_lr) * step / warmup_steps` for `step < warmup_steps`,
+    and `learning_rate(step - warmup_steps)` from there on.
+
+    Args:
+        learning_rate: A number or any schedule, used after the warm-up.
+        warmup_steps: The length of the warm-up.
+        start_lr: The rate at step 0.
+        end_lr: The rate that the line heads for, at least `start_lr`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float | LearningRateSchedule,
+        warmup_steps: int,
+        start_lr: float,
+        end_lr: float,
+    ) -> None:
+        self.learning_rate = check_schedule("learning_rate", learning_rate)
+        self.warmup_steps = _checks.integer("warmup_steps", warmup_steps, at_least=1)
+        self.start_lr = _checks.number("start_lr", start_lr, at_least=0)
+        self.end_lr = _checks.number("end_lr", end_lr, at_least=self.start_lr)
+
+    def _value(self, step: Any) -> Any:
+        return ops.where(
+            step < self.warmup_steps,
+            _pieces.ramp(step, 0, self.warmup_steps, self.start_lr, self.end_lr),
+            evaluate(self.learning_rate, ops.maximum(step - self.warmup_steps, 0)),
+        )
+
+
+@register
+class NoamLR(Schedule):
+    """The Transformer's schedule: a linear rise from 0, then one over the square root of the step.
+
+    `rate = learning_rate * d_model ** -0.5 * min(step ** -0.5, step * warmup_steps ** -1.5)`
+
+    Args:
+        d_model: The width of the model.
+        warmup_steps: The step of the peak.
+        learning_rate: A factor on the whole curve.
+    """
+
+    def __init__(self, d_model: int, warmup_steps: int, learning_rate: float = 1.0) -> None:
+        self.d_model = _checks.integer("d_model", d_model, at_least=1)
+        self.warmup_steps = _checks.integer("warmup_steps", warmup_steps, at_least=1)
+        self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
+
+    def _value(self, step: Any) -> Any:
+        falling = as_float(ops.maximum(step, 1)) ** -0.5
+        rising = as_float(step) * self.warmup_steps**-1.5
+        return self.learning_rate * self.d_model**-0.5 * ops.minimum(falling, rising)
+
+
+@register
+class WarmupStableDecay(Schedule):
+    """Rises in a line, stays level, falls to `end_lr` and stays there.
+
+    With `p` the fraction of the decay that is done, the fall is
+    `rate = end_lr + (learning_rate - end_lr) * f(p)`.
+
+    Args:
+        learning_rate: The level rate.
+        warmup_steps: The length of the rise; may be 0.
+        stable_steps: The length of the level part; may be 0.
+        decay_steps: The length of the fall.
+        start_lr: The rate at which the rise starts.
+        end_lr: The rate at which the fall ends.
+        anneal_strategy: `"linear"` for `f = 1 - p`, `"cos"` for `f = (1 + cos(pi * p)) / 2`, or
+            `"sqrt"` for `f = 1 - sqrt(p)`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float,
+        warmup_steps: int,
+        stable_steps: int,
+        decay_steps: int,
+        start_lr: float = 0.0,
+        end_lr: float = 0.0,
+        anneal_strategy: str = "linear",
+    ) -> None:
+        self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
+        self.warmup_steps = _checks.integer("warmup_steps", warmup_steps)
+        self.stable_steps = _checks.integer("stable_steps", stable_steps)
+        self.decay_steps = _checks.integer("decay_steps", decay_steps, at_least=1)
+        _checks.integer(
+            "warmup_steps + stable_steps + decay_steps",
+            self.warmup_steps + self.stable_steps + self.decay_steps,
+        )
+        self.start_lr = _checks.number("start_lr", start_lr, at_least=0, at_most=self.learning_rate)
+        self.end_lr = _checks.number("end_lr", end_lr, at_least=0, at_most=self.learning_rate)
+        self.anneal_strategy = _checks.choice(
+            "anneal_strategy", anneal_strategy, ("linear", "cos", "sqrt")
+        )
+
+    def _value(self, step: Any) -> Any:
+        start = self.warmup_steps + self.stable_steps
+        done, left = _pieces.progress(step, start, start + self.decay_steps)
+        if self.anneal_strategy == "cos":
+            left = _pieces.half_cosine(left)
+        elif self.anneal_strategy == "sqrt":
+            left = left / (1 + done**0.5)  # 1 - sqrt(done), without the cancellation
+        rate = self.end_lr + (self.learning_rate - self.end_lr) * left
+        if not self.warmup_steps:
+            return rate
+        rising = _pieces.ramp(step, 0, self.warmup_steps, self.start_lr, self.learning_rate)
+        return ops.where(step < self.warmup_steps, rising, rate)
+
+
+@register
+class OneCycleLR(Schedule):
+    """Smith's one-cycle policy: up to a peak, then down to far below the start.
+
+    The rate joins these points by half cosines or lines, and holds the last for ever:
+
+    | step | rate |
+    |---|---|
+    | `0` | `max_learning_rate / divide_factor` |
+    | `phase_pct * total_steps - 1` | `max_learning_rate` |
+    | `2 * (phase_pct * total_steps - 1)`, with `three_phase` | as at step 0 |
+    | `total_steps - 1` | `end_learning_rate` |
+
+    Args:
+        max_learning_rate: The peak.
+        total_steps: The length of the cycle, at least 2.
+        divide_factor: The ratio of the peak to the first rate, at least 1.
+        end_learning_rate: The last rate.
+        phase_pct: The fraction of the cycle spent rising: below 1, or 0.5 with `three_phase`.
+        anneal_strategy: `"cos"` or `"linear"`.
+        three_phase: Whether to come down as fast as the rate went up before the final decay.
+    """
+
+    def __init__(
+        self,
+        max_learning_rate: float,
+        total_steps: int,
+        divide_factor: float = 25.0,
+        end_learning_rate: float = 0.0001,
+        phase_pct: float = 0.3,
+        anneal_strategy: str = "cos",
+        three_phase: bool = False,
+    ) -> None:
+        self.max_learning_rate = _checks.number("max_learning_rate", max_learning_rate, at_least=0)
+        self.total_steps = _checks.integer("total_steps", total_steps, at_least=2)
+        self.divide_factor = _checks.number("divide_factor", divide_factor, at_least=1)
+        self.end_learning_rate = _checks.number(
+            "end_learning_rate", end_learning_rate, at_least=0, at_most=self.max_learning_rate
+        )
+        self.three_phase = _checks.boolean("three_phase", three_phase)
+        self.phase_pct = _checks.number(
+            "phase_pct", phase_pct, at_least=0, below=0.5 if self.three_phase else 1
+        )
+        self.anneal_strategy = _checks.choice("anneal_strategy", anneal_strategy, ("cos", "linear"))
+
+    def _value(self, step: Any) -> Any:
+        initial = self.max_learning_rate / self.divide_factor
+        peak = self.phase_pct * self.total_steps - 1
+        points = [(0.0, initial), (peak, self.max_learning_rate)]
+        if self.three_phase:
+            points.append((2 * peak, initial))
+        points.append((self.total_steps - 1, self.end_learning_rate))
+        rate = None
+        for (start, first), (end, last) in itertools.pairwise(points):
+            if end > start:  # a very short cycle has no room for its first phases
+                phase = _pieces.ramp(step, start, end, first, last, self.anneal_strategy == "cos")
+                rate = phase if rate is None else ops.where(step > int(start), phase, rate)
+        return rate

@@ -29,10 +29,11 @@ def to_formula(step: Any, result: Any) -> str:
     """Writes a trace as a formula, or raises ValueError saying what a formula cannot hold."""
     if not isinstance(result, keras.KerasTensor):
         return _text(keras.saving.serialize_keras_object(result), {})
+    if result is step:
+        return "step"
     texts = {"step": "step"}
     # A model's config is the public view of a graph. It lists the operations in order.
     config = keras.Model(step, result, name="formula").get_config()
-    text = "step"
     for layer in config["layers"]:
         if layer["name"] != "step":
             call = layer["inbound_nodes"][0]

@@ -30,6 +30,14 @@ class Schedule(Configurable, LearningRateSchedule):
         """Maps an int32 or int64 tensor of any shape to a float tensor of that shape."""
         raise NotImplementedError
 
+    def __repr__(self) -> str:
+        shown = [
+            f"{parameter.name}={describe(value)}"
+            for parameter, value in self._arguments()
+            if value != parameter.default
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
 
 def check_schedule(name: str, value: Any) -> float | LearningRateSchedule:
     """Returns `value` if it is a schedule, or as a float if it is a number of at least 0."""
@@ -54,6 +62,16 @@ def evaluate(schedule: float | LearningRateSchedule, step: Any) -> Any:
     each = ops.map if keras.backend.backend() == "torch" else ops.vectorized_map
     values = each(lambda one: as_float(schedule(one)), ops.reshape(step, (-1,)))
     return ops.reshape(values, ops.shape(step))
+
+
+def describe(value: Any) -> str:
+    """Returns `repr(value)`, except that stock schedules, which have none, read as calls too."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(describe, value))}]"
+    if isinstance(value, LearningRateSchedule) and type(value).__module__.startswith("keras."):
+        shown = [f"{name}={item!r}" for name, item in value.get_config().items() if name != "name"]
+        return f"{type(value).__name__}({', '.join(shown)})"
+    return repr(value)
 
 
 def as_step(step: Any) -> Any:

@@ -81,7 +81,9 @@ def _record(name: str, function: Function) -> Function | str:
     try:
         return _recording.to_formula(step, result)
     except ValueError as error:
-        if function in keras.saving.get_custom_objects().values():
+        # Keras saves a lambda as bytecode even if it is registered.
+        named = getattr(function, "__name__", None) != "<lambda>"
+        if named and function in keras.saving.get_custom_objects().values():
             return function
         rule = (
             f"savable, but {error}. Return a number or tensor made with simpler operations, or "

@@ -41,9 +41,10 @@ def test_examples_cover_the_package():
 
 @every
 def test_takes_any_kind_of_step(schedule):
-    rates = ops.convert_to_numpy(schedule(range(6)))
-    assert rates.shape == (6,)
-    for step in (5, 5.0, np.int64(5), ops.convert_to_tensor(5), keras.Variable(5, dtype="int32")):
+    rates = ops.convert_to_numpy(schedule(range(8)))
+    assert rates.shape == (8,)
+    variable = keras.Variable(5, dtype="int32", trainable=False)
+    for step in (5, 5.0, np.int64(5), ops.convert_to_tensor(5), variable):
         rate = schedule(step)
         assert (tuple(rate.shape), ops.dtype(rate)) == ((), "float32")
         assert float(rate) == pytest.approx(rates[5])
@@ -65,7 +66,7 @@ def test_config_survives_json(schedule):
     config = json.loads(json.dumps(keras.optimizers.schedules.serialize(schedule)))
     copy = keras.optimizers.schedules.deserialize(config)
     assert type(copy) is type(schedule)
-    np.testing.assert_array_equal(copy(range(9)), schedule(range(9)))
+    assert ops.all(copy(range(8)) == schedule(range(8)))
 
 
 @every

@@ -25,7 +25,11 @@ def build(case):
 
 
 def values(schedule, steps, dtype="int32"):
-    return ops.convert_to_numpy(schedule(np.asarray(steps, dtype)))
+    # One shape for all, since JAX compiles each operation again for each shape.
+    steps = np.asarray(steps, dtype)
+    found = ops.convert_to_numpy(schedule(np.resize(steps, (2, 80))))
+    assert found.shape == (2, 80)
+    return np.resize(found, steps.shape)
 
 
 def assert_rates(schedule, steps, expected):

@@ -1,0 +1,204 @@
+"""Pictures of schedules, training histories and range tests. They need matplotlib."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasx import _checks
+from kerasx.control.monitor import Monitor
+from kerasx.schedules.base import check_schedule, evaluate
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["plot_history", "plot_range_test", "plot_schedules"]
+
+_MAX_POINTS = 5000
+
+
+def plot_schedules(schedules: Any, steps: int | Sequence[int], ax: "Axes | None" = None) -> "Axes":
+    """Draws schedules against the step.
+
+    Args:
+        schedules: A schedule or number, a list of them, or a dict of them by label.
+        steps: The number of steps to show, of which at most 5,000 are drawn, or the steps.
+        ax: The axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes.
+    """
+    if isinstance(schedules, Mapping):
+        labelled = list(schedules.items())
+    else:
+        listed = schedules if isinstance(schedules, list | tuple) else [schedules]
+        labelled = list(zip(_labels(listed), listed, strict=True))
+    if not labelled:
+        _checks.refuse("schedules", "at least one schedule", schedules)
+    if isinstance(steps, Iterable):
+        x = np.array([_checks.integer("steps", step) for step in steps], "int32")
+    else:
+        count = _checks.integer("steps", steps, at_least=1)
+        x = np.linspace(0, count - 1, min(count, _MAX_POINTS)).round().astype("int32")
+    curves = [evaluate(check_schedule("schedules", schedule), x) for _, schedule in labelled]
+
+    ax = _axes(ax)
+    for (label, _), curve in zip(labelled, curves, strict=True):
+        ax.plot(x, ops.convert_to_numpy(curve), label=str(label))
+    ax.set(xlabel="step", ylabel="learning rate")
+    if len(labelled) > 1 or isinstance(schedules, Mapping):
+        ax.legend()
+    return ax
+
+
+def plot_history(
+    history: Any,
+    metric: str = "loss",
+    ax: "Axes | None" = None,
+    callbacks: Iterable[Any] = (),
+    *,
+    validation_freq: int | list[int] | None = None,
+) -> "Axes":
+    """Draws a metric and its `val_` twin by epoch, with the rate on a second axis.
+
+    Args:
+        history: What `fit` returned, or its `history` dict.
+        metric: The name of the metric, with or without `val_`.
+        ax: The axes to draw on; by default those of a new figure.
+        callbacks: The callbacks of that `fit`, whose cuts, start of averaging and best epoch are
+            marked. If none has a best epoch, it is that of the best value of the metric.
+        validation_freq: As given to `fit`. By default it is worked out from the number of values.
+
+    Returns:
+        The axes of the metric.
+    """
+    logs = getattr(history, "history", history)
+    if not isinstance(logs, Mapping) or not logs:
+        _checks.refuse("history", "the History of a fit, or its dict", history)
+    _checks.choice("metric", metric, list(logs))
+    metric = metric.removeprefix("val_")
+    names = [name for name in (metric, f"val_{metric}") if name in logs]
+    count = max(len(values) for values in logs.values())
+    epochs = np.asarray(getattr(history, "epoch", None) or range(count)) + 1
+    curves = {
+        name: (_epochs_of(name, logs[name], epochs, validation_freq), logs[name]) for name in names
+    }
+
+    ax = _axes(ax)
+    for name, (x, y) in curves.items():
+        ax.plot(x, y, marker="." if len(x) <= 50 else None, label=name)
+    ax.set(xlabel="epoch", ylabel=metric)
+    ax.xaxis.get_major_locator().set_params(integer=True)
+    best = _best_epoch(metric, getattr(history, "model", None), *curves[names[-1]])
+    _mark_events(ax, list(callbacks), best, epochs)
+    handles, _ = ax.get_legend_handles_labels()
+    if "learning_rate" in logs and metric != "learning_rate":
+        rates = logs["learning_rate"]
+        x = _epochs_of("learning_rate", rates, epochs, None)
+        twin = ax.twinx()
+        handles += twin.plot(x, rates, color="0.6", linewidth=1, label="learning rate")
+        twin.set(ylabel="learning rate", ylim=(0, None))
+    # Above the axes, since a legend inside knows the curves of only one of the two.
+    ax.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    return ax
+
+
+def plot_range_test(result: Any, ax: "Axes | None" = None) -> "Axes":
+    """Draws the loss against the rate, and marks the suggested rate.
+
+    Args:
+        result: What `kerasx.find_learning_rate` returned.
+        ax: The axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes.
+    """
+    if not hasattr(result, "smoothed_losses"):
+        _checks.refuse("result", "the result of `kerasx.find_learning_rate`", result)
+    ax = _axes(ax)
+    ax.plot(result.rates, result.losses, color="0.75", linewidth=1, label="loss")
+    ax.plot(result.rates, result.smoothed_losses, label="smoothed")
+    if result.suggestion is not None:
+        label = f"suggestion: {result.suggestion:.2g}"
+        ax.axvline(result.suggestion, color="C3", linestyle="--", label=label)
+    ax.set(xscale="log", xlabel="learning rate", ylabel="loss")
+    losses = np.asarray(result.losses, float)
+    losses = losses[np.isfinite(losses)]
+    if losses.size:
+        # The divergence at the end would flatten the part that matters.
+        low, high = losses.min(), losses[: losses.argmin() + 1].max()
+        if high > low:
+            ax.set_ylim(low - 0.1 * (high - low), high + 0.5 * (high - low))
+    ax.legend()
+    return ax
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("kerasx.plots needs matplotlib: pip install 'kerasx[plots]'") from error
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def _labels(schedules: Sequence[Any]) -> list[str]:
+    names = [str(one) if isinstance(one, numbers.Real) else type(one).__name__ for one in schedules]
+    return [
+        f"{name} {names[: index + 1].count(name)}" if names.count(name) > 1 else name
+        for index, name in enumerate(names)
+    ]
+
+
+def _epochs_of(name: str, values: Sequence[float], epochs: np.ndarray, frequency: Any) -> Any:
+    """Returns the epochs of `values`. A History does not record which epochs were validated."""
+    if len(values) == len(epochs):
+        return epochs
+    candidates: Iterable[np.ndarray]
+    if frequency is None:
+        # The largest first: where several fit, that is the one which divides the run.
+        candidates = (epochs % every == 0 for every in range(epochs[-1], 1, -1))
+    elif isinstance(frequency, list):
+        candidates = [np.isin(epochs, frequency)]
+    else:
+        candidates = [epochs % _checks.integer("validation_freq", frequency, at_least=1) == 0]
+    for validated in candidates:
+        if validated.sum() == len(values):
+            return epochs[validated]
+    rule = f"that of the fit, which logged {name!r} in {len(values)} of {len(epochs)} epochs"
+    _checks.refuse("validation_freq", rule, frequency)
+
+
+def _best_epoch(metric: str, model: Any, epochs: np.ndarray, values: Sequence[float]) -> int | None:
+    if model is None:  # the name alone decides
+        model = keras.Model(name="unknown")
+    try:
+        sign = Monitor(metric, "auto").cost({metric: 1.0}, model)
+    except ValueError:  # no mark is better than one at the wrong end
+        return None
+    scores = sign * np.asarray(values, float)
+    finite = np.isfinite(scores)
+    if scores.ndim > 1 or not finite.any():
+        return None
+    return int(epochs[finite][np.argmin(scores[finite])])
+
+
+def _mark_events(ax: "Axes", callbacks: list[Any], best: int | None, epochs: np.ndarray) -> None:
+    def mark(label: str, places: Iterable[float], color: str, linestyle: str) -> None:
+        shown = sorted({place for place in places if epochs[0] - 1 < place < epochs[-1] + 1})
+        for index, place in enumerate(shown):
+            ax.axvline(place, color=color, linestyle=linestyle, label=None if index else label)
+
+    # Cuts and the start of averaging fall between two epochs.
+    cuts = [epoch + 0.5 for one in callbacks for epoch in getattr(one, "cut_epochs", ())]
+    mark("rate cut", cuts, "C3", ":")
+    starts = [one.start + 0.5 for one in callbacks if "averaged_weights" in dir(one)]
+    mark("averaging starts", starts, "C4", "-.")
+    bests = [one.best_epoch for one in callbacks if getattr(one, "best_epoch", None)]
+    best = bests[0] if bests else best
+    if best is not None:
+        mark(f"best epoch: {best}", [best], "C2", "--")

@@ -91,7 +91,7 @@ def plot_history(
     for name, (x, y) in curves.items():
         ax.plot(x, y, marker="." if len(x) <= 50 else None, label=name)
     ax.set(xlabel="epoch", ylabel=metric)
-    ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.locator_params(axis="x", integer=True)
     best = _best_epoch(metric, getattr(history, "model", None), *curves[names[-1]])
     _mark_events(ax, list(callbacks), best, epochs)
     handles, _ = ax.get_legend_handles_labels()

@@ -29,7 +29,8 @@ def parzen_log_likelihood(samples: ArrayLike, data: ArrayLike, sigma: float) -> 
         The mean of `log p(x)` over `data` in nats, and its standard error (NaN for one example).
     """
     sigma = _checks.number("sigma", sigma, above=0)
-    (scores,) = _log_densities(*_matrices(samples=samples, data=data), [sigma])
+    centres, points = _matrices(samples=samples, data=data)
+    (scores,) = _log_densities(centres, points, [sigma])
     error = scores.std(ddof=1) / math.sqrt(len(scores)) if len(scores) > 1 else math.nan
     return float(scores.mean()), float(error)
 
@@ -69,7 +70,7 @@ def frechet_distance(features_a: ArrayLike, features_b: ArrayLike) -> float:
     # With C = R'R, the trace of the root is the sum of the singular values of R_a R_b'. No root
     # of a matrix is taken, so a singular covariance loses nothing.
     root_a, root_b = (
-        np.linalg.qr(x - x.mean(axis=0), mode="r") / math.sqrt(len(x) - 1) for x in (a, b)
+        np.asarray(np.linalg.qr(x - x.mean(axis=0), "r")) / math.sqrt(len(x) - 1) for x in (a, b)
     )
     shift = np.sum((a.mean(axis=0) - b.mean(axis=0)) ** 2)
     overlap = np.linalg.norm(root_a @ root_b.T, "nuc")

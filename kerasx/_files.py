@@ -1,0 +1,62 @@
+"""Files that are replaced whole or not at all."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from kerasx import _checks
+
+MODEL_SUFFIXES = (".keras", ".weights.h5")
+PARTIAL = ".partial-"
+
+
+def local_path(name: str, value: Any, suffixes: tuple[str, ...] = ("",)) -> str:
+    """Checks a path argument. Object stores are refused: they cannot rename atomically."""
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not path or "://" in path:
+        _checks.refuse(name, "a path on a local or mounted file system", value)
+    if not path.endswith(suffixes):
+        _checks.refuse(name, "a path that ends in " + " or ".join(suffixes), value)
+    return path
+
+
+def check_writable(name: str, path: str) -> None:
+    """Fails now, not an epoch later, if nothing can be written at `path`."""
+    folder = next(parent for parent in Path(path).absolute().parents if parent.exists())
+    if Path(path).is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        _checks.refuse(name, "a file in a folder that can be written to", path)
+
+
+@contextlib.contextmanager
+def replacing(path: str | Path) -> Iterator[Path]:
+    """Yields a file to write, which then takes the place of `path`, flushed to disk."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A fixed name, so that kills leave at most one such file. Keras needs the suffix.
+    partial = path.with_name(PARTIAL + path.name)
+    try:
+        yield partial
+        _flush(partial, os.O_RDWR)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":
+        _flush(path.parent, os.O_RDONLY)
+
+
+def save_model(model: keras.Model, path: str) -> None:
+    """Saves the model, or its weights alone for a `.weights.h5` path."""
+    with replacing(path) as partial:
+        (model.save if path.endswith(".keras") else model.save_weights)(str(partial))
+
+
+def _flush(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

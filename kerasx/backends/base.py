@@ -1,0 +1,132 @@
+"""What kerasx asks of a backend, with the answers for one device and mutable variables."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import keras
+
+from kerasx._patching import patched
+
+Variables = Sequence[keras.Variable]
+Function = Callable[..., Any]
+
+
+class Piece:
+    """Something that a callback adds to the compiled step.
+
+    Attributes:
+        variables: What it reads or writes there, beyond the model's and optimizer's own.
+    """
+
+    variables: Variables = ()
+
+    def installed(self) -> AbstractContextManager[None]:
+        """A context around each call of the compiled function, in Python."""
+        return nullcontext()
+
+    def step(self) -> AbstractContextManager[None]:
+        """A context around each `train_step`, inside the compiled function, on each replica."""
+        return nullcontext()
+
+
+class Backend:
+    """The operations that `keras.ops` lacks."""
+
+    # How many steps a trainer runs in one call, if nothing stands against it.
+    steps_per_call = 1
+
+    # Between steps.
+
+    def scope(self, model: keras.Model) -> AbstractContextManager[Any]:
+        """The context in which to make variables for `model`."""
+        return nullcontext()
+
+    def outside_step(self) -> AbstractContextManager[Any]:
+        """The context in which to make variables while a step is being traced."""
+        return nullcontext()
+
+    def is_chief(self, model: keras.Model) -> bool:
+        """Whether this process is the one that writes files and prints."""
+        return True
+
+    def from_workers(self, model: keras.Model, number: int) -> list[int]:
+        """Every worker's `number`. All of them must call it."""
+        return [number]
+
+    def check(self, model: keras.Model, optimizers: Sequence[keras.Optimizer]) -> None:
+        """Raises unless the model and optimizers can train together where they were made."""
+
+    def builds_before_training(self, model: keras.Model) -> bool:
+        """Whether stock `fit` builds the model ahead of the first step."""
+        return True
+
+    def prefers_xla(self, model: keras.Model) -> bool:
+        """Whether XLA is the faster choice for `model` where Keras would not pick it."""
+        return False
+
+    # Making the compiled function.
+
+    def steered_function(self, model: keras.Model, piece: Piece, make: Function) -> Function:
+        """The function that `make(force=True)` builds, with `piece.step()` around each step."""
+        inner = model.train_step
+
+        def step(data: Any) -> Any:
+            with piece.step():
+                return inner(data)
+
+        with patched(model, train_step=step):
+            make(force=True)
+        return model.train_function
+
+    def make_function(self, model: keras.Model, training: bool) -> Function:
+        """The train or test function of `model`, right on any number of replicas."""
+        if training:
+            keras.Model.make_train_function(model, force=True)
+            return model.train_function
+        keras.Model.make_test_function(model, force=True)
+        return model.test_function
+
+    def run_step(self, model: keras.Model, step: Function, args: Sequence[Any]) -> Any:
+        """Runs `step(data)`, which assigns to variables, as `train_step(*args)` or `test_step`."""
+        return step(*args)
+
+    # Inside the step.
+
+    def gradients(
+        self, model: keras.Model, forward: Function, groups: Sequence[Variables]
+    ) -> tuple[list[list[Any]], Any]:
+        """Runs `forward() -> (losses, extra)`, and differentiates each loss by its group."""
+        raise NotImplementedError(f"kerasx cannot train on the {keras.backend.backend()} backend.")
+
+    def input_gradient(self, function: Function, x: Any) -> Any:
+        """The gradient of `sum(function(x))` by `x`, itself differentiable."""
+        raise NotImplementedError(f"kerasx cannot train on the {keras.backend.backend()} backend.")
+
+    def apply(self, optimizer: keras.Optimizer, grads: Sequence[Any], variables: Variables) -> None:
+        """`optimizer.apply`."""
+        optimizer.apply(grads, variables)
+
+    def branch(
+        self, model: keras.Model, condition: Any, then: Function, otherwise: Function
+    ) -> None:
+        """Runs one of two functions for its effect on variables, the same on all replicas."""
+        (then if condition else otherwise)()
+
+    def read(self, variable: keras.Variable) -> Any:
+        """The variable's value now, which later assignments leave alone."""
+        return keras.ops.convert_to_tensor(variable.value)
+
+    def move_toward(self, variables: Variables, targets: Variables, fraction: Any) -> None:
+        """Moves each variable by `fraction` of the way to its target."""
+        for variable, target in zip(variables, targets, strict=True):
+            gap = keras.ops.cast(target, variable.dtype) - variable.value
+            variable.assign_add(gap * keras.ops.cast(fraction, variable.dtype))
+
+    def batch_offset(self) -> Any:
+        """The place of this replica's first example in the global batch."""
+        return 0
+
+    def rescaled_loss(self, loss: keras.Loss, value: Any, *batch: Any) -> Any:
+        """`value = loss(*batch)`, so scaled that its mean over all examples is the global loss."""
+        return value

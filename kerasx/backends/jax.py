@@ -1,0 +1,108 @@
+"""The adapter for JAX, which turns code that assigns to variables into pure functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import keras
+
+from kerasx import _state
+from kerasx._patching import patched
+from kerasx._private import models, optimizers
+from kerasx.backends.base import Backend, Function, Piece, Variables
+
+
+def _groups(model: keras.Model, training: bool = True) -> tuple[Variables, ...]:
+    """The variables behind the `state` that Keras passes to a step."""
+    optimizer = [model.optimizer.variables] if training else []
+    return (
+        model.trainable_variables,
+        model.non_trainable_variables,
+        *optimizer,
+        model.metrics_variables,
+    )
+
+
+def _flat(groups: Sequence[Sequence[Any]]) -> list[Any]:
+    return [item for group in groups for item in group]
+
+
+def _values(variables: Variables) -> list[Any]:
+    return [variable.value for variable in variables]
+
+
+class Adapter(Backend):
+    def steered_function(self, model: keras.Model, piece: Piece, make: Function) -> Function:
+        inner, groups = model.train_step, _groups(model)
+        carried = _state.without(_state.unique(piece.variables), _flat(groups))
+
+        def step(both: Any, data: Any) -> Any:
+            with models.holding([*_flat(groups), *carried], [*_flat(both[0]), *both[1]]):
+                with piece.step():
+                    logs, state = inner(tuple(map(_values, groups)), data)
+                    models.set_arrays(_flat(groups), _flat(state))
+                return logs, (tuple(map(_values, groups)), _values(carried))
+
+        with patched(model, train_step=step), models.sharding_also(model, carried):
+            make(force=True)
+        function = model.train_function
+
+        def carrying(state: Any, iterator: Any) -> Any:
+            logs, (state, values) = function((state, _values(carried)), iterator)
+            models.set_arrays(carried, values)
+            return logs, state
+
+        return carrying
+
+    def run_step(self, model: keras.Model, step: Function, args: Sequence[Any]) -> Any:
+        state, data = args
+        groups = _groups(model, training=len(state) == 4)
+        with models.holding(_flat(groups), _flat(state)):
+            return step(data), tuple(map(_values, groups))
+
+    def gradients(
+        self, model: keras.Model, forward: Function, groups: Sequence[Variables]
+    ) -> tuple[list[list[Any]], Any]:
+        touched = [*model.variables, *model.metrics_variables]
+
+        def pure(values: list[list[Any]]) -> Any:
+            with models.holding(touched, _values(touched)):
+                models.set_arrays(_flat(groups), _flat(values))
+                losses, extra = forward()
+                return list(losses), (extra, _values(touched))
+
+        losses, pull_back, (extra, after) = jax.vjp(pure, list(map(_values, groups)), has_aux=True)
+        models.set_arrays(touched, after)
+        seeds = jax.numpy.eye(len(groups))
+        return [
+            pull_back([seeds[i, j].astype(loss.dtype) for j, loss in enumerate(losses)])[0][i]
+            for i in range(len(groups))
+        ], extra
+
+    def input_gradient(self, function: Function, x: Any) -> Any:
+        return jax.grad(lambda x: function(x).sum())(x)
+
+    def apply(self, optimizer: keras.Optimizer, grads: Sequence[Any], variables: Variables) -> None:
+        if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            optimizer.apply(grads, variables)
+            return
+        # Its `apply` assigns inside a branch, which leaks tracers.
+        variables = optimizers.trained_variables(optimizer)
+        results = optimizer.stateless_apply(_values(optimizer.variables), grads, _values(variables))
+        _state.assign([*variables, *optimizer.variables], _flat(results))
+
+    def branch(
+        self, model: keras.Model, condition: Any, then: Function, otherwise: Function
+    ) -> None:
+        touched = _flat(_groups(model))
+
+        def pure(function: Function) -> Function:
+            def run(values: list[Any]) -> list[Any]:
+                with models.holding(touched, values):
+                    function()
+                    return _values(touched)
+
+            return run
+
+        after = jax.lax.cond(condition, pure(then), pure(otherwise), _values(touched))
+        models.set_arrays(touched, after)

@@ -1,0 +1,144 @@
+"""The adapter for TensorFlow and tf.distribute."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasx._private import models
+from kerasx._private import optimizers as private_optimizers
+from kerasx.backends import tensorflow_loop, tensorflow_replicas
+from kerasx.backends.base import Backend, Function, Variables
+
+_UNSUPPORTED = {
+    "ParameterServerStrategy": "its updates are asynchronous, and Keras 3's `fit` cannot drive it",
+    "CentralStorageStrategy": "it gives wrong metrics with Keras 3",
+}
+# What XLA runs faster than TensorFlow's own CPU kernels. It slows convolutions there.
+_DENSE_LAYERS = (
+    keras.Model,
+    keras.layers.Activation,
+    keras.layers.Add,
+    keras.layers.BatchNormalization,
+    keras.layers.Concatenate,
+    keras.layers.Dense,
+    keras.layers.Dropout,
+    keras.layers.Flatten,
+    keras.layers.InputLayer,
+    keras.layers.LayerNormalization,
+    keras.layers.LeakyReLU,
+    keras.layers.ReLU,
+    keras.layers.Rescaling,
+    keras.layers.Reshape,
+    keras.layers.Softmax,
+)
+
+
+class Adapter(Backend):
+    steps_per_call = 32
+
+    def scope(self, model: keras.Model) -> AbstractContextManager[Any]:
+        return nullcontext() if tf.distribute.has_strategy() else model.distribute_strategy.scope()
+
+    def outside_step(self) -> AbstractContextManager[Any]:
+        return tf.init_scope()
+
+    def is_chief(self, model: keras.Model) -> bool:
+        strategy = model.distribute_strategy
+        if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            return strategy.extended.should_checkpoint
+        return True
+
+    def from_workers(self, model: keras.Model, number: int) -> list[int]:
+        strategy = model.distribute_strategy
+        if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            return [number]
+        local = strategy.experimental_distribute_values_from_function(
+            lambda _: tf.constant([number], tf.int64)
+        )
+        return strategy.gather(local, axis=0).numpy().tolist()
+
+    def check(self, model: keras.Model, optimizers: Sequence[keras.Optimizer]) -> None:
+        strategy = model.distribute_strategy
+        for name, reason in _UNSUPPORTED.items():
+            if type(strategy).__name__.startswith(name):
+                raise ValueError(
+                    f"kerasx does not train under {name}: {reason}. Use MirroredStrategy, "
+                    "MultiWorkerMirroredStrategy or TPUStrategy."
+                )
+        if strategy.num_replicas_in_sync > 1:
+            for weight in model.weights:
+                if not strategy.extended.variable_created_in_scope(weight.value):
+                    raise ValueError(
+                        f"The weight '{weight.path}' of '{model.name}' was made outside the scope "
+                        f"of its {type(strategy).__name__}. Build the model inside "
+                        "`with strategy.scope():`."
+                    )
+        for optimizer in optimizers:
+            own = private_optimizers.strategy_of(optimizer)
+            if own is not strategy and max(s.num_replicas_in_sync for s in (own, strategy)) > 1:
+                raise ValueError(
+                    f"The optimizer '{optimizer.name}' and the model '{model.name}' were not made "
+                    "in the same strategy's scope. Make both inside `with strategy.scope():`, or "
+                    "pass a factory such as `lambda: keras.optimizers.Adam()`."
+                )
+
+    def builds_before_training(self, model: keras.Model) -> bool:
+        with self.scope(model):
+            return tf.distribute.has_strategy()
+
+    def prefers_xla(self, model: keras.Model) -> bool:
+        layers = models.all_layers(model)
+        return (
+            not self.builds_before_training(model)
+            and all(isinstance(layer, _DENSE_LAYERS) for layer in layers)
+            and all(
+                isinstance(layer, keras.Sequential | models.Functional)
+                for layer in layers[1:]
+                if isinstance(layer, keras.Model)
+            )
+        )
+
+    def make_function(self, model: keras.Model, training: bool) -> Function:
+        step = model.train_step if training else model.test_step
+        if model.distribute_strategy.num_replicas_in_sync > 1:
+            return tensorflow_replicas.make_function(model, step)
+        if model.steps_per_execution == 1 or model.run_eagerly:
+            return models.tensorflow_function(model, step)
+        return tensorflow_loop.on_one_device(model, step)
+
+    def gradients(
+        self, model: keras.Model, forward: Function, groups: Sequence[Variables]
+    ) -> tuple[list[list[Any]], Any]:
+        with tf.GradientTape(len(groups) > 1, watch_accessed_variables=False) as tape:
+            tape.watch([variable.value for group in groups for variable in group])
+            losses, extra = forward()
+        return [
+            tape.gradient(loss, [variable.value for variable in group])
+            for loss, group in zip(losses, groups, strict=True)
+        ], extra
+
+    def input_gradient(self, function: Function, x: Any) -> Any:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(x)
+            y = function(x)
+        return tape.gradient(y, x)
+
+    def branch(
+        self, model: keras.Model, condition: Any, then: Function, otherwise: Function
+    ) -> None:
+        if model.distribute_strategy.num_replicas_in_sync > 1:
+            tensorflow_replicas.branch(condition, then, otherwise)
+        else:
+            tf.cond(condition, then, otherwise)
+
+    def read(self, variable: keras.Variable) -> Any:
+        return tf.convert_to_tensor(variable.value)
+
+    def batch_offset(self) -> Any:
+        return tensorflow_replicas.batch_offset()
+
+    def rescaled_loss(self, loss: keras.Loss, value: Any, *batch: Any) -> Any:
+        return tensorflow_replicas.rescaled_loss(loss, value, *batch)

@@ -1,0 +1,223 @@
+"""Runs a step written for one device on several replicas, with one device's result.
+
+Each replica computes the mean loss of its own examples. Its gradients are weighted by its share
+of the global batch and summed before the optimizer sees them. Clipping, accumulation and the
+overflow check then act on the whole gradient, and every replica makes the same update.
+"""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from kerasx import _state
+from kerasx._patching import patched, together
+from kerasx._private import models, optimizers
+from kerasx.backends import tensorflow_loop
+from kerasx.backends.base import Function, Variables
+
+# Far from the differences between the seeds that people choose for neighbouring layers.
+_SEED_STRIDE = 1_000_003
+_untouched = tf.autograph.experimental.do_not_convert
+
+
+class _Place(NamedTuple):
+    """A replica's part of the global batch."""
+
+    offset: Any
+    share: Any
+
+
+_replica = threading.local()
+
+
+def make_function(model: keras.Model, step: Function) -> Function:
+    """The train or test function that runs `step` on every replica."""
+    strategy = model.distribute_strategy
+
+    @_untouched
+    def on_replica(data: Any) -> dict[str, Any]:
+        with _placed(_find_place(data)), _own_seeds(model), _consistent_state(model):
+            logs = tensorflow_loop.flat_logs(step(data))
+            return {name: _weighted(tf.cast(value, tf.float32)) for name, value in logs.items()}
+
+    def on_all(data: Any) -> dict[str, Any]:
+        logs = strategy.run(on_replica, args=(data,))
+        return {name: strategy.reduce("SUM", value, axis=None) for name, value in logs.items()}
+
+    def with_global_metrics(logs: dict[str, Any]) -> dict[str, Any]:
+        # A metric such as AUC is not the mean of its replicas' values.
+        with strategy.scope():
+            results = model.get_metrics_result()
+            if "loss" in logs:  # A user's step may log a loss that it does not track.
+                own = [m for m in model.metrics if m.name == "loss"][-1]
+                results["loss"] = tf.where(own.variables[-1] > 0, results["loss"], logs["loss"])
+        return {name: results.get(name, value) for name, value in logs.items()}
+
+    loop = tensorflow_loop.make_loop(model, on_all, with_global_metrics)
+
+    def function(data: Any) -> Any:
+        if not tensorflow_loop.is_iterator(data):
+            batch = tf.data.Dataset.from_tensors(keras.tree.lists_to_tuples(next(data)))
+            data = iter(strategy.experimental_distribute_dataset(batch))
+        with models.unscaled_losses(), together(map(_summing, _outermost_optimizers(model))):
+            return loop(data)
+
+    return function
+
+
+def branch(condition: Any, then: Function, otherwise: Function) -> None:
+    """Branches across replicas, since they cannot meet inside a branch that each made alone."""
+    place = _replica.place
+
+    def placed(function: Function) -> Function:
+        def run() -> None:
+            with _placed(place):
+                function()
+
+        return run
+
+    def across(strategy: Any, condition: Any, *functions: Any) -> None:
+        def each(function: Any) -> Function:
+            def run() -> None:
+                strategy.extended.call_for_each_replica(lambda f: f(), args=(function,))
+
+            return run
+
+        tf.cond(strategy.experimental_local_results(condition)[0], *map(each, functions))
+
+    if isinstance(tf.distribute.get_strategy(), tf.distribute.TPUStrategy):
+        tf.cond(condition, then, otherwise)  # There one program is traced for all replicas.
+    else:
+        context = tf.distribute.get_replica_context()
+        context.merge_call(across, args=(condition, placed(then), placed(otherwise)))
+
+
+def batch_offset() -> Any:
+    """The place of this replica's first example in the global batch."""
+    return _replica.place.offset if hasattr(_replica, "place") else 0
+
+
+def rescaled_loss(loss: keras.Loss, value: Any, y_true: Any, y_pred: Any, weights: Any) -> Any:
+    """Corrects a loss that is a sum, or whose divisor is not proportional to the examples."""
+    if not hasattr(_replica, "place"):
+        return value
+    if loss.reduction in ("sum", "none", None):
+        part = 1.0
+    else:
+        weights = weights if loss.reduction == "mean_with_sample_weight" else None
+        divisor = _divisor(loss, y_true, y_pred, weights)
+        if divisor is None:
+            return value
+        part = tf.math.divide_no_nan(divisor, _sum(divisor))
+    return value * tf.cast(tf.math.divide_no_nan(part, _replica.place.share), value.dtype)
+
+
+def _divisor(loss: keras.Loss, y_true: Any, y_pred: Any, weights: Any) -> Any:
+    """What Keras divides a masked or weighted mean by, or None for a plain mean."""
+    masks = [models.mask_of(y_pred)]
+
+    def ones(y_true: Any, y_pred: Any) -> Any:
+        values = loss.call(y_true, y_pred)
+        masks.append(models.mask_of(values))  # As `ignore_class` sets.
+        return tf.ones_like(values) * (1 if masks[1] is None else tf.cast(masks[1], values.dtype))
+
+    counter = copy.copy(loss)
+    counter.reduction, counter.call = "sum", ones
+    count = tf.cast(counter(y_true, y_pred, weights), tf.float32)
+    return None if weights is None and all(mask is None for mask in masks) else count
+
+
+def _sum(values: Any) -> Any:
+    return tf.distribute.get_replica_context().all_reduce("SUM", values)
+
+
+def _replica_id() -> Any:
+    return tf.distribute.get_replica_context().replica_id_in_sync_group
+
+
+def _find_place(data: Any) -> _Place:
+    first = next(leaf for leaf in keras.tree.flatten(data) if leaf is not None)
+    replicas = tf.range(tf.distribute.get_strategy().num_replicas_in_sync)
+    own = tf.cast(tf.shape(first)[0], tf.float32)
+    counts = _sum(tf.where(replicas == _replica_id(), own, 0.0))
+    offset = tf.reduce_sum(tf.where(replicas < _replica_id(), counts, 0.0))
+    return _Place(tf.cast(offset, tf.int32), tf.math.divide_no_nan(own, tf.reduce_sum(counts)))
+
+
+@contextlib.contextmanager
+def _placed(place: _Place) -> Iterator[None]:
+    with patched(_replica, place=place):
+        yield
+
+
+def _weighted(value: Any) -> Any:
+    """`value` times this replica's share. An empty replica's NaN counts as zero."""
+    if isinstance(value, tf.IndexedSlices):
+        return tf.IndexedSlices(_weighted(value.values), value.indices, value.dense_shape)
+    return tf.math.multiply_no_nan(value, tf.cast(_replica.place.share, value.dtype))
+
+
+@contextlib.contextmanager
+def _own_seeds(model: keras.Model) -> Iterator[None]:
+    """Gives each replica its own random numbers, leaving the stored state equal on all."""
+    states = _state.unique(_state.without(model.variables, model.weights))
+    shift = tf.cast(_replica_id(), tf.int64) * tf.constant([_SEED_STRIDE, 0], tf.int64)
+    for state in states:
+        state.assign_add(shift)
+    yield
+    for state in states:
+        state.assign_sub(shift)
+
+
+@contextlib.contextmanager
+def _consistent_state(model: keras.Model) -> Iterator[None]:
+    """Keeps BatchNorm statistics equal on all replicas, and an empty one's NaN out of metrics."""
+    statistics = [
+        weight
+        for layer in models.all_layers(model)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        for weight in layer.non_trainable_weights
+    ]
+    totals = list(filter(_state.is_float, model.metrics_variables))
+    statistics_before = [tf.identity(variable.value) for variable in statistics]
+    totals_before = [tf.identity(variable.value) for variable in totals]
+    yield
+    if statistics:
+        # Changes are pooled, not values, so that statistics which did not move stay exact.
+        pairs = list(zip(statistics, statistics_before, strict=True))
+        changes = _sum([_weighted(variable - before) for variable, before in pairs])
+        for (variable, before), change in zip(pairs, changes, strict=True):
+            variable.assign(before + change)
+    for variable, before in zip(totals, totals_before, strict=True):
+        spoiled = (_replica.place.share == 0) & ~tf.math.is_finite(variable.value)
+        variable.assign(tf.where(spoiled, before, variable.value))
+
+
+def _outermost_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    """The optimizers whose `apply` a step calls. A trainer calls each part of its group."""
+    roots = _state.optimizers_of(model).values()
+    return [
+        part for root in roots for part in (root.optimizers if hasattr(root, "names") else [root])
+    ]
+
+
+@contextlib.contextmanager
+def _summing(optimizer: keras.Optimizer) -> Iterator[None]:
+    """Has `optimizer.apply` sum the replicas' gradients first, and nowhere else."""
+    apply = optimizer.apply
+
+    def sum_and_apply(grads: Sequence[Any], variables: Variables | None = None) -> Any:
+        summed = iter(_sum([_weighted(grad) for grad in grads if grad is not None]))
+        return apply([None if grad is None else next(summed) for grad in grads], variables)
+
+    leaves = _state.leaves(optimizer).values()
+    with (
+        patched(optimizer, apply=sum_and_apply),
+        together(map(optimizers.updating_locally, leaves)),
+    ):
+        yield

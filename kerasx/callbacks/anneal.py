@@ -1,0 +1,172 @@
+"""Any hyperparameter or variable on any schedule."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from kerasx import _checks, _state
+from kerasx._config import register
+from kerasx._patching import patched
+from kerasx._private import models
+from kerasx.backends.base import Piece
+from kerasx.control.callback import Callback, check_optimizer_choice
+from kerasx.control.conductor import Logs, Stage
+from kerasx.control.knobs import Drive, Knob
+from kerasx.schedules.base import check_schedule, evaluate
+
+_LOSS_WEIGHT = "loss_weights."
+# Floats whose value decides which state an optimizer has, or how the loss was scaled.
+_FIXED = ("ema_momentum", "initial_accumulator_value", "loss_scale_factor")
+_OFF_BY_DEFAULT = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm")
+
+
+@register
+class Anneal(Callback):
+    """Has a hyperparameter or a variable follow a schedule, inside the compiled step.
+
+    The latest value is logged under the target's name. The optimizer's attribute and the
+    compiled `loss_weights` stay as they were, so validation losses remain comparable.
+
+    Args:
+        target: A float attribute of the optimizer, such as "weight_decay", "momentum" or
+            "beta_1"; "loss_weights.NAME" for the output of that name or index; or a
+            `keras.Variable`.
+        schedule: Any `LearningRateSchedule`, or a number.
+        unit: "step" or "epoch": what the schedule is called with, counted from 0.
+        optimizer: One of the model's optimizers, or its name. By default all, and the first one's
+            steps drive a variable.
+    """
+
+    _stage = Stage.MEASURE
+
+    def __init__(
+        self,
+        target: str | keras.Variable,
+        schedule: Any,
+        unit: str = "step",
+        *,
+        optimizer: str | keras.Optimizer | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(target, str | keras.Variable):
+            _checks.refuse("target", "a hyperparameter's name or a keras.Variable", target)
+        if isinstance(target, str) and target == "learning_rate":
+            _checks.refuse(
+                "target", "other than the rate: give the optimizer that schedule", target
+            )
+        self.target = target
+        self.schedule = check_schedule("schedule", schedule)
+        self.unit = _checks.choice("unit", unit, ("step", "epoch"))
+        self.optimizer = check_optimizer_choice(optimizer)
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        if self.unit == "epoch":
+            for drive, optimizer in self._drives:
+                drive.set(self._value(optimizer, epoch))
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        assert logs is not None
+        name = self.target if isinstance(self.target, str) else self.target.name
+        logs[name] = float(_state.to_numpy(self._drives[0][0].variables[0]).mean())
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        # JAX compiles in, as a constant, a variable that the model does not own.
+        foreign = not isinstance(self.target, str) and _state.without(
+            [self.target], self.model.variables
+        )
+        if foreign and keras.backend.backend() == "jax":
+            self.model.make_test_function(force=True)
+
+    def _value(self, optimizer: keras.Optimizer, time: Any = None) -> Any:
+        return evaluate(self.schedule, optimizer.iterations if time is None else time)
+
+    def _bind(self) -> Sequence[Piece]:
+        is_loss_weight = isinstance(self.target, str) and self.target.startswith(_LOSS_WEIGHT)
+        self._run.build(everything=is_loss_weight)
+        optimizers = list(self._run.optimizers(self.optimizer).values())
+        targets: list[tuple[Any, ...]]
+        if not isinstance(self.target, str):
+            targets = [(optimizers[0], self.target)]
+        elif is_loss_weight:
+            knob = Knob(1.0)
+            install = functools.partial(
+                models.with_loss_weight, self.model, self._loss_index(), knob
+            )
+            targets = [(optimizers[0], knob, install)]
+        else:
+            targets = [(optimizer, *self._knob_for(optimizer)) for optimizer in optimizers]
+        self._drives = []
+        for optimizer, variable, *install in targets:
+            value = functools.partial(self._value, optimizer) if self.unit == "step" else None
+            self._drives.append((Drive(variable, value, *install), optimizer))
+        return [drive for drive, _ in self._drives]
+
+    def _begin(self) -> None:
+        for other in self._run.callbacks[: list(map(id, self._run.callbacks)).index(id(self))]:
+            if isinstance(other, Anneal) and other._driven() & self._driven():
+                raise ValueError(f"Two callbacks drive {self.target!r}: {other!r} and {self!r}.")
+
+    def _driven(self) -> set[Any]:
+        if isinstance(self.target, str):
+            return {(self.target, id(optimizer)) for _, optimizer in self._drives}
+        return {id(self.target)}
+
+    def _loss_index(self) -> int:
+        names, wanted = models.loss_names(self.model), self.target.removeprefix(_LOSS_WEIGHT)
+        for index, name in enumerate(names):
+            if wanted in (name, str(index)):
+                return index
+        _checks.refuse("target", f"'{_LOSS_WEIGHT}' and an index or one of {names}", self.target)
+
+    def _knob_for(self, optimizer: keras.Optimizer) -> tuple[Knob, Any]:
+        names = [
+            name
+            for name, value in vars(optimizer).items()
+            if (isinstance(value, float) or name in _OFF_BY_DEFAULT)
+            and not name.startswith("_")
+            and name not in _FIXED
+        ]
+        if self.target not in names:
+            rule = f"a hyperparameter of {type(optimizer).__name__}: {', '.join(sorted(names))}"
+            _checks.refuse("target", rule, self.target)
+        if self.target == "momentum" and not optimizer.momentum:
+            raise ValueError(
+                f"{type(optimizer).__name__} with momentum=0 keeps no velocity, so its momentum "
+                "cannot be changed. Make it with a momentum above 0, however small."
+            )
+        knob = Knob(getattr(optimizer, self.target) or 0.0)
+        return knob, functools.partial(patched, optimizer, **{self.target: knob})
+
+
+@register
+class MomentumAdjustor(Anneal):
+    """Moves the optimizer's momentum in a line over epochs, counted from 1.
+
+    Args:
+        final_momentum: The momentum from epoch `saturate` on.
+        start: The last epoch with the optimizer's own momentum.
+        saturate: The epoch at which the line ends.
+        optimizer: One of the model's optimizers, or its name. By default all.
+    """
+
+    def __init__(
+        self,
+        final_momentum: float,
+        start: int,
+        saturate: int,
+        *,
+        optimizer: str | keras.Optimizer | None = None,
+    ) -> None:
+        self.final_momentum = _checks.number("final_momentum", final_momentum, at_least=0, below=1)
+        self.start = _checks.integer("start", start)
+        self.saturate = _checks.integer("saturate", saturate, at_least=self.start)
+        super().__init__("momentum", self.final_momentum, "epoch", optimizer=optimizer)
+
+    def _value(self, optimizer: keras.Optimizer, time: Any = None) -> Any:
+        epoch = time + 1
+        if epoch >= self.saturate:
+            return self.final_momentum
+        progress = max(epoch - self.start, 0) / max(self.saturate - self.start, 1)
+        return optimizer.momentum + progress * (self.final_momentum - optimizer.momentum)

@@ -1,0 +1,155 @@
+"""Callbacks that multiply the rate by a function of the step or the epoch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasx import _checks
+from kerasx._config import register
+from kerasx.backends.base import Piece
+from kerasx.control import rates
+from kerasx.control.callback import Callback, check_optimizer_choice
+from kerasx.control.conductor import Logs
+
+Choice = str | keras.Optimizer | None
+
+
+class _Annealing(Callback):
+    """A factor on the rate. It leaves the optimizer as it is, so it never compounds."""
+
+    min_lr = 0.0
+
+    def __init__(self, optimizer: Choice) -> None:
+        super().__init__()
+        self.optimizer = check_optimizer_choice(optimizer)
+
+    def _factor(self, time: Any) -> Any:
+        raise NotImplementedError
+
+    def _optimizers(self) -> list[keras.Optimizer]:
+        self._run.build()
+        return list(self._run.optimizers(self.optimizer).values())
+
+
+class _ByStep(_Annealing):
+    def _bind(self) -> Sequence[Piece]:
+        return [rates.Annealing(self._optimizers(), self._factor, self.min_lr)]
+
+
+class _ByEpoch(_Annealing):
+    def _bind(self) -> Sequence[Piece]:
+        return [rates.Setting(self._optimizers(), self.min_lr)]
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._pieces[0].variables[0].assign(self._factor(epoch + 1))
+
+
+class _Line(_Annealing):
+    def __init__(
+        self, start: int, saturate: int, decay_factor: float, *, optimizer: Choice = None
+    ) -> None:
+        super().__init__(optimizer)
+        self.start = _checks.integer("start", start)
+        self.saturate = _checks.integer("saturate", saturate, at_least=self.start)
+        self.decay_factor = _checks.number("decay_factor", decay_factor, at_least=0)
+
+    def _factor(self, time: Any) -> Any:
+        length = self.saturate - self.start + 1
+        # Counted down from the end, so that a small `decay_factor` is reached exactly.
+        left = ops.clip(ops.cast(self.saturate - time, "float32") / length, 0.0, 1.0)
+        return left + (1 - left) * self.decay_factor
+
+
+@register
+class AnnealedLearningRate(_ByStep):
+    """Multiplies the rate of step `t`, from 0, by `min(1, anneal_start / t)`.
+
+    Args:
+        anneal_start: The last step at the full rate.
+        optimizer: One of the model's optimizers, or its name. By default all.
+    """
+
+    def __init__(self, anneal_start: int, *, optimizer: Choice = None) -> None:
+        super().__init__(optimizer)
+        self.anneal_start = _checks.integer("anneal_start", anneal_start, at_least=1)
+
+    def _factor(self, time: Any) -> Any:
+        return self.anneal_start / ops.cast(ops.maximum(time, self.anneal_start), "float32")
+
+
+@register
+class ExponentialDecay(_ByStep):
+    """Multiplies the rate of step `t`, from 0, by `decay_factor ** -t`.
+
+    Args:
+        decay_factor: What the rate is divided by at each step, such as 1.000004.
+        min_lr: A floor. It never lifts the rate above what the optimizer alone would use.
+        optimizer: One of the model's optimizers, or its name. By default all.
+    """
+
+    def __init__(
+        self, decay_factor: float, min_lr: float = 0.0, *, optimizer: Choice = None
+    ) -> None:
+        super().__init__(optimizer)
+        self.decay_factor = _checks.number("decay_factor", decay_factor, at_least=1)
+        self.min_lr = _checks.number("min_lr", min_lr, at_least=0)
+
+    def _factor(self, time: Any) -> Any:
+        # float32 cannot hold a factor this near 1, but holds its logarithm well.
+        return ops.exp(ops.cast(time, "float32") * -math.log(self.decay_factor))
+
+
+@register
+class LinearDecay(_Line, _ByStep):
+    """Multiplies the rate by a factor that falls in a line over steps, counted from 0.
+
+    Args:
+        start: The first step with a lower rate. The factor is 1 at `start - 1`.
+        saturate: The step from which the factor is `decay_factor`.
+        decay_factor: The final factor.
+        optimizer: One of the model's optimizers, or its name. By default all.
+    """
+
+
+@register
+class LinearDecayOverEpoch(_Line, _ByEpoch):
+    """Multiplies the rate by a factor that falls in a line over epochs, counted from 1.
+
+    Args:
+        start: The first epoch with a lower rate. The factor is 1 at `start - 1`.
+        saturate: The epoch from which the factor is `decay_factor`.
+        decay_factor: The final factor.
+        optimizer: One of the model's optimizers, or its name. By default all.
+    """
+
+
+@register
+class OneOverEpoch(_ByEpoch):
+    """Multiplies the rate of epoch `e`, from 1, by `half_life / (e - start + half_life)`.
+
+    Args:
+        start: The last epoch at the full rate.
+        half_life: How many epochs after `start` the rate has halved. By default `start + 1`.
+        min_lr: A floor. It never lifts the rate above what the optimizer alone would use.
+        optimizer: One of the model's optimizers, or its name. By default all.
+    """
+
+    def __init__(
+        self,
+        start: int,
+        half_life: float | None = None,
+        min_lr: float = 1e-6,
+        *,
+        optimizer: Choice = None,
+    ) -> None:
+        super().__init__(optimizer)
+        self.start = _checks.integer("start", start)
+        half_life = self.start + 1 if half_life is None else half_life
+        self.half_life = _checks.number("half_life", half_life, above=0)
+        self.min_lr = _checks.number("min_lr", min_lr, at_least=0)
+
+    def _factor(self, time: Any) -> Any:
+        return self.half_life / (max(time - self.start, 0) + self.half_life)

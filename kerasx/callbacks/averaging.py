@@ -1,0 +1,255 @@
+"""Weight averaging: one mechanism, three weightings."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from kerasx import _checks, _files, _state
+from kerasx._config import register
+from kerasx._private import models, optimizers
+from kerasx.backends.base import Piece
+from kerasx.control import average, batch_norm
+from kerasx.control.callback import Callback
+from kerasx.control.conductor import Logs, Stage
+from kerasx.optimizers.averaged import Averaged
+
+Path = str | os.PathLike[str] | None
+
+
+class _Averaging(Callback):
+    """Swaps the average in when an epoch's training ends, and out when the next begins."""
+
+    _stage = Stage.WEIGHTS
+    _average: average.Average
+    _weighting: average.Weighting = staticmethod(average.uniform)
+    period: int | None = 1
+
+    def __init__(
+        self,
+        start: int,
+        save_path: Path,
+        save_freq: int,
+        log_raw: bool,
+        batch_norm_data: Any,
+        layer: str | keras.Layer | None,
+    ) -> None:
+        super().__init__()
+        self.start = _checks.integer("start", start)
+        if save_path is not None:
+            save_path = _files.local_path("save_path", save_path, _files.MODEL_SUFFIXES)
+        self.save_path = save_path
+        self.save_freq = _checks.integer("save_freq", save_freq, at_least=1)
+        self.log_raw = _checks.boolean("log_raw", log_raw)
+        if batch_norm_data is not None:
+            batch_norm.check_data("batch_norm_data", batch_norm_data)
+        self.batch_norm_data = batch_norm_data
+        if not isinstance(layer, str | keras.Layer | None):
+            _checks.refuse("layer", "None, a layer of the model, or its name", layer)
+        self.layer = layer
+        self._training = False
+
+    def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which the model holds the average. Leaving it swaps back exactly."""
+        return self._showing(True)
+
+    def raw_weights(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which the model holds the last weights of training, also after `fit`."""
+        return self._showing(False)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"variables": list(self._average.variables), "swapped": self._average.swapped}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        _state.assign(self._average.variables, state["variables"])
+        self._average.swapped = state["swapped"]
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._average.show(False)
+        self._average.active.assign(int(epoch >= self.start))
+        self._training = True
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        if self._training and self._run.is_open:
+            self._swap_in()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        assert logs is not None
+        if self._training:
+            self._swap_in()
+        if self.log_raw and self._run.fit.validates(epoch):
+            with self.raw_weights():
+                raw = self._run.fit.validate(self.model)
+            logs.update({f"val_raw_{name}": value for name, value in raw.items()})
+        if (epoch + 1) % self.save_freq == 0:
+            self._save()
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._save()
+
+    def _showing(self, averaged: bool) -> contextlib.AbstractContextManager[None]:
+        if not hasattr(self, "_average"):
+            raise RuntimeError(f"{type(self).__name__} has no average until it is used in `fit`.")
+        _ = self.model  # On JAX, brings the weights back from the compiled step.
+        return self._average.showing(averaged)
+
+    def _swap_in(self) -> None:
+        self._training = False
+        if self.period is None:
+            self._average.update()
+        self._average.show(True)
+        if self.batch_norm_data is not None and not self._average.empty:
+            batch_norm.recompute(self._part(), self.batch_norm_data)
+
+    def _save(self) -> None:
+        if self.save_path is not None and self._run.is_chief and not self._average.empty:
+            _files.save_model(self.model, self.save_path)
+
+    def _part(self) -> keras.Layer:
+        if self.layer is None:
+            return self.model
+        layers = models.all_layers(self.model)
+        if isinstance(self.layer, str):
+            named = [getattr(self.model, self.layer, None)]
+            named += [layer for layer in layers if layer.name == self.layer]
+        else:
+            named = [self.layer]
+        for layer in named:
+            if not _state.without([layer], layers):
+                return layer
+        names = ", ".join(layer.name for layer in self.model.layers)
+        _checks.refuse("layer", f"a layer of the model, such as {names}", self.layer)
+
+    def _bind(self) -> Sequence[Piece]:
+        self._run.build()
+        weights = _state.unique(
+            weight
+            for layer in models.all_layers(self._part())
+            if layer.trainable
+            for weight in filter(_state.is_float, models.own_weights(layer))
+        )
+        if not weights:
+            raise ValueError(
+                f"'{self._part().name}' has no trainable layers with weights to average."
+            )
+        clocks = [
+            optimizer
+            for optimizer in self._run.optimizers().values()
+            if not optimizer.built
+            or len(_state.without(weights, optimizers.trained_variables(optimizer))) < len(weights)
+        ]
+        roots = _state.optimizers_of(self.model).values()
+        if any(o.use_ema or isinstance(o, Averaged) for root in roots for o in _state.nested(root)):
+            raise ValueError(
+                "The optimizer keeps an average too (use_ema=True, or Averaged), which would "
+                f"overwrite that of {type(self).__name__} when `fit` ends. Use one of the two."
+            )
+        self._average = average.Average(weights, self._weighting, clocks, self.period or 1)
+        return [] if self.period is None else [self._average]
+
+    def _reset(self) -> None:
+        self._average.reset()
+
+    def _begin(self) -> None:
+        name, run = type(self).__name__, self._run
+        self._training = False
+        if self.log_raw and run.fit["validation_data"] is None:
+            raise ValueError(f"{name} has log_raw=True, but `fit` has no validation data.")
+        if self.save_path is not None and run.is_chief:
+            _files.check_writable("save_path", self.save_path)
+        if any(isinstance(other, keras.callbacks.BackupAndRestore) for other in run.callbacks):
+            raise ValueError(
+                f"BackupAndRestore would save the average of {name} in place of the weights being "
+                "trained. Use `kerasx.callbacks.Resume`, which keeps both."
+            )
+        run.claim(self._average)
+
+
+@register
+class PolyakAveraging(_Averaging):
+    """Keeps the uniform mean of the weights after every step.
+
+    Training never sees the average. Validation and every callback's `on_epoch_end` do, and `fit`
+    returns with it in the model.
+
+    Args:
+        start: How many epochs are complete before averaging begins.
+        save_path: Where to write the averaged model: a `.keras` or `.weights.h5` file.
+        save_freq: It is written every so many epochs, and when `fit` ends.
+        log_raw: Whether to validate the raw weights too, as `val_raw_loss` and so on.
+        batch_norm_data: Inputs, `(x, y)` or a dataset to recompute BatchNorm statistics from at
+            each epoch's end. By default the statistics are averaged like weights.
+        layer: The part of the model to average, or its name, such as "generator". Only the
+            steps that update it count.
+    """
+
+    def __init__(
+        self,
+        start: int = 0,
+        save_path: Path = None,
+        save_freq: int = 1,
+        *,
+        log_raw: bool = False,
+        batch_norm_data: Any = None,
+        layer: str | keras.Layer | None = None,
+    ) -> None:
+        super().__init__(start, save_path, save_freq, log_raw, batch_norm_data, layer)
+
+
+@register
+class ExponentialMovingAverage(_Averaging):
+    """Keeps `average = decay * average + (1 - decay) * weights`, begun at the first iterate.
+
+    It is swapped in and out as `PolyakAveraging` is, and shares its other arguments.
+
+    Args:
+        decay: How much of the average each step keeps.
+        start: How many epochs are complete before averaging begins.
+        warmup: Whether to use `min(decay, (1 + n) / (10 + n))` after `n` steps, so that the first
+            weights are soon forgotten.
+    """
+
+    def __init__(
+        self,
+        decay: float = 0.999,
+        start: int = 0,
+        *,
+        warmup: bool = False,
+        save_path: Path = None,
+        save_freq: int = 1,
+        log_raw: bool = False,
+        batch_norm_data: Any = None,
+        layer: str | keras.Layer | None = None,
+    ) -> None:
+        super().__init__(start, save_path, save_freq, log_raw, batch_norm_data, layer)
+        self.decay = _checks.number("decay", decay, at_least=0, below=1)
+        self.warmup = _checks.boolean("warmup", warmup)
+        self._weighting = average.exponential(self.decay, self.warmup)
+
+
+@register
+class StochasticWeightAveraging(_Averaging):
+    """Keeps the uniform mean of the weights at the end of each epoch, or of each rate cycle.
+
+    It is swapped in and out as `PolyakAveraging` is, and shares its other arguments.
+
+    Args:
+        start: How many epochs are complete before averaging begins.
+        period: Takes a sample every so many steps from then on. By default, one an epoch.
+    """
+
+    def __init__(
+        self,
+        start: int = 0,
+        period: int | None = None,
+        *,
+        save_path: Path = None,
+        save_freq: int = 1,
+        log_raw: bool = False,
+        batch_norm_data: Any = None,
+        layer: str | keras.Layer | None = None,
+    ) -> None:
+        super().__init__(start, save_path, save_freq, log_raw, batch_norm_data, layer)
+        self.period = None if period is None else _checks.integer("period", period, at_least=1)

@@ -1,0 +1,24 @@
+"""A guard against diverged weights."""
+
+from kerasx import _state
+from kerasx._config import register
+from kerasx.control.callback import Callback
+from kerasx.control.conductor import Logs, Stage
+
+
+@register
+class TerminateOnNonFinite(Callback):
+    """Raises `FloatingPointError`, naming the weights, when any holds NaN or infinity.
+
+    It looks at the end of each epoch, before any callback can save them. Keras's
+    `TerminateOnNaN` looks only at the loss, and lets the epoch's checkpoint be written.
+    """
+
+    _stage = Stage.GUARD
+    _only_watches = True
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if broken := _state.non_finite(self.model):
+            raise FloatingPointError(
+                f"Training diverged in epoch {epoch + 1}: NaN or infinity in {', '.join(broken)}."
+            )

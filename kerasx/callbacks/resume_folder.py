@@ -1,0 +1,141 @@
+"""The folder that `Resume` keeps. docs/resume.md describes the format."""
+
+import contextlib
+import json
+import re
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import keras
+import ml_dtypes
+import numpy as np
+
+from kerasx import _files, _state
+
+VERSION = 1
+_SAVE = re.compile(r"epoch-(\d{6,})\.zip")
+_ARRAY = "__array__"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, NotImplementedError, OSError)
+_DAMAGE_OR_NONSENSE = (*_DAMAGE, RuntimeError, TypeError, ValueError)
+
+
+class Folder:
+    """Saves of one run, each a zip file named after the number of epochs complete."""
+
+    def __init__(self, path: str) -> None:
+        self.path = Path(path)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. The system frees the lock of a process that is killed."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / "kerasx.lock", timeout=0, thread_local=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise RuntimeError(
+                f"Another run is using the folder {self.path}. Give each run a folder of its own."
+            ) from None
+        try:
+            for partial in self.path.glob(f"{_files.PARTIAL}epoch-*.zip"):
+                partial.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def saves(self) -> dict[int, Path]:
+        """The saves by their number of epochs, newest first."""
+        matches = [(_SAVE.fullmatch(path.name), path) for path in self.path.glob("epoch-*.zip")]
+        return dict(sorted(((int(m[1]), path) for m, path in matches if m), reverse=True))
+
+    def write(self, epochs: int, state: dict[str, Any], keep: int) -> None:
+        """Adds a save, and only then deletes the oldest."""
+        path = self.path / f"epoch-{epochs:06d}.zip"
+        try:
+            with _files.replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+                content = {"version": VERSION, "state": encode(state, archive)}
+                archive.writestr("state.json", json.dumps(content))
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Could not save the run to {path}: {error.strerror or error}. "
+                "Earlier saves are intact: mend the cause and run again",
+            ) from error
+        # Any later save is a damaged one that was passed over, and must not displace good ones.
+        for old in [path for count, path in self.saves().items() if count <= epochs][keep:]:
+            old.unlink()
+
+    def read_newest(self) -> dict[str, Any] | None:
+        """The newest state that can be read whole, or None if nothing was ever saved."""
+        damaged = []
+        for path in self.saves().values():
+            try:
+                with zipfile.ZipFile(path) as archive:
+                    content = json.loads(archive.read("state.json"))
+                    version = content["version"]
+                    state = _decode(content["state"], archive) if version <= VERSION else None
+            except _DAMAGE_OR_NONSENSE as error:
+                damaged.append(f"{path} ({type(error).__name__}: {error})")
+                continue
+            if state is None:
+                raise ValueError(
+                    f"{path} has format version {version}, and this kerasx reads up to version "
+                    f"{VERSION}. Upgrade kerasx."
+                )
+            if damaged:
+                message = (
+                    f"Resuming from {path}, since later saves are damaged: {'; '.join(damaged)}"
+                )
+                warnings.warn(message, stacklevel=2)
+            return state
+        if damaged:
+            raise ValueError(
+                f"No save in {self.path} can be read: {'; '.join(damaged)}. "
+                "To start over, delete them or name another folder."
+            )
+        return None
+
+
+def encode(value: Any, archive: zipfile.ZipFile | None) -> Any:
+    """`value` as JSON, with each array written to `archive` at once, so that none piles up."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [encode(item, archive) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(k, str) and k != _ARRAY for k in value):
+        return {key: encode(item, archive) for key, item in value.items()}
+    is_array = isinstance(value, np.ndarray) and not value.dtype.hasobject
+    if not (is_array or isinstance(value, keras.Variable) or keras.ops.is_tensor(value)):
+        raise TypeError(
+            "A state may hold None, numbers, text, arrays, variables, lists, and dicts with text "
+            f"keys. Received: {value!r:.200}"
+        )
+    if archive is None:
+        return None
+    array = value if is_array else _state.to_numpy(value)
+    name = f"arrays/{len(archive.filelist)}"
+    dtype = array.dtype.str if array.dtype.kind in "SU" else array.dtype.name
+    if array.dtype.hasobject:  # The text that a string variable holds.
+        array = array.astype(bytes)
+        dtype = array.dtype.str
+    with archive.open(name, "w", force_zip64=True) as entry:
+        entry.write(_state.to_bytes(array))
+    return {_ARRAY: name, "dtype": dtype, "shape": list(array.shape)}
+
+
+def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, archive) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if _ARRAY not in value:
+        return {key: _decode(item, archive) for key, item in value.items()}
+    dtype = getattr(ml_dtypes, value["dtype"], value["dtype"])
+    return np.frombuffer(archive.read(value[_ARRAY]), dtype).reshape(value["shape"]).copy()

@@ -1,0 +1,136 @@
+"""The one mechanism behind every weight average."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasx import _state
+from kerasx.backends import backend
+from kerasx.backends.base import Piece, Variables
+
+# The fraction of the way that the average moves toward a sample, given how many came before.
+Weighting = Callable[[Any], Any]
+
+
+def uniform(count: Any) -> Any:
+    """The weighting of a plain mean."""
+    return 1 / (count + 1)
+
+
+def exponential(decay: float, warmup: bool) -> Weighting:
+    """The weighting of a moving average that begins at its first sample."""
+
+    def weighting(count: Any) -> Any:
+        # 1 - decay is taken in Python: float32 cannot hold a decay near 1 closely enough.
+        fraction = ops.maximum(9 / (count + 10), 1 - decay) if warmup else 1 - decay
+        return ops.where(count == 0, 1.0, fraction)
+
+    return weighting
+
+
+@contextlib.contextmanager
+def stepping(optimizers: Sequence[keras.Optimizer], then: Callable[[Any], None]) -> Iterator[None]:
+    """Calls `then(stepped)` afterwards: whether an optimizer made an update in between.
+
+    Accumulated micro-batches and overflows leave `iterations` as it was.
+    """
+
+    def count() -> Any:
+        return sum(ops.convert_to_tensor(optimizer.iterations) + 0 for optimizer in optimizers)
+
+    before = count()
+    yield
+    then(count() > before)
+
+
+def _buffer(weight: keras.Variable, dtype: str, name: str) -> keras.Variable:
+    return keras.Variable(
+        "zeros", tuple(weight.shape), dtype, trainable=False, aggregation="none", name=name
+    )
+
+
+class Average(Piece):
+    """A running average of `weights`, sampled every `period` updates of `clocks`.
+
+    It holds one copy of the weights: swapping exchanges the two. Only a weight of less than
+    float32 needs a second place, since its average would be rounded on the way through.
+    """
+
+    def __init__(
+        self,
+        weights: Variables,
+        weighting: Weighting,
+        clocks: Sequence[keras.Optimizer] = (),
+        period: int = 1,
+    ) -> None:
+        self.weights, self.weighting, self.clocks, self.period = weights, weighting, clocks, period
+        self.swapped = False
+        self.active = _state.new_variable(0, "int", "averaging")
+        self.steps = _state.new_variable(0, "int", "averaged_steps")
+        self.means = [
+            _buffer(w, keras.backend.result_type(w.dtype, "float32"), "average") for w in weights
+        ]
+        self.spares = [
+            mean if mean.dtype == weight.dtype else _buffer(weight, weight.dtype, "raw")
+            for weight, mean in zip(weights, self.means, strict=True)
+        ]
+        self.variables = _state.unique([self.active, self.steps, *self.means, *self.spares])
+
+    def reset(self) -> None:
+        self.swapped = False
+        for variable in self.variables:
+            variable.assign(ops.zeros(tuple(variable.shape), variable.dtype))
+
+    @property
+    def empty(self) -> bool:
+        return bool(_state.to_numpy(self.steps) < self.period)
+
+    def step(self) -> contextlib.AbstractContextManager[None]:
+        return stepping(self.clocks, self.update)
+
+    def update(self, stepped: Any = True) -> None:
+        """Counts a step, and takes a sample if one is due."""
+        counted = ops.cast(stepped, self.steps.dtype) * self.active.value
+        steps = self.steps.value + counted
+        due = counted * ops.cast(steps % self.period == 0, self.steps.dtype)
+        earlier = ops.cast(ops.maximum(steps // self.period - 1, 0), "float32")
+        # A fraction of zero in place of a branch, which XLA could not fuse with the update.
+        fraction = ops.cast(due, "float32") * self.weighting(earlier)
+        backend.move_toward(self.means, self.weights, fraction)
+        self.steps.assign(steps)
+
+    def show(self, averaged: bool) -> None:
+        """Puts the averaged or the raw weights in the model."""
+        if averaged == self.swapped or self.empty:
+            return
+        for weight, mean, spare in zip(self.weights, self.means, self.spares, strict=True):
+            leaving = backend.read(weight)
+            weight.assign(ops.cast(backend.read(mean if averaged else spare), weight.dtype))
+            if averaged or spare is mean:
+                spare.assign(leaving)
+        self.swapped = averaged
+
+    @contextlib.contextmanager
+    def showing(self, averaged: bool) -> Iterator[None]:
+        before = self.swapped
+        self.show(averaged)
+        try:
+            yield
+        finally:
+            self.show(before)
+
+    def overwrite_weights(self) -> None:
+        """Puts the average in the model for good."""
+        if not self.empty and not self.swapped:
+            for weight, mean in zip(self.weights, self.means, strict=True):
+                weight.assign(ops.cast(ops.copy(mean.value), weight.dtype))
+
+    def restart_from_model(self) -> None:
+        """Makes the weights now in the model both the raw weights and the average."""
+        if not self.empty:
+            for weight, mean, spare in zip(self.weights, self.means, self.spares, strict=True):
+                for variable in _state.unique([mean, spare]):
+                    variable.assign(ops.cast(ops.copy(weight.value), variable.dtype))

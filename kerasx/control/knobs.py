@@ -1,0 +1,67 @@
+"""Hyperparameters as variables, so that a compiled step can follow them without a new trace."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from kerasx.backends.base import Piece
+
+Context = contextlib.AbstractContextManager[None]
+
+
+class Knob(keras.Variable):
+    """Stands in for a Python number in an optimizer.
+
+    Optimizers ask `if self.momentum != 0` while they are traced. A knob always says that the
+    feature is on.
+    """
+
+    def __init__(self, value: float) -> None:
+        super().__init__(value, dtype="float32", trainable=False, aggregation="none", name="knob")
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __ne__(self, other: Any) -> Any:
+        return True if _is_zero(other) else super().__ne__(other)
+
+    def __gt__(self, other: Any) -> Any:
+        return True if _is_zero(other) else super().__gt__(other)
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, int | float) and value == 0
+
+
+class Drive(Piece):
+    """Keeps a variable at the value of a schedule.
+
+    Args:
+        variable: The user's variable, or a knob.
+        value: The value for the coming step, or None if it is set between epochs.
+        install: Puts a knob in the place of the number that it stands in for.
+    """
+
+    def __init__(
+        self,
+        variable: keras.Variable,
+        value: Callable[[], Any] | None,
+        install: Callable[[], Context] = contextlib.nullcontext,
+    ) -> None:
+        self.variables, self._value, self._install = [variable], value, install
+
+    def installed(self) -> Context:
+        return self._install()
+
+    def set(self, value: Any) -> None:
+        variable = self.variables[0]
+        value = keras.ops.cast(value, variable.dtype)
+        variable.assign(keras.ops.broadcast_to(value, tuple(variable.shape)))
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        if self._value is not None:
+            self.set(self._value())
+        yield

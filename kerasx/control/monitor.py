@@ -1,0 +1,64 @@
+"""Finding a metric in the logs, and knowing which way is better."""
+
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from kerasx import _checks
+from kerasx._private import models
+
+_LOWER = re.compile(
+    r"(^|_)(loss|error|err|mae|mape|mse|msle|rmse|crossentropy|perplexity|distance|divergence)(_|$)"
+)
+_HIGHER = re.compile(
+    r"(^|_)(acc|accuracy|auc|precision|recall|f1|fbeta|iou|r2|likelihood|similarity)(_|$)"
+)
+
+
+class Monitor:
+    """Reads one metric as a cost: lower is better, and NaN stands for any non-finite value."""
+
+    def __init__(self, name: str, mode: str) -> None:
+        if not isinstance(name, str) or not name:
+            _checks.refuse("monitor", "the name of a metric, such as 'val_loss'", name)
+        self.name = name
+        self.mode = _checks.choice("mode", mode, ("auto", "min", "max"))
+
+    def cost(self, logs: Mapping[str, Any], model: keras.Model) -> float:
+        value = logs[self.name]
+        if not isinstance(value, numbers.Real):
+            if keras.ops.is_tensor(value) or getattr(value, "shape", None) == ():
+                value = keras.ops.convert_to_numpy(value)
+            if getattr(value, "shape", None) != ():
+                raise ValueError(
+                    f"`monitor` must name a metric that is one number, but {self.name!r} is "
+                    f"{value!r}. For F1Score and the like, set `average`."
+                )
+        cost = self._sign(model) * float(value)
+        return cost if math.isfinite(cost) else math.nan
+
+    def missing(self, logs: Mapping[str, Any]) -> ValueError:
+        """The error for logs that should have held the metric."""
+        return ValueError(
+            f"`monitor` must name a logged metric: {', '.join(sorted(logs))}. "
+            f"Received: monitor={self.name!r}"
+        )
+
+    def _sign(self, model: keras.Model) -> int:
+        if self.mode != "auto":
+            return 1 if self.mode == "min" else -1
+        higher = models.is_better_when_higher(model, self.name)
+        if higher is not None:
+            return -1 if higher else 1
+        if _LOWER.search(self.name.lower()):
+            return 1
+        if _HIGHER.search(self.name.lower()):
+            return -1
+        raise ValueError(
+            f"mode='auto' cannot tell whether {self.name!r} should rise or fall. "
+            "Pass mode='min' or mode='max'."
+        )

@@ -1,0 +1,110 @@
+"""Decisions from a series of costs, in plain Python.
+
+Lower is better, and NaN is never an improvement. Proportions are of a value's magnitude, so
+that they point the same way below zero.
+"""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+
+class Rule:
+    """Has settings, which come from the user's script, and state, which a resumed run restores."""
+
+    STATE: ClassVar[tuple[str, ...]]
+
+    def get_state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.STATE}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+@dataclasses.dataclass
+class Best(Rule):
+    """The best cost so far: one that beat the best before it by the threshold."""
+
+    STATE: ClassVar[tuple[str, ...]] = ("best",)
+
+    threshold: float = 0.0
+    relative: bool = True
+    best: float | None = None
+
+    def improves(self, cost: float) -> bool:
+        """Records `cost`, and says whether it is the new best."""
+        if self.best is None:
+            better = not math.isnan(cost)
+        else:
+            better = cost < self.best - self.threshold * (abs(self.best) if self.relative else 1)
+        if better:
+            self.best = cost
+        return better
+
+
+@dataclasses.dataclass
+class Plateau(Best):
+    """Calls for a cut once the bad costs in a row exceed `patience`."""
+
+    STATE = ("best", "bad", "cooling")
+
+    patience: int = 10
+    cooldown: int = 0
+    bad: int = 0
+    cooling: int = 0
+
+    def update(self, cost: float) -> tuple[bool, bool]:
+        """Returns whether `cost` is the new best, and whether to cut."""
+        if self.cooling:
+            self.cooling -= 1
+            return False, False
+        improved = self.improves(cost)
+        self.bad = 0 if improved else self.bad + 1
+        cut = self.bad > self.patience
+        if cut:
+            self.bad, self.cooling = 0, self.cooldown
+        return improved, cut
+
+
+@dataclasses.dataclass
+class Patience(Best):
+    """Allows training up to `increase` times as long as it took to reach the best."""
+
+    STATE = ("best", "seen", "best_at")
+
+    initial: float = 0
+    increase: float = 2
+    seen: int = 0
+    best_at: int = 0
+
+    def update(self, cost: float) -> tuple[bool, bool]:
+        """Returns whether `cost` is the new best, and whether to stop."""
+        self.seen += 1
+        improved = self.improves(cost)
+        if improved:
+            self.best_at = self.seen
+        return improved, self.seen >= max(self.initial, self.best_at * self.increase)
+
+
+@dataclasses.dataclass
+class Trend(Rule):
+    """Shrinks the rate when the cost rises, and grows it when the cost barely falls."""
+
+    STATE = ("previous",)
+
+    high_trigger: float
+    shrink: float
+    low_trigger: float
+    grow: float
+    previous: float | None = None
+
+    def update(self, cost: float) -> float | None:
+        """Returns the factor for the rate, or None while there is nothing to compare with."""
+        if math.isnan(cost):
+            return self.shrink
+        previous, self.previous = self.previous, cost
+        if previous is None:
+            return None
+        if cost > previous + (self.high_trigger - 1) * abs(previous):
+            return self.shrink
+        return self.grow if cost > previous + (self.low_trigger - 1) * abs(previous) else 1.0

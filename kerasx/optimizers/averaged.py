@@ -1,0 +1,75 @@
+"""Weight averaging for a training loop of one's own."""
+
+import contextlib
+from typing import Any
+
+import keras
+
+from kerasx import _checks
+from kerasx._config import register
+from kerasx._private import optimizers as private
+from kerasx.backends.base import Variables
+from kerasx.control import average
+from kerasx.optimizers.wrapper import Wrapper
+
+
+@register
+class Averaged(Wrapper):
+    """Keeps the average of the variables that it updates, as the averaging callbacks do.
+
+    `finalize_variable_values`, which `fit` calls at its end, writes the average over them. With
+    `fit`, prefer the callbacks: they also validate the average and cover BatchNorm statistics.
+
+    Args:
+        optimizer: An optimizer, its name, or a factory.
+        decay: That of an exponential moving average. By default the mean is uniform.
+        start: How many steps are complete before averaging begins.
+        period: Takes a sample every so many steps from then on.
+        warmup: Whether to use `min(decay, (1 + n) / (10 + n))` after `n` samples.
+        name: The optimizer's name.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        decay: float | None = None,
+        start: int = 0,
+        period: int = 1,
+        warmup: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(optimizer, name)
+        self.decay = None if decay is None else _checks.number("decay", decay, at_least=0, below=1)
+        self.start = _checks.integer("start", start)
+        self.period = _checks.integer("period", period, at_least=1)
+        self.warmup = _checks.boolean("warmup", warmup)
+        if self.warmup and decay is None:
+            _checks.refuse("warmup", "False unless there is a `decay`", warmup)
+        if any(leaf.use_ema for leaf in self._leaves()):
+            _checks.refuse("optimizer", "one without use_ema, which is a second average", optimizer)
+
+    def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which the variables hold the average. Leaving it swaps back exactly."""
+        return self._average.showing(True) if self.built else contextlib.nullcontext()
+
+    def finalize_variable_values(self, var_list: Variables) -> None:
+        """Writes the average over the variables."""
+        if self.built:
+            self._average.overwrite_weights()
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        averages = self._average.variables if self.built else []
+        return [*private.own_variables(self), *averages, *self.inner_optimizer.variables]
+
+    def _build(self, variables: Variables) -> None:
+        uniform = self.decay is None
+        weighting = (
+            average.uniform if uniform else average.exponential(self.decay or 0, self.warmup)
+        )
+        self._average = average.Average(variables, weighting, self._leaves(), self.period)
+
+    def _updating(self, variables: Variables) -> contextlib.AbstractContextManager[None]:
+        steps = keras.ops.max(keras.ops.stack([leaf.iterations + 0 for leaf in self._leaves()]))
+        self._average.active.assign(keras.ops.cast(steps >= self.start, self._average.active.dtype))
+        return self._average.step()

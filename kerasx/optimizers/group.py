@@ -1,0 +1,63 @@
+"""Several optimizers as one `model.optimizer`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from kerasx import _state
+from kerasx._private import optimizers as private
+from kerasx.backends.base import Variables
+
+
+class Group(keras.Optimizer):
+    """The optimizers of a trainer, which applies each by itself.
+
+    As `model.optimizer`, it has Keras save their state and carry it on JAX, and has stock rate
+    callbacks drive them all. `MultiOptimizer` will not do: it refuses a partial update.
+    """
+
+    def __init__(self, parts: Mapping[str, keras.Optimizer]) -> None:
+        super().__init__(learning_rate=0.0, name="group")
+        self.names = list(parts)
+        self.optimizers = list(parts.values())
+
+    def build(self, variables: Variables) -> None:
+        self.built = True  # The trainer builds each part, for its own variables.
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Variables | None = None) -> None:
+        raise TypeError(f"This model has several optimizers ({', '.join(self.names)}): apply one.")
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [variable for part in self.optimizers for variable in part.variables]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        _state.assign(self.variables, weights)
+
+    def save_own_variables(self, store: Any) -> None:
+        """Keras reaches the parts through `optimizers`, and each saves its own."""
+
+    def load_own_variables(self, store: Any) -> None:
+        """See `save_own_variables`."""
+
+    @property
+    def iterations(self) -> Any:
+        return self.optimizers[0].iterations
+
+    @property
+    def learning_rate(self) -> Any:
+        """The first part's rate. Setting it keeps the ratios between the parts."""
+        return self.optimizers[0].learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        leaves = list(_state.leaves(self).values())
+        rates = [_state.to_numpy(leaf.learning_rate).item() for leaf in leaves]
+        for leaf, rate in zip(leaves, rates, strict=True):
+            leaf.learning_rate = value * (rate / rates[0] if rates[0] else 1)
+
+    def finalize_variable_values(self, var_list: Variables) -> None:
+        for part in self.optimizers:
+            if part.built:
+                part.finalize_variable_values(private.trained_variables(part))

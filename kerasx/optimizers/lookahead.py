@@ -1,0 +1,63 @@
+"""Lookahead (Zhang et al. 2019)."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from keras import ops
+
+from kerasx import _checks
+from kerasx._config import register
+from kerasx._private import optimizers as private
+from kerasx.backends import backend
+from kerasx.backends.base import Variables
+from kerasx.control.average import stepping
+from kerasx.optimizers.wrapper import Wrapper
+
+
+@register
+class Lookahead(Wrapper):
+    """Keeps slow weights, and every `sync_period` steps sends the fast ones back toward them.
+
+    At each such step `slow += slow_step_size * (fast - slow)`, and then `fast = slow`. The slow
+    weights begin as the weights before the first step.
+
+    Args:
+        optimizer: The optimizer of the fast weights, its name, or a factory.
+        sync_period: How many of its steps lie between two moves of the slow weights.
+        slow_step_size: The part of the way that they move.
+        name: The optimizer's name.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        sync_period: int = 6,
+        slow_step_size: float = 0.5,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(optimizer, name)
+        self.sync_period = _checks.integer("sync_period", sync_period, at_least=1)
+        self.slow_step_size = _checks.number("slow_step_size", slow_step_size, above=0, at_most=1)
+
+    def _build(self, variables: Variables) -> None:
+        self._steps = self.add_variable((), dtype="int", name="lookahead_steps")
+        self._slow = [self.add_variable_from_reference(v, "slow") for v in variables]
+
+    @contextlib.contextmanager
+    def _updating(self, variables: Variables) -> Iterator[None]:
+        pairs = [(v, self._slow[private.index_of(self, v)]) for v in variables]
+        # Each period begins with fast == slow. Copying then, not at build, also follows weights
+        # that were loaded or restored in between.
+        begins = self._steps.value % self.sync_period == 0
+        for fast, slow in pairs:
+            slow.assign(ops.where(begins, backend.read(fast), slow.value))
+
+        def sync(stepped: Any) -> None:
+            self._steps.assign_add(ops.cast(stepped, self._steps.dtype))
+            due = ops.logical_and(stepped, self._steps.value % self.sync_period == 0)
+            for fast, slow in pairs:
+                fast.assign(ops.where(due, slow + self.slow_step_size * (fast - slow), fast.value))
+
+        with stepping(self._leaves(), sync):
+            yield

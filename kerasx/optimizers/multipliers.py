@@ -1,0 +1,186 @@
+"""A rate of its own for each variable."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from kerasx import _checks, _state
+from kerasx._config import register
+from kerasx._private import models
+from kerasx._private import optimizers as private
+from kerasx.backends import backend
+from kerasx.backends.base import Variables
+from kerasx.optimizers.wrapper import Wrapper
+
+
+def _matches(key: Any, variable: keras.Variable) -> bool:
+    if isinstance(key, str):
+        return re.search(f"(^|/)({key})(/|$)", variable.path) is not None
+    return not _state.without([variable], getattr(key, "weights", [key]))
+
+
+@register
+class RateMultipliers(Wrapper):
+    """Multiplies the rate of chosen variables, as PyTorch's parameter groups do.
+
+    It scales the update, weight decay included, and not the gradient, which Adam would undo.
+
+    Args:
+        optimizer: An optimizer, its name, or a factory.
+        multipliers: A dict, or a list of pairs, from a layer, a variable or a pattern to its
+            multiplier. A pattern is a regular expression for whole parts of `variable.path`,
+            such as "head", "bias" or "block_[12]/.*/kernel". The multipliers of all that match a
+            variable are multiplied together. One that matches nothing is an error.
+        name: The optimizer's name.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        multipliers: Mapping[Any, float] | Sequence[Any],
+        name: str | None = None,
+    ) -> None:
+        super().__init__(optimizer, name)
+        pairs = list(multipliers.items()) if isinstance(multipliers, Mapping) else multipliers
+        if not isinstance(pairs, list | tuple) or not all(
+            isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs
+        ):
+            _checks.refuse("multipliers", "a dict, or a list of pairs", multipliers)
+        rules = [(_check_key(k), _checks.number("multipliers", m, at_least=0)) for k, m in pairs]
+        for leaf in self._leaves():
+            if type(leaf).__name__ in ("Ftrl", "ScheduleFreeAdamW"):
+                rule = "one that adds an update to the weights, and does not recompute them"
+                _checks.refuse("optimizer", rule, leaf)
+        # In a closure, out of sight of Keras, which would track and save the layers among them.
+        self._rules = lambda: rules
+        self._factors: list[float] | None = None
+
+    @property
+    def multipliers(self) -> list[list[Any]]:
+        """The rules, with layers and variables as patterns for their paths."""
+        return [[_as_pattern(key), factor] for key, factor in self._rules()]
+
+    def summary(self, variables: Variables | None = None) -> str:
+        """A table of each variable's multiplier and rate. Pass the variables if not yet built."""
+        if variables is not None:
+            self.build(variables)
+        if self._factors is None or not self.built:
+            raise ValueError("The optimizer is not built: pass `model.trainable_variables`.")
+        rates = {
+            id(variable): float(_state.to_numpy(keras.ops.convert_to_tensor(leaf.learning_rate)))
+            for leaf in self._leaves()
+            for variable in private.trained_variables(leaf)
+        }
+        rows = [("variable", "multiplier", "rate")] + [
+            (variable.path, f"{factor:.4g}", f"{factor * rates[id(variable)]:.4g}")
+            for variable, factor in zip(private.trained_variables(self), self._factors, strict=True)
+        ]
+        width = max(len(row[0]) for row in rows)
+        return "\n".join(
+            f"{path:<{width}}  {factor:>10}  {rate:>10}" for path, factor, rate in rows
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        # Paths may differ once a model is loaded, but the order of its variables does not.
+        factors = None if self._factors is None else list(self._factors)
+        return super().get_config() | {"factors": factors}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        optimizer = super().from_config({k: v for k, v in config.items() if k != "factors"})
+        optimizer._factors = config.get("factors")
+        return optimizer
+
+    def _build(self, variables: Variables) -> None:
+        if self._factors is None or len(self._factors) != len(variables):
+            self._factors = self._resolve(variables)
+        self._constraints = [variable.constraint for variable in variables]
+
+    def _resolve(self, variables: Variables) -> list[float]:
+        factors = [1.0] * len(variables)
+        for key, factor in self._rules():
+            matched = [i for i, variable in enumerate(variables) if _matches(key, variable)]
+            if not matched:
+                paths = ", ".join(variable.path for variable in variables[:20])
+                rule = f"keyed by what matches a trainable variable ({paths})"
+                _checks.refuse("multipliers", rule, key)
+            for index in matched:
+                factors[index] *= factor
+        return factors
+
+    @contextlib.contextmanager
+    def _updating(self, variables: Variables) -> Iterator[None]:
+        assert self._factors is not None
+        scaled = [
+            (variable, backend.read(variable), self._factors[index], self._constraints[index])
+            for variable in variables
+            if self._factors[index := private.index_of(self, variable)] != 1
+        ]
+        try:
+            for variable, *_ in scaled:
+                variable.constraint = None  # It belongs after the scaling.
+            yield
+        finally:
+            for variable, _, _, constraint in scaled:
+                variable.constraint = constraint
+        for variable, before, factor, constraint in scaled:
+            after = before + factor * (variable - before)
+            variable.assign(after if constraint is None else constraint(after))
+
+
+@register
+class LayerwiseDecay(RateMultipliers):
+    """Gives the last layer the full rate, and each layer before it `decay` times the next's.
+
+    Args:
+        optimizer: An optimizer, its name, or a factory.
+        decay: The ratio of a layer's rate to that of the next.
+        layers: The layers, blocks or patterns, from first to last, or a model. Variables in none
+            of them keep the full rate. By default each layer that has trainable weights is one.
+        name: The optimizer's name.
+    """
+
+    def __init__(
+        self, optimizer: Any, decay: float, layers: Any = None, name: str | None = None
+    ) -> None:
+        decay = _checks.number("decay", decay, above=0, at_most=1)
+        if isinstance(layers, keras.Model):
+            layers = [layer for layer in layers.layers if layer.trainable_weights]
+        if not isinstance(layers, list | tuple | None):
+            _checks.refuse("layers", "a model, or a list of layers or patterns", layers)
+        keys = list(layers or [])
+        super().__init__(optimizer, [(k, decay**i) for i, k in enumerate(keys[::-1])][::-1], name)
+        self.decay = decay
+
+    @property
+    def layers(self) -> list[str] | None:
+        return [pattern for pattern, _ in self.multipliers] or None
+
+    def _resolve(self, variables: Variables) -> list[float]:
+        if self._rules():
+            return super()._resolve(variables)
+        owners = [variable.path.rpartition("/")[0] for variable in variables]
+        depths = {owner: depth for depth, owner in enumerate(reversed(dict.fromkeys(owners)))}
+        return [self.decay ** depths[owner] for owner in owners]
+
+
+def _check_key(key: Any) -> Any:
+    if isinstance(key, str):
+        try:
+            re.compile(key)
+        except re.error as error:
+            _checks.refuse("multipliers", f"keyed by valid regular expressions ({error})", key)
+    elif not isinstance(key, keras.Layer | keras.Variable):
+        _checks.refuse("multipliers", "keyed by layers, variables or patterns", key)
+    return key
+
+
+def _as_pattern(key: Any) -> str:
+    if isinstance(key, str):
+        return key
+    if isinstance(key, keras.Variable):
+        return re.escape(key.path)
+    return "|".join(re.escape(layer.name) for layer in models.all_layers(key))

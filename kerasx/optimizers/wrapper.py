@@ -1,0 +1,93 @@
+"""What every optimizer wrapper shares."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+
+from kerasx import _state
+from kerasx._config import Configurable
+from kerasx._private import optimizers as private
+from kerasx.backends import backend
+from kerasx.backends.base import Variables
+
+
+class Wrapper(Configurable, keras.Optimizer):
+    """Leaves the update to `inner_optimizer`, and acts on the weights before and after it."""
+
+    def __init__(self, optimizer: Any, name: str | None) -> None:
+        super().__init__(learning_rate=0.0, name=name)
+        self.inner_optimizer = _state.make_optimizer("optimizer", optimizer)
+
+    @property
+    def optimizer(self) -> keras.Optimizer:
+        return self.inner_optimizer
+
+    def build(self, variables: Variables) -> None:
+        if not self.built:
+            variables = list(variables)
+            if not self.inner_optimizer.built:
+                self.inner_optimizer.build(variables)
+            self._build(variables)
+            super().build(variables)
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Variables | None = None) -> None:
+        variables = list(trainable_variables or private.trained_variables(self))
+        with backend.outside_step():
+            self.build(variables)
+        with self._updating(variables):
+            backend.apply(self.inner_optimizer, grads, variables)
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [*private.own_variables(self), *self.inner_optimizer.variables]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        _state.assign(self.variables, weights)
+
+    @property
+    def iterations(self) -> Any:
+        return self.inner_optimizer.iterations
+
+    @property
+    def learning_rate(self) -> Any:
+        return self.inner_optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        self.inner_optimizer.learning_rate = value
+
+    @property
+    def loss_scale_factor(self) -> float | None:
+        return self.inner_optimizer.loss_scale_factor
+
+    @loss_scale_factor.setter
+    def loss_scale_factor(self, value: float | None) -> None:
+        # An optimizer around this one sets it on taking over the scaling, as the one that
+        # `compile` adds for mixed_float16 does. A scaler inside would unscale a second time.
+        inner = getattr(self, "inner_optimizer", None)
+        if isinstance(inner, keras.optimizers.LossScaleOptimizer):
+            inner = self.inner_optimizer = inner.inner_optimizer
+        if inner is not None:
+            inner.loss_scale_factor = value
+
+    def scale_loss(self, loss: Any) -> Any:
+        return self.inner_optimizer.scale_loss(loss)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        for leaf in self._leaves():
+            leaf.exclude_from_weight_decay(var_list, var_names)
+
+    def finalize_variable_values(self, var_list: Variables) -> None:
+        self.inner_optimizer.finalize_variable_values(var_list)
+
+    def _leaves(self) -> list[keras.Optimizer]:
+        return list(_state.leaves(self).values())
+
+    def _build(self, variables: Variables) -> None:
+        """Makes the wrapper's own variables."""
+
+    def _updating(self, variables: Variables) -> AbstractContextManager[None]:
+        """A context around the inner optimizer's update."""
+        raise NotImplementedError

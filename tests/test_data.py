@@ -1,0 +1,88 @@
+import keras
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kerasx.data import batches
+
+X = np.arange(1, 12, dtype="float32")[:, None]
+
+
+def order(data, epoch):
+    data.epoch = epoch
+    return [row for batch in data for row in batch[0][:, 0].tolist()]
+
+
+def seen(data, steps_per_execution=1, **fit_args):
+    """The examples that `fit` trained on, epoch by epoch."""
+
+    class Recorder(keras.layers.Dense):
+        def call(self, x, training=None):
+            if training:
+                epochs[-1] += keras.ops.convert_to_numpy(x)[:, 0].tolist()
+            return super().call(x)
+
+    epochs = []
+    model = keras.Sequential([keras.Input((1,)), Recorder(1)])
+    model.compile("adam", "mse", run_eagerly=True, steps_per_execution=steps_per_execution)
+    begin = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: epochs.append([]))
+    model.fit(data, callbacks=[begin], verbose=0, **fit_args)
+    return epochs
+
+
+@given(st.integers(1, 40), st.integers(1, 50), st.integers(0, 2**40), st.integers(0, 1000))
+def test_each_epoch_holds_each_example_once_with_its_label(size, batch_size, seed, epoch):
+    x = np.arange(size)[:, None]
+    data = batches(({"x": x}, -x), batch_size, seed)
+    data.epoch = epoch
+    served = np.concatenate([np.hstack([inputs["x"], y]) for inputs, y in data])
+    assert sorted(served[:, 0]) == list(range(size))
+    assert (served.sum(axis=1) == 0).all()
+
+
+def test_orders_are_fixed_for_good():
+    assert order(batches(X, 4, seed=0), 0) == [7, 2, 1, 6, 4, 9, 8, 11, 3, 10, 5]
+
+
+def test_fit_follows_seed_and_epoch_alone():
+    expected = [order(batches(X, 3), epoch) for epoch in range(4)]
+    assert len({*map(tuple, expected), tuple(order(batches(X, 3, seed=1), 0))}) == 5
+    data = batches((X, X), 4)
+    assert seen(data, epochs=4, validation_data=data) == expected
+    assert seen(data, epochs=4, initial_epoch=2) == expected[2:]
+    assert seen(data, epochs=3, steps_per_epoch=2) == [rows[:8] for rows in expected[:3]]
+
+
+def test_predict_and_evaluate_get_every_example_in_order():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model.compile(loss="mae")
+    data = batches((X, 0 * X), 4, drop_remainder=True)
+    np.testing.assert_array_equal(model.predict(data, verbose=0), X)
+    assert model.evaluate(data, verbose=0) == pytest.approx(6)
+    assert [len(rows) for rows in seen(data, epochs=2)] == [8, 8]
+
+
+def test_class_weights_apply():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    history = model.fit(batches((X, np.ones(11)), 4), class_weight={1: 3.0}, verbose=0).history
+    assert history["loss"] == pytest.approx([3])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ((X, X[1:]), 4),
+        (X[:0], 4),
+        ((X,) * 4, 4),
+        ("text", 4),
+        (X, 0),
+        (X, 2.5),
+        (X, 4, -1),
+        ([], 4),
+    ],
+)
+def test_bad_input(arguments):
+    with pytest.raises(ValueError, match="must"):
+        batches(*arguments)

@@ -1,0 +1,210 @@
+"""Each member's own callbacks and logs, during joint training."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from kerasx import _checks, _state
+from kerasx._patching import patched
+from kerasx._private import models
+from kerasx.backends.base import Piece
+from kerasx.callbacks.resume import Resume
+from kerasx.control import keeping
+from kerasx.control.callback import Callback
+from kerasx.control.conductor import Conductor, Logs, Stage, flatten
+from kerasx.ensemble.members import call_factory
+from kerasx.training import driving
+
+Callbacks = list[keras.callbacks.Callback]
+
+
+def split(callbacks: Any) -> tuple[Callbacks, list[Any]]:
+    """The callbacks among the `callbacks` of `fit`, and the factories."""
+    entries = list(flatten(callbacks))
+    shared = [entry for entry in entries if isinstance(entry, keras.callbacks.Callback)]
+    factories = _state.without(entries, shared)
+    if not all(map(callable, factories)):
+        _checks.refuse("callbacks", "callbacks, and functions that make a member's", callbacks)
+    return shared, factories
+
+
+def make(factories: Sequence[Any], index: int) -> Callbacks:
+    made = list(flatten([call_factory(factory, index) or [] for factory in factories]))
+    if not all(isinstance(callback, keras.callbacks.Callback) for callback in made):
+        _checks.refuse("callbacks", "functions that return callbacks", made)
+    return made
+
+
+def in_turn(callbacks: Any, index: int) -> Callbacks:
+    """The callbacks of a member that is trained by itself."""
+    shared, factories = split(callbacks)
+    own = [c._for_member(index) if isinstance(c, Resume) else c for c in shared]
+    return [*own, *make(factories, index)]
+
+
+def check_own_files(per_member: Sequence[Callbacks]) -> None:
+    writers: dict[str, int] = {}
+    for index, callbacks in enumerate(per_member):
+        for callback in callbacks:
+            for attribute in ("filepath", "save_path", "filename", "directory"):
+                path = getattr(callback, attribute, None)
+                if path is not None and writers.setdefault(str(path), index) != index:
+                    raise ValueError(
+                        f"Members {writers[str(path)]} and {index} would both write {path}. Make "
+                        f"their {type(callback).__name__} in a function of the member's index."
+                    )
+
+
+class Gate(Piece):
+    """Tells the compiled step which members still train."""
+
+    def __init__(self, ensemble: keras.Model) -> None:
+        self._ensemble = ensemble
+        self.variables = [_state.new_variable(1.0) for _ in ensemble.members]
+
+    def installed(self) -> contextlib.AbstractContextManager[None]:
+        return patched(self._ensemble, _gate=self)
+
+
+class Members(Callback):
+    """Logs each member's loss, and runs its callbacks as though it were in a `fit` of its own."""
+
+    _stage = Stage.GUARD
+
+    def __init__(self, callbacks: Sequence[Callbacks]) -> None:
+        super().__init__()
+        everything = [callback for own in callbacks for callback in own]
+        if len(_state.unique(everything)) < len(everything):
+            raise ValueError("A factory in `callbacks` must make new callbacks on each call.")
+        if any(isinstance(callback, Resume) for callback in everything):
+            raise ValueError("Give Resume to the ensemble's `fit` itself, not through a factory.")
+        check_own_files(callbacks)
+        self.callbacks = callbacks
+        self._conductors: list[Conductor] = []
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "stopped": list(self._stopped),
+            "callbacks": [keeping.get_states(c.callbacks) for c in self._conductors],
+            "histories": [c.model.history.history for c in self._conductors],
+            "epochs": [c.model.history.epoch for c in self._conductors],
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        for index, conductor in enumerate(self._conductors):
+            keeping.set_states(conductor.callbacks, state["callbacks"][index])
+            history = conductor.model.history
+            history.history, history.epoch = state["histories"][index], state["epochs"][index]
+            conductor.model.stop_training = state["stopped"][index]
+        self._note_stops()
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._training: list[dict[str, Any]] | None = None
+        self._validation: list[dict[str, Any]] | None = None
+        self._active = [i for i, _ in enumerate(self._conductors) if not self._stopped[i]]
+        self._forward("on_epoch_begin", epoch, logs)
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        self._training = self._results(bool(self._conductors))
+        self._forward("on_test_begin", logs)
+
+    def on_test_end(self, logs: Logs = None) -> None:
+        self._validation = self._results(bool(self._conductors))
+        for index in self._active:
+            self._conductors[index].on_test_end(dict(self._validation[index]))
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        assert logs is not None
+        for index, own in enumerate(self._training or self._results(bool(self._conductors))):
+            logs[f"member_{index}_loss"] = own["loss"]
+            if self._validation is not None:
+                logs[f"val_member_{index}_loss"] = self._validation[index]["loss"]
+                own |= {f"val_{name}": value for name, value in self._validation[index].items()}
+            if index in self._active:
+                self._conductors[index].on_epoch_end(epoch, own)
+        self._note_stops()
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        for conductor in self._conductors:
+            conductor.on_train_end()
+
+    def _identity(self) -> Iterator[str]:
+        for index, conductor in enumerate(self._conductors):
+            yield from (f"[{index}]: {name}" for name in keeping.kept(conductor.callbacks))
+
+    def _bind(self) -> Sequence[Piece]:
+        return [Gate(self.model)] if any(self.callbacks) else []
+
+    def _reset(self) -> None:
+        self._stopped = [False] * len(self.model.members)
+
+    def _reopen(self) -> None:
+        self._conductors = []
+        if not any(self.callbacks):
+            return
+        for member, callbacks in zip(self.model.members, self.callbacks, strict=True):
+            member.history = keras.callbacks.History()
+            conductor = Conductor([*callbacks, member.history], steers=False)
+            conductor.set_model(member)
+            conductor.set_params(self.params)
+            conductor.open()
+            self._conductors.append(conductor)
+
+    def _begin(self) -> None:
+        run = self._run
+        run.quiet += ("member_", "val_member_", "learning_rate_member_")
+        for conductor, stopped in zip(self._conductors, self._stopped, strict=False):
+            assert conductor.run is not None
+            run.cleanup.enter_context(driving.driven(conductor.model))
+            run.cleanup.callback(conductor.run.close)
+            conductor.model.stop_training = stopped
+            conductor.on_train_begin()
+            # One steering for all, so that the ensemble's and a member's factors multiply.
+            run.pieces += conductor.run.pieces
+            run.defer(lambda own=conductor.run: setattr(own, "steering", run.steering))
+        self._note_stops()
+
+    def _forward(self, hook: str, *args: Any) -> None:
+        for index in self._active:
+            getattr(self._conductors[index], hook)(*args)
+
+    def _results(self, with_metrics: bool) -> list[dict[str, Any]]:
+        def results(member: keras.Model) -> dict[str, Any]:
+            if with_metrics:
+                return member.get_metrics_result()
+            return {"loss": models.loss_tracker(member).result()}
+
+        return [
+            {name: _plain(value) for name, value in results(member).items()}
+            for member in self.model.members
+        ]
+
+    def _note_stops(self) -> None:
+        if self._conductors:
+            self._stopped = [bool(c.model.stop_training) for c in self._conductors]
+            _state.assign(self._pieces[0].variables, [float(not s) for s in self._stopped])
+            self.model.stop_training |= all(self._stopped)
+
+
+class WatchedMembers(Members):
+    """Also passes on the batch hooks, which cost time, for callbacks that have any."""
+
+    _watches_batches = True
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        _ = self.model  # On JAX, brings the weights back from the compiled step.
+        self._forward("on_train_batch_begin", batch, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        results = self._results(True)
+        for index in self._active:
+            if not self._stopped[index]:
+                self._conductors[index].on_train_batch_end(batch, results[index])
+        self._note_stops()
+
+
+def _plain(value: Any) -> Any:
+    array = _state.to_numpy(value)
+    return array.item() if array.ndim == 0 else array

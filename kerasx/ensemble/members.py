@@ -1,0 +1,140 @@
+"""Making, copying and comparing members."""
+
+import inspect
+import random
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from kerasx import _checks, _state
+from kerasx._private import models
+from kerasx._private import optimizers as private_optimizers
+from kerasx.backends import backend
+
+
+def label(members: Sequence[keras.Model], index: int) -> str:
+    """How an error names a member. Names alone may be equal."""
+    return f"member {index} ('{members[index].name}')"
+
+
+def call_factory(factory: Callable[..., Any], index: int) -> Any:
+    """Calls a factory with the member's index, if it needs an argument."""
+    try:
+        inspect.signature(factory).bind()
+    except TypeError:
+        return factory(index)
+    return factory()
+
+
+def gather(members: Any, count: int | None, seed: int | None) -> list[keras.Model]:
+    """The members, from a list or from a builder and a count."""
+    if callable(members) and not isinstance(members, keras.Layer):
+        members = _build(members, _checks.integer("count", count, at_least=1), seed)
+    elif count is not None:
+        _checks.refuse("count", "None unless `members` is a function that builds one", count)
+    if not isinstance(members, list | tuple) or not members:
+        _checks.refuse("members", "a list of at least one model, or a builder", members)
+    owners: dict[int, int] = {}
+    for index, member in enumerate(members):
+        if not isinstance(member, keras.Model):
+            _checks.refuse(f"members[{index}]", "a keras.Model", member)
+        for part in (member, *member.trainable_weights):
+            if (owner := owners.setdefault(id(part), index)) != index:
+                what = "are the same model object" if part is member else f"share '{part.path}'"
+                raise ValueError(
+                    f"{label(members, owner)} and {label(members, index)} {what}. Each member "
+                    "needs trainable weights of its own."
+                )
+    if all(hasattr(member, "inputs") for member in members):
+        check_outputs(members, [models.input_structure(member)[1] for member in members])
+    return list(members)
+
+
+def check_outputs(members: Sequence[keras.Model], outputs: Sequence[Any]) -> None:
+    shapes = [
+        {path: tuple(x.shape[1:]) for path, x in keras.tree.flatten_with_path(_unwrap(output))}
+        for output in outputs
+    ]
+    for index, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            raise ValueError(
+                f"The outputs of {label(members, 0)} and {label(members, index)} do not match: "
+                f"{_shown(shapes[0])} against {_shown(shape)}."
+            )
+
+
+def clone(model: keras.Model, weights: Sequence[Any]) -> keras.Model:
+    """An uncompiled model like `model`, with `weights`."""
+    known = {type(layer).__name__: type(layer) for layer in models.all_layers(model)}
+    known = {name: cls for name, cls in known.items() if not cls.__module__.startswith("keras.")}
+    with backend.scope(model), keras.saving.custom_object_scope(known):
+        if type(model) in (keras.Sequential, models.Functional):
+            copy = keras.models.clone_model(model, recursive=True)
+        else:
+            config = keras.saving.serialize_keras_object(model) | {"compile_config": None}
+            copy = keras.saving.deserialize_keras_object(config)
+        if not copy.built:
+            copy.build_from_config(model.get_build_config())
+    _state.assign(copy.weights, weights)
+    return copy
+
+
+def optimizers(given: Any, members: Sequence[keras.Model]) -> list[keras.Optimizer]:
+    """An optimizer for each member, from the `optimizer` of `compile`."""
+    if isinstance(given, list | tuple):
+        if len(given) != len(members):
+            _checks.refuse("optimizer", f"a list of {len(members)}, one for each member", given)
+        each = list(given)
+    elif given is None:
+        each = [getattr(member, "optimizer", None) or "rmsprop" for member in members]
+    elif isinstance(given, keras.Optimizer):
+        each = [private_optimizers.clone(given) for _ in members]
+    else:
+        each = [call_factory(given, i) if callable(given) else given for i in range(len(members))]
+    made = [_state.make_optimizer("optimizer", optimizer) for optimizer in each]
+    if _state.share_parts(made):
+        raise ValueError(
+            "Members cannot share an optimizer: a factory must make a new one each time."
+        )
+    return made
+
+
+def fresh_metrics(metrics: Any) -> Any:
+    """The `metrics` of `compile`, with no state in common with the given ones."""
+    return keras.tree.map_structure(
+        lambda m: type(m).from_config(m.get_config()) if isinstance(m, keras.Metric) else m, metrics
+    )
+
+
+def _build(builder: Callable[..., Any], count: int, seed: int | None) -> list[Any]:
+    # Keras draws the seeds of initializers and dropout from Python's generator.
+    seed = random.getrandbits(64) if seed is None else seed
+    state, built = random.getstate(), []
+    try:
+        for index in range(count):
+            random.seed(f"{seed}/{index}")
+            built.append(call_factory(builder, index))
+    finally:
+        random.setstate(state)
+    ready = [member for member in built if isinstance(member, keras.Model) and member.weights]
+    if len(set(map(_state.fingerprint, ready))) < len(_state.unique(ready)):
+        warnings.warn(
+            "The builder gave members with equal weights, as it does if it sets a seed itself. "
+            "Unless dropout or bagging tells them apart, they will stay equal.",
+            stacklevel=4,
+        )
+    return built
+
+
+def _unwrap(output: Any) -> Any:
+    return output[0] if isinstance(output, list | tuple) and len(output) == 1 else output
+
+
+def _shown(shapes: dict[Any, Any]) -> Any:
+    return (
+        shapes.get(())
+        if () in shapes
+        else {"/".join(map(str, k)): v for k, v in shapes.items()}
+    )

@@ -1,0 +1,366 @@
+"""The ensemble trainer."""
+
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _checks, _state
+from kerasx._config import register
+from kerasx._patching import patched
+from kerasx._private import models
+from kerasx._private import optimizers as private_optimizers
+from kerasx.backends import backend
+from kerasx.control import batch_norm
+from kerasx.control.monitor import Monitor
+from kerasx.ensemble import bagging as resampling
+from kerasx.ensemble import joint, member_callbacks, merge
+from kerasx.ensemble import members as making
+from kerasx.ensemble.combine import Combiner, stack
+from kerasx.training import driving, losses
+from kerasx.training.model import Model, named_arguments
+from kerasx.training.trainer import Trainer, scaled_if_needed, watches_batches
+
+History = keras.callbacks.History
+
+
+@register
+class Ensemble(Trainer):
+    """Trains several models on the same data, each as it would train alone, and combines them.
+
+    Args:
+        members: A list of models, or a function that builds one. It may take the member's index.
+        count: How many members to build.
+        combine: "mean" of the outputs; the mean of the "probabilities" of logits; "vote", which
+            gives each class's share of the votes; or a function of one head's outputs, stacked
+            along a new first axis.
+        member_weights: How much each member counts in combining.
+        merge_layers: The names of the layers that `merge_sub_models` averages.
+        bagging: Whether each member trains on its own fixed resample of the examples.
+        shared_start: Whether to give all members the first one's weights, as a soup needs.
+        seed: Decides built members' first weights, and the resamples.
+        **kwargs: For `keras.Model`, such as `name`.
+    """
+
+    _gate = None
+
+    def __init__(
+        self,
+        members: Sequence[keras.Model] | Callable[..., keras.Model],
+        count: int | None = None,
+        *,
+        combine: str | Callable[[Any], Any] = "mean",
+        member_weights: Sequence[float] | None = None,
+        merge_layers: Sequence[str] = (),
+        bagging: bool = False,
+        shared_start: bool = False,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        seed = None if seed is None else _checks.integer("seed", seed)
+        members = making.gather(members, count, seed)
+        with backend.scope(members[0]):
+            super().__init__(**kwargs)
+        self.members, self.seed = members, seed
+        self.bagging = _checks.boolean("bagging", bagging)
+        self._combiner = Combiner(combine, member_weights, members)
+        self.merge_layers = tuple(keras.tree.flatten(merge_layers))
+        for name in self.merge_layers:
+            merge.named_weights(members, name)
+        if _checks.boolean("shared_start", shared_start):
+            if not members[0].built:
+                _checks.refuse("shared_start", "False unless the members are built", shared_start)
+            merge.check_same_architecture(members)
+            for member in members[1:]:
+                _state.assign(member.weights, _state.snapshot(members[0].weights))
+        if hasattr(members[0], "output_names"):
+            self.output_names = members[0].output_names
+        # A plain object, so that Keras does not look inside for things to track or save.
+        self._kept = types.SimpleNamespace(factories=None, callback=None, compiled={})
+        self.built = all(member.built for member in members)
+
+    def compile(  # type: ignore[override]
+        self,
+        optimizer: Any = None,
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        run_eagerly: bool = False,
+        steps_per_execution: int | str = "auto",
+        jit_compile: bool | str = "auto",
+    ) -> None:
+        """As `keras.Model.compile`, for the ensemble and for each member.
+
+        Args:
+            optimizer: A factory, which may take the member's index; an instance or name to clone;
+                or a list with one for each member. By default a compiled member keeps its own.
+            loss: Each member's loss, and that of the combined output.
+            loss_weights: As in Keras.
+            metrics: As in Keras.
+            weighted_metrics: As in Keras.
+            run_eagerly: As in Keras.
+            steps_per_execution: "auto" runs many steps a call, unless a callback watches batches.
+            jit_compile: "auto" also uses XLA on a CPU, for members of dense layers.
+        """
+        self._kept.compiled = {
+            "loss": loss,
+            "loss_weights": loss_weights,
+            "metrics": metrics,
+            "weighted_metrics": weighted_metrics,
+        }
+        with backend.scope(self):
+            parts = {
+                f"member_{index}": scaled_if_needed(made, self.members[index])
+                for index, made in enumerate(making.optimizers(optimizer, self.members))
+            }
+        self._compile_group(
+            parts, steps_per_execution, jit_compile, run_eagerly, **self._kept.compiled
+        )
+        for member, made in zip(self.members, parts.values(), strict=True):
+            self._compile_like_member(member, made)
+
+    def fit(self, *args: Any, **kwargs: Any) -> History:
+        """Trains all members in one pass over the data, then calls `merge_sub_models`.
+
+        It takes the arguments of `keras.Model.fit`. A callback in `callbacks` acts on the whole
+        ensemble. A function there is called for each member, with its index if it takes one, and
+        returns that member's own callbacks.
+        """
+        arguments = named_arguments(keras.Model.fit, args, kwargs)
+        for index, member in enumerate(self.members):
+            if type(member).train_step is not keras.Model.train_step:
+                raise ValueError(
+                    f"{making.label(self.members, index)} has a `train_step` of its own, which "
+                    "joint training cannot run. Use `fit_sequentially`."
+                )
+        shared, factories = member_callbacks.split(arguments.get("callbacks"))
+        kept = self._kept
+        if factories != kept.factories or (factories and not arguments.get("initial_epoch")):
+            made = [member_callbacks.make(factories, i) for i in range(len(self.members))]
+            watched = any(watches_batches(callback) for own in made for callback in own)
+            cls = member_callbacks.WatchedMembers if watched else member_callbacks.Members
+            kept.factories, kept.callback = factories, cls(made)
+        if self.bagging:
+            arguments = resampling.for_all(arguments, self.seed or 0, len(self.members))
+        history = super().fit(**arguments | {"callbacks": [kept.callback, *shared]})
+        self.merge_sub_models()
+        return history
+
+    def fit_sequentially(
+        self, *args: Any, keep_optimizers: bool = True, **kwargs: Any
+    ) -> list[History]:
+        """Trains one member after another, then calls `merge_sub_models`.
+
+        Args:
+            *args: Those of `fit`. Every callback acts on each member in turn.
+            keep_optimizers: False frees each member's optimizer state once it is trained.
+            **kwargs: Those of `fit`.
+        """
+        arguments = named_arguments(keras.Model.fit, args, kwargs)
+        if isinstance(arguments.get("x"), Iterator):
+            _checks.refuse("x", "data that can be read once for each member", arguments["x"])
+        own = [
+            member_callbacks.in_turn(arguments.get("callbacks"), i)
+            for i in range(len(self.members))
+        ]
+        member_callbacks.check_own_files(own)
+        histories = []
+        for index, member in enumerate(self.members):
+            histories.append(self._fit_one(index, arguments | {"callbacks": own[index]}))
+            if not keep_optimizers:
+                with backend.scope(self):
+                    self.optimizer.optimizers[index] = private_optimizers.clone(member.optimizer)
+                self._compile_like_member(member, self.optimizer.optimizers[index])
+                self.train_function = None
+        self.merge_sub_models()
+        return histories
+
+    def fit_member(self, index: int, *args: Any, **kwargs: Any) -> History:
+        """Trains one member, with the arguments of `fit`. It does not merge."""
+        index = _checks.integer("index", index, at_most=len(self.members) - 1)
+        arguments = named_arguments(keras.Model.fit, args, kwargs)
+        callbacks = member_callbacks.in_turn(arguments.get("callbacks"), index)
+        return self._fit_one(index, arguments | {"callbacks": callbacks})
+
+    def merge_sub_models(self) -> None:
+        """Averages the layers named in `merge_layers` over the members. Override it to do more."""
+        merge.average_layers(self.members, self.merge_layers)
+
+    def uniform_soup(self, *, batch_norm_data: Any = None, force: bool = False) -> keras.Model:
+        """One plain model with the mean of the members' weights.
+
+        Args:
+            batch_norm_data: Data to recompute BatchNorm statistics from. By default they are
+                averaged like weights.
+            force: Whether to go ahead with members that do not seem to share a starting point.
+        """
+        return self._cook(
+            self._pot(batch_norm_data, force), range(len(self.members)), batch_norm_data
+        )
+
+    def greedy_soup(
+        self,
+        validation_data: Any,
+        *,
+        monitor: str = "loss",
+        mode: str = "auto",
+        batch_norm_data: Any = None,
+        force: bool = False,
+    ) -> keras.Model:
+        """The best member, averaged with each next best that does not make the result worse.
+
+        Args:
+            validation_data: As for `fit`.
+            monitor: The compiled metric to judge by.
+            mode: "min", "max", or "auto" to tell from the metric.
+            batch_norm_data: As for `uniform_soup`.
+            force: As for `uniform_soup`.
+        """
+        judge = Monitor(monitor, mode)
+        soup = self._pot(batch_norm_data, force)
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(validation_data)
+
+        def cost(chosen: list[int]) -> float:
+            self._cook(soup, chosen, batch_norm_data)
+            logs = soup.evaluate(x, y, sample_weight=weights, verbose=0, return_dict=True)
+            logs |= {f"val_{name}": value for name, value in logs.items()}
+            if monitor not in logs:
+                raise judge.missing(logs)
+            return judge.cost(logs, soup)
+
+        with driving.driven(soup):
+            return self._cook(soup, merge.choose_greedily(len(self.members), cost), batch_norm_data)
+
+    def predict_members(self, x: Any, **kwargs: Any) -> Any:
+        """Each member's predictions, along a new first axis. It takes the arguments of `predict`."""
+        with patched(self, _apart=True, predict_function=getattr(self._kept, "predict", None)):
+            found = self.predict(x, **kwargs)
+            self._kept.predict = self.predict_function
+        return keras.tree.map_structure(lambda head: np.moveaxis(head, 1, 0), found)
+
+    def predict_spread(self, x: Any, **kwargs: Any) -> Any:
+        """The standard deviation of the members' predictions. It takes the arguments of `predict`."""
+        return keras.tree.map_structure(lambda h: h.std(axis=0), self.predict_members(x, **kwargs))
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        outputs = [models.call(member, inputs, training) for member in self.members]
+        return stack(outputs, axis=1) if hasattr(self, "_apart") else self._combiner(outputs)
+
+    @property
+    def metrics_variables(self) -> list[keras.Variable]:
+        members = [variable for member in self.members for variable in member.metrics_variables]
+        return _state.unique([*super().metrics_variables, *members])
+
+    def reset_metrics(self) -> None:
+        for model in (super(), *self.members):
+            model.reset_metrics()
+
+    def get_config(self) -> dict[str, Any]:
+        config = {name: getattr(self, name) for name in ("merge_layers", "bagging", "seed", "name")}
+        config |= {"combine": self._combiner.how, "member_weights": self._combiner.weights}
+        return keras.saving.serialize_keras_object(config | {"members": list(self.members)})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Ensemble":
+        return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
+
+    def get_compile_config(self) -> dict[str, Any]:
+        # Each member's config holds its optimizer.
+        return self._serialized_settings(**self._kept.compiled) if self.compiled else {}
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        Ensemble.compile(self, **keras.saving.deserialize_keras_object(config))
+
+    def _compile_like_member(self, model: keras.Model, optimizer: keras.Optimizer) -> None:
+        with backend.scope(self):
+            settings = {name: making.fresh_metrics(v) for name, v in self._kept.compiled.items()}
+            model.compile(
+                optimizer, **settings, run_eagerly=self.run_eagerly, jit_compile=self.jit_compile
+            )
+        if not isinstance(model, Model):
+            losses.share_between_replicas(model)
+
+    def _fit_one(self, index: int, arguments: dict[str, Any]) -> History:
+        if not self.compiled:
+            raise ValueError("You must call `compile()` before training the ensemble.")
+        member = self.members[index]
+        if self.bagging:
+            arguments = resampling.for_one(arguments, self.seed or 0, index)
+        steps = self._steps_for(arguments["callbacks"], arguments)
+        with driving.driven(member), patched(member, steps_per_execution=steps):
+            return member.fit(**driving.for_this_worker(member, arguments))
+
+    def _pot(self, batch_norm_data: Any, force: bool) -> keras.Model:
+        """A model to mix a soup in, once it is clear that the members make one."""
+        merge.check_same_architecture(self.members)
+        if not force:
+            merge.check_shared_start(self.members)
+        if batch_norm_data is not None:
+            batch_norm.check_data("batch_norm_data", batch_norm_data)
+        first = self.members[0]
+        soup = making.clone(first, _state.snapshot(first.weights))
+        if self.compiled:
+            with backend.scope(self):
+                self._compile_like_member(soup, private_optimizers.clone(first.optimizer))
+        return soup
+
+    def _cook(self, soup: keras.Model, chosen: Sequence[int], batch_norm_data: Any) -> keras.Model:
+        _state.assign(soup.weights, merge.mean([self.members[i].weights for i in chosen]))
+        if batch_norm_data is not None:
+            batch_norm.recompute(soup, batch_norm_data)
+        return soup
+
+    def _prepare(self, get_batch: Callable[[], Any]) -> None:
+        for index, member in enumerate(self.members):
+            if member.optimizer is not self.optimizer.optimizers[index]:
+                raise ValueError(
+                    f"{making.label(self.members, index)} has been compiled anew. Compile the "
+                    "ensemble again."
+                )
+        backend.check(self, self.optimizer.optimizers)
+        if all(map(models.is_ready, [self, *self.members])):
+            return
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(get_batch())
+        x = resampling.split(x)[0]
+        with backend.scope(self):
+            outputs = [models.output_spec(member, x) for member in self.members]
+            making.check_outputs(self.members, outputs)
+            for model in (*self.members, self):
+                models.build(model, (x, y, weights))
+        self.built = True
+
+    def _train(self, data: Any) -> dict[str, Any]:
+        return self._score(data, joint.train(self, data, self._gate), training=True)
+
+    def _test(self, data: Any) -> dict[str, Any]:
+        return self._score(data, joint.test(self.members, data), training=False)
+
+    def _score(self, data: Any, outputs: list[Any], training: bool) -> dict[str, Any]:
+        """Updates the loss and metrics of the combined output."""
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        x = resampling.split(x)[0]
+        combined = self._combiner(outputs, as_members=True)
+        loss = self.compute_loss(x, y, combined, weights, training)
+        models.loss_tracker(self).update_state(loss, sample_weight=losses.examples_in(x))
+        return self.compute_metrics(x, y, combined, weights)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        """The loss of the combined output, which is logged but not trained on.
+
+        It has no regularizers. With no compiled loss, it is the first member's `compute_loss`.
+        """
+        if self._kept.compiled["loss"] is None:
+            return models.compute_loss(
+                self.members[0], x, y, y_pred, sample_weight, training=training
+            )
+        return models.compiled_loss(self, y, y_pred, sample_weight)

@@ -1,0 +1,54 @@
+"""Members from one run (Huang et al. 2017)."""
+
+from typing import Any
+
+import keras
+
+from kerasx import _checks, _state
+from kerasx._config import register
+from kerasx.control.callback import Callback
+from kerasx.control.conductor import Logs
+from kerasx.ensemble.members import clone
+
+
+@register
+class Snapshots(Callback):
+    """Keeps the weights at the end of each cycle of a cyclic rate, to make an ensemble of.
+
+    Args:
+        every: The length of a cycle, in epochs.
+        keep: How many of the latest snapshots to keep. By default all.
+
+    Attributes:
+        epochs: The epochs, from 1, of the snapshots.
+    """
+
+    def __init__(self, every: int, keep: int | None = None) -> None:
+        super().__init__()
+        self.every = _checks.integer("every", every, at_least=1)
+        self.keep = None if keep is None else _checks.integer("keep", keep, at_least=1)
+        self._reset()
+
+    def members(self) -> list[keras.Model]:
+        """A new model for each snapshot, oldest first."""
+        if not self.epochs:
+            raise ValueError(
+                f"There is no snapshot yet: the first is taken after epoch {self.every}."
+            )
+        return [clone(self.model, weights) for weights in self._weights]
+
+    def get_state(self) -> dict[str, Any]:
+        return {"epochs": self.epochs, "weights": self._weights}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.epochs, self._weights = state["epochs"], state["weights"]
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if (epoch + 1) % self.every == 0:
+            latest = slice(-(self.keep or 0), None)
+            self.epochs = [*self.epochs, epoch + 1][latest]
+            self._weights = [*self._weights, _state.snapshot(self.model.weights)][latest]
+
+    def _reset(self) -> None:
+        self.epochs: list[int] = []
+        self._weights: list[list[Any]] = []

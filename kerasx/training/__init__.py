@@ -1,0 +1,1 @@
+"""`kerasx.Model`, and the phases from which trainers are made."""

@@ -1,0 +1,150 @@
+"""A `keras.Model` that is right on any number of replicas."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from kerasx import _checks, _state
+from kerasx._config import register
+from kerasx._private import models
+from kerasx.backends import backend
+from kerasx.training import driving, losses
+
+_Building: Any = type("Building", (), models.build_hooks(lambda model, get: model._prepare(get)))
+
+
+def named_arguments(method: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call of one of `keras.Model`'s methods, all by name."""
+    bound = inspect.signature(method).bind(None, *args, **kwargs).arguments
+    return {name: bound[name] for name in bound if name not in ("self", "kwargs")} | bound.get(
+        "kwargs", {}
+    )
+
+
+def _is_graph(args: Any, kwargs: Any) -> bool:
+    return len(args) == 2 or "outputs" in kwargs
+
+
+@register
+class Model(_Building, keras.Model):
+    """A `keras.Model` that gives the same weights on one device, several, or several machines.
+
+    Use it as `keras.Model` is used: `Model(inputs, outputs)`, or subclass it. Write any
+    `compute_loss` or `train_step` as for one device, with the loss a mean over the examples at
+    hand. Under gradient accumulation, schedules count updates.
+    """
+
+    counts_updates = True
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls is Model and _is_graph(args, kwargs):
+            cls = Functional
+        return super().__new__(cls, *args, **kwargs)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if not _is_graph(args, kwargs):
+            super().__init__(*args, **kwargs)
+            return
+        # Keras would turn every base class into a Functional one, this shared class included.
+        _make_functional(type(self))
+        models.Functional.__init__(self, *args, **kwargs)
+
+    @staticmethod
+    def adopt(model: keras.Model) -> "Model":
+        """A `kerasx.Model` with the very layers and weights of `model`. Compile it afresh."""
+        if not isinstance(model, keras.Model):
+            _checks.refuse("model", "a keras.Model", model)
+        if isinstance(model, Model):
+            return model
+        for method in ("compute_loss", "compute_metrics", "train_step", "test_step"):
+            if getattr(type(model), method) is not getattr(keras.Model, method):
+                raise ValueError(
+                    f"{type(model).__name__} overrides `{method}`, which adopting would lose. "
+                    "Derive it from `kerasx.Model` in place of `keras.Model`."
+                )
+        with backend.scope(model):
+            if type(model) in (keras.Sequential, models.Functional) and hasattr(model, "inputs"):
+                return Model(*models.input_structure(model), name=model.name)
+            return Adopted(model)
+
+    def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.compile`. `optimizer` may be a factory, called in the model's scope."""
+        with backend.scope(self):
+            if optimizer is not None:
+                optimizer = _state.make_optimizer("optimizer", optimizer)
+                backend.check(self, [optimizer])
+            super().compile(optimizer, *args, **kwargs)
+        losses.share_between_replicas(self)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        if type(self).compile is not Model.compile:
+            super().compile_from_config(config)  # Warns that it cannot know the arguments.
+            return
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None and self.built:
+            self.optimizer.build(self.trainable_variables)
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As `keras.Model.fit`. Of several workers, only the chief prints and writes files."""
+        arguments = named_arguments(keras.Model.fit, args, kwargs)
+        return super().fit(**driving.for_this_worker(self, arguments))
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = named_arguments(keras.Model.evaluate, args, kwargs)
+        quiet = {} if backend.is_chief(self) else {"verbose": 0}
+        return super().evaluate(**arguments | quiet)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = named_arguments(keras.Model.predict, args, kwargs)
+        quiet = {} if backend.is_chief(self) else {"verbose": 0}
+        return super().predict(**arguments | quiet)
+
+    def make_train_function(self, force: bool = False) -> None:
+        driving.make_train_function(self, force)
+
+    def make_test_function(self, force: bool = False) -> None:
+        driving.make_test_function(self, force)
+
+    def _prepare(self, get_batch: Callable[[], Any]) -> None:
+        """Builds and checks ahead of `fit` or `evaluate`. `get_batch()` is a symbolic batch."""
+        driving.prepare(self, get_batch)
+
+
+@register
+class Functional(Model, models.Functional):
+    """What `kerasx.Model(inputs, outputs)` makes."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+
+@register
+class Adopted(Model):
+    """Runs a model that is not a graph of layers."""
+
+    def __init__(self, model: keras.Model, **kwargs: Any) -> None:
+        super().__init__(**{"name": model.name, "dtype": model.dtype_policy} | kwargs)
+        self.model = model
+        self.built = model.built
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        return models.call(self.model, inputs, training)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"model": keras.saving.serialize_keras_object(self.model), "name": self.name}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Adopted":
+        return cls(keras.saving.deserialize_keras_object(config["model"]), name=config["name"])
+
+
+def _make_functional(cls: type) -> None:
+    """Puts `Functional` in the place of `Model` among the bases of a user's subclass."""
+    if issubclass(cls, Functional):
+        return
+    for base in cls.__bases__:
+        if base is not Model and issubclass(base, Model):
+            _make_functional(base)
+    cls.__bases__ = tuple(Functional if base is Model else base for base in cls.__bases__)

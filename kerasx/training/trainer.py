@@ -1,0 +1,134 @@
+"""The base of models that train several networks in one step."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import keras
+
+from kerasx import _checks
+from kerasx._patching import patched
+from kerasx._private import models
+from kerasx.backends import backend
+from kerasx.control.conductor import flatten, is_stock
+from kerasx.optimizers.group import Group
+from kerasx.training.model import Model, named_arguments
+
+_BATCH_HOOKS = [name for name in vars(keras.callbacks.Callback) if "batch" in name]
+
+
+class Trainer(Model):
+    """A model with a group of optimizers, whose steps are written once for all backends.
+
+    Subclasses implement `_train(data)` and `_test(data)`, which assign to variables freely.
+    """
+
+    _auto_steps = False
+
+    def train_step(self, *args: Any) -> Any:
+        """One batch of training. It takes `data`, or on JAX `state, data`, as Keras's does."""
+        return backend.run_step(self, self._train, args)
+
+    def test_step(self, *args: Any) -> Any:
+        """One batch of evaluation. It takes what `train_step` takes."""
+        return backend.run_step(self, self._test, args)
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As `keras.Model.fit`."""
+        arguments = named_arguments(keras.Model.fit, args, kwargs)
+        listed = list(flatten(arguments.get("callbacks")))
+        if (steps := self._steps_for(listed, arguments)) != self.steps_per_execution:
+            self.steps_per_execution = steps
+            self.train_function = self.test_function = None
+        return super().fit(**arguments | {"callbacks": [*self._own_callbacks(), *listed]})
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = named_arguments(keras.Model.evaluate, args, kwargs)
+        overshoots = self._auto_steps and (arguments.get("steps") or 0) % self.steps_per_execution
+        with (
+            patched(self, steps_per_execution=1, test_function=None)
+            if overshoots
+            else nullcontext()
+        ):
+            return super().evaluate(**arguments)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        # Keras unrolls the steps of `predict`, so many at once would only slow its tracing.
+        with patched(self, steps_per_execution=1) if self._auto_steps else nullcontext():
+            return super().predict(*args, **kwargs)
+
+    def _train(self, data: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _test(self, data: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _own_callbacks(self) -> list[keras.callbacks.Callback]:
+        return []
+
+    def _compile_group(
+        self,
+        parts: Mapping[str, keras.Optimizer],
+        steps_per_execution: int | str,
+        jit_compile: bool | str,
+        run_eagerly: bool,
+        **kwargs: Any,
+    ) -> None:
+        backend.check(self, list(parts.values()))
+        self._auto_steps, self._asked_jit = steps_per_execution == "auto", jit_compile
+        if not self._auto_steps:
+            _checks.integer("steps_per_execution", steps_per_execution, at_least=1)
+        if jit_compile == "auto" and not run_eagerly and backend.prefers_xla(self):
+            jit_compile = models.supports_xla(self)
+        Model.compile(
+            self,
+            lambda: Group(parts),
+            steps_per_execution=1 if self._auto_steps else steps_per_execution,
+            jit_compile=jit_compile,
+            run_eagerly=run_eagerly,
+            auto_scale_loss=False,
+            **kwargs,
+        )
+
+    def _serialized_settings(self, **settings: Any) -> dict[str, Any]:
+        """The compile config: `settings`, and how steps are run, as the user asked for it."""
+        steps = "auto" if self._auto_steps else self.steps_per_execution
+        how = {
+            "steps_per_execution": steps,
+            "jit_compile": self._asked_jit,
+            "run_eagerly": self.run_eagerly,
+        }
+        return keras.saving.serialize_keras_object(settings | how)
+
+    def _steps_for(self, listed: Sequence[Any], arguments: dict[str, Any]) -> int:
+        """Many steps a call, unless that could change what the user sees or gets."""
+        if not self._auto_steps:
+            return self.steps_per_execution
+        most = (
+            1 if self.run_eagerly or any(map(watches_batches, listed)) else backend.steps_per_call
+        )
+        counts = [arguments.get("steps_per_epoch"), arguments.get("validation_steps")]
+        # Keras runs past a number of steps that this does not divide.
+        return max(n for n in range(1, most + 1) if all((count or 0) % n == 0 for count in counts))
+
+
+def scaled_if_needed(optimizer: keras.Optimizer, network: keras.Model) -> keras.Optimizer:
+    """The optimizer with its own loss scale, if the network computes in float16."""
+    half = any(layer.dtype_policy.name == "mixed_float16" for layer in models.all_layers(network))
+    if half and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return keras.optimizers.LossScaleOptimizer(optimizer)
+    return optimizer
+
+
+def watches_batches(callback: keras.callbacks.Callback) -> bool:
+    """Whether the callback would notice several steps being run in one call."""
+    if type(callback).__module__.startswith("kerasx."):
+        return hasattr(callback, "_watches_batches")
+    if is_stock(callback):
+        frequencies = [getattr(callback, name, "epoch") for name in ("save_freq", "update_freq")]
+        return any(frequency != "epoch" for frequency in frequencies)
+    plain = keras.callbacks.Callback
+    return any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(plain, hook)
+        for hook in _BATCH_HOOKS
+    )

@@ -1,0 +1,88 @@
+"""Whole training scripts, to interrupt and take up again.
+
+python -m tests.runs KIND FOLDER RESULT [STRATEGY]
+"""
+
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import layers
+
+import kerasx
+from kerasx import callbacks, schedules
+from tests.helpers import mlp, regression, values
+
+KINDS = ("classifier", "gan", "ensemble", "sequential")
+EPOCHS = 6
+X, Y = regression(50)
+LABELS = Y.argmax(axis=1)
+
+
+def noisy(seed=0, cls=keras.Model, **sizes):
+    return mlp(
+        cls, seed, middle=[layers.BatchNormalization(), layers.Dropout(0.2, seed=seed)], **sizes
+    )
+
+
+def optimizer():
+    return keras.optimizers.Adam(
+        schedules.LinearWarmup(schedules.CosineAnnealingLR(0.05, 60), 5, 0, 0.05)
+    )
+
+
+def control(monitor="val_loss"):
+    return [
+        callbacks.ReduceLROnPlateau(monitor, 0.5, 0, threshold=0.3),
+        callbacks.PolyakAveraging(1),
+        callbacks.PatienceStopping(0.05, 5, monitor=monitor, restore_best_weights=True),
+    ]
+
+
+def run(kind, directory, extra=(), distributed=False):
+    """Trains, and returns a digest of all weights and optimizer state, and the history."""
+    listed = [*extra, *([callbacks.Resume(directory)] if directory else [])]
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    data = X if kind == "gan" else (X, LABELS)
+    if kind == "gan":
+        model = kerasx.gan.AlternatingGAN(noisy(1, outputs=4), noisy(2, outputs=1), 4, 2, "epochs")
+        model.compile(optimizer, optimizer)
+        listed += control("val_discriminator_loss")
+    elif kind == "classifier":
+        model = noisy(cls=kerasx.Model if distributed else keras.Model)
+        model.compile(optimizer(), loss, metrics=["accuracy"])
+        listed += control()
+    else:
+        model = kerasx.ensemble.Ensemble([noisy(0), noisy(1)], merge_layers=["head"], bagging=True)
+        model.compile(optimizer, loss)
+        listed.append(control)
+    fit = model.fit_sequentially if kind == "sequential" else model.fit
+    result = fit(
+        kerasx.data.batches(data, 8),
+        epochs=EPOCHS,
+        validation_data=data,
+        callbacks=listed,
+        verbose=0,
+    )
+    state = values(model.variables + model.optimizer.variables)
+    assert all(np.isfinite(array).all() for array in state)
+    return {
+        "state": hashlib.sha256(b"".join(array.tobytes() for array in state)).hexdigest(),
+        "history": [[each.epoch, each.history] for each in keras.tree.flatten(result)],
+    }
+
+
+if __name__ == "__main__":
+    kind, directory, result, *strategy = sys.argv[1:]
+    ready = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, logs: print(epoch, flush=True)
+    )
+    if strategy:
+        with kerasx.distribute.get_strategy(strategy[0], timeout=30).scope():
+            outcome = run(kind, directory, [ready], distributed=True)
+    else:
+        outcome = run(kind, directory, [ready])
+    Path(result).write_text(json.dumps(outcome))

@@ -1,6 +1,7 @@
 """Training control for Keras 3 that composes, compiles, distributes and resumes."""
 
-from kerasx import callbacks, data, distribute, ensemble, gan, optimizers, plots, schedules
+from kerasx import callbacks, data, distribute, ensemble, flags, gan, optimizers, plots, schedules
+from kerasx.range_finder import find_learning_rate
 from kerasx.training.model import Model
 
 __all__ = [
@@ -9,6 +10,8 @@ __all__ = [
     "data",
     "distribute",
     "ensemble",
+    "find_learning_rate",
+    "flags",
     "gan",
     "optimizers",
     "plots",

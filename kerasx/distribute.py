@@ -8,13 +8,17 @@ import keras
 
 from kerasx import _checks
 
-__all__ = ["STRATEGIES", "get_strategy", "split_cpu"]
+__all__ = ["STRATEGIES", "get_strategy", "is_chief", "split_cpu"]
 
 STRATEGIES = ("auto", "one_device", "mirrored", "multi_worker", "tpu")
 
+# Strategies that cannot be right: by name, their class and the reason.
 _REFUSED = {
-    "parameter_server": "its updates are asynchronous, and Keras 3's `fit` cannot drive it",
-    "central_storage": "it gives wrong metrics with Keras 3",
+    "parameter_server": (
+        "ParameterServerStrategy",
+        "its updates are asynchronous, and Keras 3's `fit` cannot drive it",
+    ),
+    "central_storage": ("CentralStorageStrategy", "it gives wrong metrics with Keras 3"),
 }
 
 
@@ -34,7 +38,7 @@ def get_strategy(
         timeout: Seconds that a worker waits for the others in the middle of a step.
     """
     if isinstance(name, str) and name in _REFUSED:
-        _checks.refuse("name", f"a strategy that can be right, but {_REFUSED[name]}", name)
+        _checks.refuse("name", f"a strategy that can be right, but {_REFUSED[name][1]}", name)
     _checks.choice("name", name, STRATEGIES)
     _checks.number("timeout", timeout, above=0)
     if name == "auto" and tpu_address:
@@ -54,8 +58,16 @@ def get_strategy(
             return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     if name == "mirrored" or (name == "auto" and len(devices) > 1):
-        return tf.distribute.MirroredStrategy([device.name for device in devices])
+        # On logical CPUs the default collectives of two strategies in one process collide.
+        ops = tf.distribute.ReductionToOneDevice() if devices[0].device_type == "CPU" else None
+        return tf.distribute.MirroredStrategy([device.name for device in devices], ops)
     return tf.distribute.get_strategy()
+
+
+def is_chief(strategy: Any) -> bool:
+    """Whether this process is the one that should write files and print."""
+    multi_worker = isinstance(strategy, _tensorflow().distribute.MultiWorkerMirroredStrategy)
+    return not multi_worker or bool(strategy.extended.should_checkpoint)
 
 
 def split_cpu(devices: int = 2) -> list[str]:
@@ -99,6 +111,6 @@ def _count_workers() -> int:
         _checks.refuse("TF_CONFIG", "JSON with a `cluster` and this process's `task` in it", text)
     if "ps" in cluster:
         _checks.refuse(
-            "TF_CONFIG", f"free of parameter servers: {_REFUSED['parameter_server']}", text
+            "TF_CONFIG", f"free of parameter servers: {_REFUSED['parameter_server'][1]}", text
         )
     return len(cluster.get("chief", [])) + len(cluster.get("worker", []))

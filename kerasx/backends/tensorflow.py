@@ -7,16 +7,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kerasx import distribute
 from kerasx._private import models
 from kerasx._private import optimizers as private_optimizers
 from kerasx.backends import tensorflow_loop, tensorflow_replicas
 from kerasx.backends.base import Backend, Function, Variables
 
-_UNSUPPORTED = {
-    "ParameterServerStrategy": "its updates are asynchronous, and Keras 3's `fit` cannot drive it",
-    "CentralStorageStrategy": "it gives wrong metrics with Keras 3",
-}
-# What XLA runs faster than TensorFlow's own CPU kernels. It slows convolutions there.
+# What XLA runs faster than TensorFlow's own CPU kernels. It slows convolutions there, and would
+# give Dropout other masks than a stock fit draws.
 _DENSE_LAYERS = (
     keras.Model,
     keras.layers.Activation,
@@ -24,7 +22,6 @@ _DENSE_LAYERS = (
     keras.layers.BatchNormalization,
     keras.layers.Concatenate,
     keras.layers.Dense,
-    keras.layers.Dropout,
     keras.layers.Flatten,
     keras.layers.InputLayer,
     keras.layers.LayerNormalization,
@@ -46,10 +43,7 @@ class Adapter(Backend):
         return tf.init_scope()
 
     def is_chief(self, model: keras.Model) -> bool:
-        strategy = model.distribute_strategy
-        if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-            return strategy.extended.should_checkpoint
-        return True
+        return distribute.is_chief(model.distribute_strategy)
 
     def from_workers(self, model: keras.Model, number: int) -> list[int]:
         strategy = model.distribute_strategy
@@ -62,7 +56,7 @@ class Adapter(Backend):
 
     def check(self, model: keras.Model, optimizers: Sequence[keras.Optimizer]) -> None:
         strategy = model.distribute_strategy
-        for name, reason in _UNSUPPORTED.items():
+        for name, reason in distribute._REFUSED.values():
             if type(strategy).__name__.startswith(name):
                 raise ValueError(
                     f"kerasx does not train under {name}: {reason}. Use MirroredStrategy, "

@@ -48,6 +48,7 @@ def make_loop(model: keras.Model, step: Function, finish: Function = lambda logs
             body,
             (tf.constant(0), tf.constant(True), tf.zeros([0])),
             (tf.TensorShape([]), tf.TensorShape([]), tf.TensorShape([None])),
+            parallel_iterations=1,
         )
         sizes = [value.shape.num_elements() for value in traced.values()]
         vector = tf.concat([vector, tf.zeros([sum(sizes)])], axis=0)  # In case no step ran.

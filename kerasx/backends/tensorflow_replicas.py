@@ -6,7 +6,6 @@ overflow check then act on the whole gradient, and every replica makes the same 
 """
 
 import contextlib
-import copy
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -62,9 +61,13 @@ def make_function(model: keras.Model, step: Function) -> Function:
 
     def function(data: Any) -> Any:
         if not tensorflow_loop.is_iterator(data):
-            batch = tf.data.Dataset.from_tensors(keras.tree.lists_to_tuples(next(data)))
+            parts = keras.utils.pack_x_y_sample_weight(*keras.tree.lists_to_tuples(next(data)))
+            batch = tf.data.Dataset.from_tensors(parts)
             data = iter(strategy.experimental_distribute_dataset(batch))
-        with models.unscaled_losses(), together(map(_summing, _outermost_optimizers(model))):
+        # A collective keeps one shape throughout a loop, which a sparse gradient does not.
+        dense = model.steps_per_execution > 1 and _uses_collectives(strategy)
+        summing = (_summing(optimizer, dense) for optimizer in _outermost_optimizers(model))
+        with models.unscaled_losses(), together(summing):
             return loop(data)
 
     return function
@@ -119,21 +122,33 @@ def rescaled_loss(loss: keras.Loss, value: Any, y_true: Any, y_pred: Any, weight
 
 def _divisor(loss: keras.Loss, y_true: Any, y_pred: Any, weights: Any) -> Any:
     """What Keras divides a masked or weighted mean by, or None for a plain mean."""
-    masks = [models.mask_of(y_pred)]
+    masks, call = [models.mask_of(y_pred)], loss.call
 
     def ones(y_true: Any, y_pred: Any) -> Any:
-        values = loss.call(y_true, y_pred)
+        values = call(y_true, y_pred)
         masks.append(models.mask_of(values))  # As `ignore_class` sets.
         return tf.ones_like(values) * (1 if masks[1] is None else tf.cast(masks[1], values.dtype))
 
-    counter = copy.copy(loss)
-    counter.reduction, counter.call = "sum", ones
-    count = tf.cast(counter(y_true, y_pred, weights), tf.float32)
+    with patched(loss, reduction="sum", call=ones):
+        count = tf.cast(loss(y_true, y_pred, weights), tf.float32)
     return None if weights is None and all(mask is None for mask in masks) else count
 
 
 def _sum(values: Any) -> Any:
-    return tf.distribute.get_replica_context().all_reduce("SUM", values)
+    context = tf.distribute.get_replica_context()
+    if _uses_collectives(context.strategy):
+        return context.all_reduce("SUM", values)
+
+    def total(strategy: Any, values: Any) -> Any:
+        return tf.nest.map_structure(lambda value: strategy.reduce("SUM", value, axis=None), values)
+
+    return context.merge_call(total, args=(values,))
+
+
+def _uses_collectives(strategy: Any) -> bool:
+    """Logical CPUs need none, and those of two strategies in one process collide."""
+    local = isinstance(strategy, tf.distribute.MirroredStrategy)
+    return not (local and all("CPU" in device for device in strategy.extended.worker_devices))
 
 
 def _replica_id() -> Any:
@@ -207,12 +222,13 @@ def _outermost_optimizers(model: keras.Model) -> list[keras.Optimizer]:
 
 
 @contextlib.contextmanager
-def _summing(optimizer: keras.Optimizer) -> Iterator[None]:
+def _summing(optimizer: keras.Optimizer, dense: bool) -> Iterator[None]:
     """Has `optimizer.apply` sum the replicas' gradients first, and nowhere else."""
     apply = optimizer.apply
 
     def sum_and_apply(grads: Sequence[Any], variables: Variables | None = None) -> Any:
-        summed = iter(_sum([_weighted(grad) for grad in grads if grad is not None]))
+        present = [tf.convert_to_tensor(g) if dense else g for g in grads if g is not None]
+        summed = iter(_sum(list(map(_weighted, present))))
         return apply([None if grad is None else next(summed) for grad in grads], variables)
 
     leaves = _state.leaves(optimizer).values()

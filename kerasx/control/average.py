@@ -107,10 +107,10 @@ class Average(Piece):
         if averaged == self.swapped or self.empty:
             return
         for weight, mean, spare in zip(self.weights, self.means, self.spares, strict=True):
+            # Always an exchange: JAX refuses a step whose variables share an array.
             leaving = backend.read(weight)
             weight.assign(ops.cast(backend.read(mean if averaged else spare), weight.dtype))
-            if averaged or spare is mean:
-                spare.assign(leaving)
+            spare.assign(leaving)
         self.swapped = averaged
 
     @contextlib.contextmanager

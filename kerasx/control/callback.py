@@ -52,7 +52,7 @@ class Callback(Configurable, keras.callbacks.Callback):
         self._begin()
 
     def get_state(self) -> dict[str, Any]:
-        """What `Resume` must keep: numbers, text, arrays, variables, and lists and dicts of them."""
+        """What `Resume` must keep: numbers, text, arrays and variables, in lists and dicts."""
         return {}
 
     def set_state(self, state: dict[str, Any]) -> None:

@@ -113,7 +113,7 @@ class Conductor(keras.callbacks.Callback):
             callback.set_params(params)
 
     def open(self) -> Run:
-        """Starts the run, and lets callbacks undo what they did to the weights at the last's end."""
+        """Starts the run, and lets callbacks undo what they did to the weights after the last."""
         fit = private_fit.Loop.innermost()
         if fit is None or fit.name != "fit":
             raise RuntimeError("kerasx callbacks work only inside `model.fit`.")
@@ -136,7 +136,7 @@ class Conductor(keras.callbacks.Callback):
             run.run_deferred()
             if broken := _state.non_finite(self.model):
                 raise ValueError(
-                    f"'{self.model.name}' cannot be trained: NaN or infinity in {', '.join(broken)}."
+                    f"'{self.model.name}' cannot train: NaN or infinity in {', '.join(broken)}."
                 )
             if run.pieces and self._steers:
                 self._calls = self._count_calls()

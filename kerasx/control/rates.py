@@ -28,9 +28,9 @@ def own_rate(optimizer: keras.Optimizer, step: Any) -> Any:
         source = source(step)
     elif callable(source):
         source = source()
-    return ops.convert_to_tensor(
-        source, keras.backend.result_type(keras.config.floatx(), "float32")
-    )
+    # Adding reads a variable, which a conversion alone may hand back as it is.
+    dtype = keras.backend.result_type(keras.config.floatx(), "float32")
+    return ops.convert_to_tensor(source, dtype) + 0.0
 
 
 class Term(Piece):

@@ -133,8 +133,4 @@ def _unwrap(output: Any) -> Any:
 
 
 def _shown(shapes: dict[Any, Any]) -> Any:
-    return (
-        shapes.get(())
-        if () in shapes
-        else {"/".join(map(str, k)): v for k, v in shapes.items()}
-    )
+    return shapes.get(()) if () in shapes else {"/".join(map(str, k)): v for k, v in shapes.items()}

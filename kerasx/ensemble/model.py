@@ -235,14 +235,14 @@ class Ensemble(Trainer):
             return self._cook(soup, merge.choose_greedily(len(self.members), cost), batch_norm_data)
 
     def predict_members(self, x: Any, **kwargs: Any) -> Any:
-        """Each member's predictions, along a new first axis. It takes the arguments of `predict`."""
+        """Each member's predictions, along a new first axis. Arguments are as for `predict`."""
         with patched(self, _apart=True, predict_function=getattr(self._kept, "predict", None)):
             found = self.predict(x, **kwargs)
             self._kept.predict = self.predict_function
         return keras.tree.map_structure(lambda head: np.moveaxis(head, 1, 0), found)
 
     def predict_spread(self, x: Any, **kwargs: Any) -> Any:
-        """The standard deviation of the members' predictions. It takes the arguments of `predict`."""
+        """The standard deviation of the members' predictions. Arguments are as for `predict`."""
         return keras.tree.map_structure(lambda h: h.std(axis=0), self.predict_members(x, **kwargs))
 
     def call(self, inputs: Any, training: bool = False) -> Any:

@@ -234,7 +234,7 @@ class SampleGrid(_Sampling):
         size = samples[0].size
         shape = self.shape or (samples.shape[1:] if samples.ndim > 2 else (math.isqrt(size),) * 2)
         if len(shape) < 2 or math.prod(shape) != size or shape[2:] not in ((), (1,), (3,), (4,)):
-            rule = f"that of an image with 1, 3 or 4 channels, for samples of shape {samples.shape[1:]}"
+            rule = f"that of an image of 1, 3 or 4 channels, for samples of {samples.shape[1:]}"
             _checks.refuse("shape", rule, self.shape)
         low, high = self.value_range or (samples.min(), samples.max())
         images = np.clip((samples - low) / ((high - low) or 1), 0, 1).reshape(

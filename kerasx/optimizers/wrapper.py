@@ -58,19 +58,14 @@ class Wrapper(Configurable, keras.Optimizer):
     def learning_rate(self, value: Any) -> None:
         self.inner_optimizer.learning_rate = value
 
-    @property
-    def loss_scale_factor(self) -> float | None:
-        return self.inner_optimizer.loss_scale_factor
-
-    @loss_scale_factor.setter
-    def loss_scale_factor(self, value: float | None) -> None:
-        # An optimizer around this one sets it on taking over the scaling, as the one that
+    def __setattr__(self, name: str, value: Any) -> None:
+        # An optimizer around this one sets this on taking over the scaling, as the one that
         # `compile` adds for mixed_float16 does. A scaler inside would unscale a second time.
-        inner = getattr(self, "inner_optimizer", None)
-        if isinstance(inner, keras.optimizers.LossScaleOptimizer):
-            inner = self.inner_optimizer = inner.inner_optimizer
-        if inner is not None:
-            inner.loss_scale_factor = value
+        if name == "loss_scale_factor" and hasattr(self, "inner_optimizer"):
+            if isinstance(self.inner_optimizer, keras.optimizers.LossScaleOptimizer):
+                self.inner_optimizer = self.inner_optimizer.inner_optimizer
+            self.inner_optimizer.loss_scale_factor = value
+        super().__setattr__(name, value)
 
     def scale_loss(self, loss: Any) -> Any:
         return self.inner_optimizer.scale_loss(loss)

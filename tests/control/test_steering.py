@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from keras.optimizers import SGD
 
-from kerasx import callbacks, schedules
+from kerasx import callbacks, distribute, schedules
 from tests.helpers import (
     BACKEND,
     Interrupt,
@@ -84,8 +84,8 @@ def test_accumulation():
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("scaled", [False, True])
-def test_two_replicas(mirrored, scaled):
-    with mirrored.scope():
+def test_two_replicas(scaled):
+    with distribute.get_strategy("mirrored").scope():
         optimizer = decaying(momentum=1e-9)
         model = counter(keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer)
     listed = [*full_control(), callbacks.Anneal("momentum", 0.0)]

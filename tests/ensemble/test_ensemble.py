@@ -141,10 +141,10 @@ def test_the_ensembles_and_a_members_callbacks_multiply_and_continue():
 
 def test_a_members_batch_hooks_are_called():
     seen = []
-    watch = lambda: keras.callbacks.LambdaCallback(
+    watch = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: seen.append(logs["loss"])
     )
-    count(counters(1), watch, 1, steps=3)
+    count(counters(1), lambda: watch, 1, steps=3)
     assert seen == [0, -0.5, -1]
 
 

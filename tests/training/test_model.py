@@ -6,6 +6,7 @@ import pytest
 
 import kerasx
 from tests.helpers import (
+    BACKEND,
     assert_same_logs,
     assert_same_weights,
     count,
@@ -59,8 +60,9 @@ def test_it_equals_keras(steps_per_execution):
         optimizer = keras.optimizers.SGD(0.05, momentum=0.5, clipnorm=0.5)
         model.compile(optimizer, "mse", metrics=["mae"], steps_per_execution=steps_per_execution)
         logs = model.fit(x, y, 8, 2, 0, sample_weight=weights, validation_split=0.3).history
-        logs["batch"] = model.train_on_batch(x, y)
-        logs["test"] = model.test_on_batch(x, y)
+        if steps_per_execution == 1 or BACKEND != "jax":  # Where stock Keras can.
+            logs["batch"] = model.train_on_batch(x, y)
+            logs["test"] = model.test_on_batch(x, y)
         logs["evaluate"] = model.evaluate(x, y, verbose=0)
         logs["predict"] = model.predict(x, verbose=0)
         results.append((model, logs))

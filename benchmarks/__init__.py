@@ -1,0 +1,1 @@
+"""kerasx beside its peers. `python -m benchmarks --help` lists the options."""

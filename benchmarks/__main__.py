@@ -1,0 +1,53 @@
+"""Races kerasx against its peers, and prints a Markdown table for each work.
+
+python -m benchmarks --works=control,gan --rounds=9
+"""
+
+import os
+import platform
+import statistics
+
+from absl import app, flags
+
+from benchmarks.race import Result, race
+
+WORKS = flags.DEFINE_list("works", None, "Which to run. By default all.")
+ROUNDS = flags.DEFINE_integer("rounds", 15, "How many timed rounds each contender gets.", 2)
+SCALE = flags.DEFINE_float("scale", 1.0, "Shortens or lengthens the rounds.", 1e-3)
+BACKEND = flags.DEFINE_enum("backend", "tensorflow", ["tensorflow", "jax", "torch"], "For Keras.")
+
+
+def table(name: str, results: dict[str, Result]) -> str:
+    first, base = next(iter(results.items()))
+    rows = [
+        f"| {name} | ms a step | quartiles | time over '{first}' | quartiles | compile s | MB |",
+        "|---|--:|--:|--:|--:|--:|--:|",
+    ]
+    for contender, result in results.items():
+        quartiles = statistics.quantiles(result.steps, method="inclusive")
+        low, middle, high = (1000 * seconds for seconds in quartiles)
+        least, ratio, most = result.ratios(base)
+        rows.append(
+            f"| {contender} | {middle:.3f} | {low:.3f} to {high:.3f} | {ratio:.2f} | "
+            f"{least:.2f} to {most:.2f} | {result.compile_time:.1f} | {result.memory / 2**20:.0f} |"
+        )
+    return "\n".join(rows)
+
+
+def main(argv: list[str]) -> None:
+    os.environ["KERAS_BACKEND"] = BACKEND.value
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    import keras  # Only now, since importing it fixes the backend.
+
+    from benchmarks.works import works
+
+    known = works(SCALE.value)
+    if unknown := [*argv[1:], *(set(WORKS.value or ()) - set(known))]:
+        raise app.UsageError(f"--works must be from {', '.join(known)}. Received: {unknown}")
+    print(f"Keras {keras.__version__} on {BACKEND.value}, {os.cpu_count()} x {platform.machine()}")
+    for name in WORKS.value or known:
+        print(f"\n{table(name, race(known[name], ROUNDS.value))}", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

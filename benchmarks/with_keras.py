@@ -1,0 +1,139 @@
+"""The contenders that use Keras: kerasx, and stock Keras as its guides show it."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+import kerasx
+from benchmarks import networks
+from benchmarks.race import Clock
+from kerasx import callbacks, schedules
+
+TUNED = {"jit_compile": True, "steps_per_execution": 50}
+_FOREVER = 10**6
+
+
+def classifier(
+    clock: Clock,
+    network: Any,
+    batch: int,
+    steps: int,
+    *,
+    cls: type = keras.Model,
+    fits: int = 1,
+    control: bool = False,
+    batches: bool = False,
+    use_ema: bool = False,
+    **settings: Any,
+) -> None:
+    data = networks.examples(network, batch * steps)
+    clock.start(steps, fits)
+    model = networks.build(network)
+    model = kerasx.Model.adopt(model) if cls is kerasx.Model else model
+    rate, listed = 0.05, []
+    if control:
+        rate = schedules.LinearWarmup(schedules.CosineAnnealingLR(0.05, 40_000), 200, 0, 0.05)
+        listed = [
+            callbacks.ReduceLROnPlateau("loss", 0.5, 2),
+            callbacks.ExponentialDecay(1.000004),
+            callbacks.PolyakAveraging(),
+        ]
+    optimizer = keras.optimizers.SGD(rate, momentum=0.9, use_ema=use_ema)
+    model.compile(optimizer, _loss(), **settings)
+    if batches:
+        _fit(clock, model, kerasx.data.batches(data, batch), listed=listed)
+    else:
+        _fit(clock, model, *data, batch, listed=listed)
+
+
+def ensemble(clock: Clock, network: Any, batch: int, steps: int, members: int) -> None:
+    data = networks.examples(network, batch * steps)
+    clock.start(steps)
+    model = kerasx.ensemble.Ensemble(lambda: networks.build(network), members)
+    model.compile(lambda: keras.optimizers.SGD(0.05, momentum=0.9), _loss())
+    _fit(clock, model, *data, batch)
+
+
+def gan(
+    clock: Clock, pair: Any, batch: int, steps: int, *, recipe: bool = False, **settings: Any
+) -> None:
+    real, _ = networks.examples(pair[1], batch * steps)
+    clock.start(steps)
+    parts = networks.build(pair[0], "leaky_relu", "sigmoid"), networks.build(pair[1], "leaky_relu")
+    model = (RecipeGAN if recipe else kerasx.gan.AlternatingGAN)(*parts, 64)
+    model.compile(*(keras.optimizers.Adam(2e-4, beta_1=0.5) for _ in parts), **settings)
+    _fit(clock, model, real, None, batch)
+
+
+class RecipeGAN(keras.Model):
+    """The usual hand-written GAN step on TensorFlow: one call on real and fake together."""
+
+    def __init__(self, generator: keras.Model, discriminator: keras.Model, width: int) -> None:
+        super().__init__()
+        self.generator, self.discriminator, self.width = generator, discriminator, width
+        self.seeds = keras.random.SeedGenerator(0)
+        self.trackers = [keras.metrics.Mean(name) for name in ("d_loss", "g_loss")]
+        self.built = True
+
+    def compile(self, for_generator: Any, for_discriminator: Any, **settings: Any) -> None:
+        super().compile(**settings)
+        self.for_generator, self.for_discriminator = for_generator, for_discriminator
+
+    def train_step(self, real: Any) -> dict[str, Any]:
+        import tensorflow as tf
+
+        def fakes() -> Any:
+            return self.generator(keras.random.normal((size, self.width), seed=self.seeds))
+
+        size, crossentropy = ops.shape(real)[0], keras.losses.BinaryCrossentropy(from_logits=True)
+        both, ones = ops.concatenate([real, fakes()]), ops.ones((size, 1))
+        with tf.GradientTape() as tape:
+            d_loss = crossentropy(ops.concatenate([ones, 0 * ones]), self.discriminator(both))
+        weights = self.discriminator.trainable_weights
+        self.for_discriminator.apply(tape.gradient(d_loss, weights), weights)
+        with tf.GradientTape() as tape:
+            g_loss = crossentropy(ones, self.discriminator(fakes()))
+        weights = self.generator.trainable_weights
+        self.for_generator.apply(tape.gradient(g_loss, weights), weights)
+        for tracker, loss in zip(self.trackers, (d_loss, g_loss), strict=True):
+            tracker.update_state(loss)
+        return {tracker.name: tracker.result() for tracker in self.trackers}
+
+
+def saving(clock: Clock, how: str, width: int = 5000) -> None:
+    """Rounds of one save of `width ** 2` weights and as much optimizer state."""
+    model = networks.build((width, width))
+    model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse")
+    x = np.ones((1, width), "float32")
+    model.fit(x, x, epochs=2, verbose=0)
+    clock.start(1)
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        stock = keras.callbacks.ModelCheckpoint(
+            Path(folder, "model.weights.h5"), save_weights_only=True
+        )
+        saver = {"nothing": [], "stock": [stock], "resume": [callbacks.Resume(folder)]}[how]
+        _fit(clock, model, x, x, listed=saver)
+
+
+def limit(clock: Clock, flops: int, size: int = 2048, repeats: int = 3) -> None:
+    """Large products, with rounds counted in steps of `flops`."""
+    a = ops.convert_to_tensor(np.random.default_rng(0).random((size, size), "float32"))
+    clock.start(repeats * 2 * size**3 / flops)
+    while True:
+        clock.tick()
+        for _ in range(repeats):
+            float(ops.matmul(a, a)[0, 0])
+
+
+def _loss() -> keras.Loss:
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def _fit(clock: Clock, model: keras.Model, *data: Any, listed: Any = ()) -> None:
+    """A round is a whole epoch, with all that the callbacks do at its ends."""
+    ticking = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: clock.tick())
+    model.fit(*data, epochs=_FOREVER, callbacks=[*listed, ticking], verbose=0)

@@ -1,0 +1,151 @@
+"""The learning-rate range test (Smith 2017)."""
+
+import contextlib
+import dataclasses
+import math
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _checks, _state, plots
+from kerasx._patching import patched, together
+from kerasx._private import models, optimizers
+from kerasx.backends import backend
+from kerasx.backends.base import Piece
+from kerasx.control.callback import Callback
+from kerasx.control.conductor import Logs
+from kerasx.control.monitor import Monitor
+from kerasx.data import batches
+
+_WINDOW = 5
+
+
+@dataclasses.dataclass
+class RangeTest:
+    """The result of `find_learning_rate`.
+
+    Attributes:
+        rates: The rate of each batch.
+        losses: Its loss.
+        smoothed_losses: Their mean over five neighbouring batches.
+        suggestion: A tenth of the rate at which that was least, or None if it never fell.
+    """
+
+    rates: np.ndarray
+    losses: np.ndarray
+    smoothed_losses: np.ndarray
+    suggestion: float | None
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws the loss against the rate, and returns the matplotlib axes."""
+        return plots.plot_range_test(self, ax)
+
+
+def find_learning_rate(
+    model: keras.Model,
+    data: Any,
+    *,
+    start: float = 1e-6,
+    stop: float = 10.0,
+    steps: int = 100,
+    batch_size: int = 32,
+    monitor: str = "loss",
+    verbose: int = 1,
+) -> RangeTest:
+    """Trains briefly at a rate that grows geometrically, until the loss blows up.
+
+    The weights, the optimizer and the random state are left exactly as they were, in whichever
+    way the test ends.
+
+    Args:
+        model: A compiled model. All its optimizers take the rate under test.
+        data: `(x, y)`, or a dataset as `fit` takes. It is repeated as needed.
+        start: The first rate.
+        stop: The last rate.
+        steps: The number of batches from one to the other.
+        batch_size: For arrays.
+        monitor: The loss to follow.
+        verbose: 1 shows a progress bar.
+    """
+    if not isinstance(model, keras.Model) or not model.compiled or model.optimizer is None:
+        _checks.refuse("model", "a keras.Model compiled with an optimizer", model)
+    start = _checks.number("start", start, above=0)
+    stop = _checks.number("stop", stop, above=start)
+    rates = np.geomspace(start, stop, _checks.integer("steps", steps, at_least=2 * _WINDOW))
+    if isinstance(data, tuple) or hasattr(data, "shape"):
+        data = batches(data, batch_size)
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        changes = {"train_function": None, "steps_per_execution": 1, "stop_training": False}
+        undo.enter_context(patched(model, history=None, **changes))
+        if not model.optimizer.built and not hasattr(model.optimizer, "names"):
+            # An optimizer cannot be unbuilt again. One that cannot be cloned is built and reset.
+            with contextlib.suppress(ValueError), backend.scope(model):
+                undo.enter_context(patched(model, optimizer=optimizers.clone(model.optimizer)))
+        sweep = _Sweep(rates, Monitor(monitor, "min"), undo, verbose)
+        model.fit(data, epochs=len(rates), callbacks=[sweep], shuffle=False, verbose=0)
+    return _conclude(rates[: len(sweep.losses)], np.array(sweep.losses))
+
+
+class _FixedRate(Piece):
+    def __init__(self, leaves: Sequence[keras.Optimizer]) -> None:
+        self.leaves, self.variables = leaves, [_state.new_variable(0.0)]
+
+    def installed(self) -> contextlib.AbstractContextManager[None]:
+        rate = self.variables[0]
+        return together(optimizers.with_rate(leaf, lambda: rate.value) for leaf in self.leaves)
+
+
+class _Sweep(Callback):
+    _watches_batches = True
+
+    def __init__(
+        self, rates: np.ndarray, monitor: Monitor, undo: contextlib.ExitStack, verbose: int
+    ) -> None:
+        super().__init__()
+        self.rates, self.monitor, self.undo, self.verbose = rates, monitor, undo, verbose
+        self.losses: list[float] = []
+
+    def _bind(self) -> Sequence[Piece]:
+        self._run.build()
+        return [_FixedRate(list(self._run.optimizers().values()))]
+
+    def _begin(self) -> None:
+        model = self.model
+        state = [v for root in _state.optimizers_of(model).values() for v in root.variables]
+        self.undo.callback(model.reset_metrics)
+        self.undo.enter_context(
+            _state.preserved([*model.variables, *state, models.global_seed_state()])
+        )
+        self.undo.callback(self._run.close)
+        shown = int(bool(self.verbose) and self._run.is_chief)
+        self._bar = keras.utils.Progbar(
+            len(self.rates), verbose=shown, stateful_metrics=["rate", "loss"]
+        )
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self.model.reset_metrics()  # So that the logs are this batch's, not a running mean.
+        self._pieces[0].variables[0].assign(self.rates[len(self.losses)])
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        assert logs is not None
+        if self.monitor.name not in logs:
+            raise self.monitor.missing(logs)
+        loss = self.monitor.cost(logs, self.model)
+        self.losses.append(loss)
+        first, count = np.mean(self.losses[:_WINDOW]), len(self.losses)
+        diverged = math.isnan(loss) or np.mean(self.losses[-_WINDOW:]) > first + 3 * abs(first)
+        self.model.stop_training = done = bool(diverged or count == len(self.rates))
+        self._bar.update(count, [("rate", self.rates[count - 1]), ("loss", loss)], finalize=done)
+
+
+def _conclude(rates: np.ndarray, losses: np.ndarray) -> RangeTest:
+    reach = _WINDOW // 2
+    windows = [losses[max(i - reach, 0) : i + reach + 1] for i in range(len(losses))]
+    smoothed = np.array([window.mean() for window in windows])
+    best = int(np.argmin(np.nan_to_num(smoothed, nan=np.inf)))
+    return RangeTest(rates, losses, smoothed, float(rates[best] / 10) if best > reach else None)

@@ -36,7 +36,6 @@ def table(name: str, results: dict[str, Result]) -> str:
 
 def main(argv: list[str]) -> None:
     os.environ["KERAS_BACKEND"] = BACKEND.value
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     import keras  # Only now, since importing it fixes the backend.
 
     from benchmarks.works import works

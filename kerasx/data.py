@@ -1,5 +1,6 @@
 """Input for `fit` in an order that can be reproduced."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,8 +9,11 @@ import numpy as np
 
 from kerasx import _checks
 from kerasx._private.fit import Loop
+from kerasx.backends import backend
 
 __all__ = ["batches"]
+
+_BLOCK_BYTES = 2**21
 
 
 def batches(
@@ -74,10 +78,9 @@ class Batches(keras.utils.PyDataset):
         return -(-self.size // self.batch_size)
 
     def __getitem__(self, index: int) -> Any:
-        rows = self._order[index * self.batch_size : (index + 1) * self.batch_size]
-        if not len(rows):
+        if not 0 <= index * self.batch_size < self.size:
             raise IndexError(f"Batch {index} is out of range: there are {len(self)}.")
-        return keras.tree.map_structure(lambda array: array.take(rows, axis=0), self.arrays)
+        return self._take(index, index + 1)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
@@ -90,9 +93,33 @@ class Batches(keras.utils.PyDataset):
                 self.epoch = loop.epoch
             else:
                 self._order, self._shuffled = np.arange(self.size), False
+            split = functools.partial(backend.split_blocks, batch_size=self.batch_size)
+            loop.read_through(self, _Blocks(self), split)
 
     def on_epoch_end(self) -> None:
         self.epoch = self.epoch if Loop.innermost() else self.epoch + 1
+
+    def _take(self, first: int, last: int) -> Any:
+        rows = self._order[first * self.batch_size : last * self.batch_size]
+        return keras.tree.map_structure(lambda array: array.take(rows, axis=0), self.arrays)
+
+
+class _Blocks(keras.utils.PyDataset):
+    """Many batches at a time, since TensorFlow pays dearly for each call into Python."""
+
+    def __init__(self, batches: Batches) -> None:
+        super().__init__()
+        self.batches, self.count = batches, len(batches)
+        size = sum(
+            array[: batches.batch_size].nbytes for array in keras.tree.flatten(batches.arrays)
+        )
+        self.span = max(_BLOCK_BYTES // max(size, 1), 1)
+
+    def __len__(self) -> int:
+        return -(-self.count // self.span)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.batches._take(index * self.span, min((index + 1) * self.span, self.count))
 
 
 def _to_numpy(array: Any) -> np.ndarray:

@@ -91,9 +91,25 @@ class Loop:
 
     def read_in_order(self, dataset: keras.utils.PyDataset) -> None:
         """Has this epoch read `dataset` from its first batch on, with no shuffling by Keras."""
-        if getattr(self.iterator.data_adapter, "py_dataset", None) is dataset:
+        if self._reads(dataset):
             self.iterator.data_adapter.shuffle = False
             self.iterator._current_iterator = None
+
+    def read_through(
+        self, dataset: keras.utils.PyDataset, source: keras.utils.PyDataset, convert: Any
+    ) -> None:
+        """On TensorFlow, reads `convert(source as a tf.data.Dataset)` in place of `dataset`."""
+        iterator = self.iterator
+        adapter = iterator.data_adapter
+        if self._reads(dataset) and hasattr(iterator, "_distributed_dataset"):
+            if vars(iterator).setdefault("kerasx_source", source) is not source:
+                return  # An earlier epoch has done it.
+            made = convert(type(adapter)(source, adapter.class_weight).get_tf_dataset())
+            strategy = iterator._distribute_strategy
+            iterator._distributed_dataset = strategy.experimental_distribute_dataset(made)
+
+    def _reads(self, dataset: keras.utils.PyDataset) -> bool:
+        return getattr(self.iterator.data_adapter, "py_dataset", None) is dataset
 
 
 def list_being_set_up() -> keras.callbacks.CallbackList | None:

@@ -188,6 +188,15 @@ def unscaled_losses() -> Any:
     )
 
 
+@contextlib.contextmanager
+def keeping_added_losses(model: keras.Model) -> Iterator[None]:
+    """Puts back, on leaving, what the layers' `add_loss` and activity regularizers had recorded."""
+    recorded = [(layer._losses, list(layer._losses)) for layer in all_layers(model)]
+    yield
+    for losses, before in recorded:
+        losses[:] = before
+
+
 def tensorflow_function(model: keras.Model, step: Callable[..., Any]) -> Callable[..., Any]:
     """What stock `make_train_function` makes of `step` on TensorFlow."""
     return model._make_function(step)

@@ -65,6 +65,10 @@ class Backend:
         """Whether XLA is the faster choice for `model` where Keras would not pick it."""
         return False
 
+    def split_blocks(self, blocks: Any, batch_size: int) -> Any:
+        """The batches in a `tf.data.Dataset` whose elements each hold several."""
+        raise NotImplementedError
+
     # Making the compiled function.
 
     def steered_function(self, model: keras.Model, piece: Piece, make: Function) -> Function:

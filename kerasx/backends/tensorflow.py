@@ -84,7 +84,8 @@ class Adapter(Backend):
             return tf.distribute.has_strategy()
 
     def prefers_xla(self, model: keras.Model) -> bool:
-        layers = models.all_layers(model)
+        # A layer without a `call` only holds state.
+        layers = [x for x in models.all_layers(model) if type(x).call is not keras.Layer.call]
         return (
             not self.builds_before_training(model)
             and all(isinstance(layer, _DENSE_LAYERS) for layer in layers)
@@ -94,6 +95,15 @@ class Adapter(Backend):
                 if isinstance(layer, keras.Model)
             )
         )
+
+    def split_blocks(self, blocks: Any, batch_size: int) -> Any:
+        options = tf.data.Options()
+        # The tuner's thread can take as long to stop as the epoch took.
+        options.autotune.enabled = False
+        options.experimental_distribute.auto_shard_policy = (
+            tf.data.experimental.AutoShardPolicy.DATA
+        )
+        return blocks.rebatch(batch_size).with_options(options)
 
     def make_function(self, model: keras.Model, training: bool) -> Function:
         step = model.train_step if training else model.test_step

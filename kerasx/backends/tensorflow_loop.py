@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from kerasx._private import models
+from kerasx.backends import tensorflow_chunks
 from kerasx.backends.base import Function
 
 _untouched = tf.autograph.experimental.do_not_convert
@@ -19,45 +20,24 @@ def is_iterator(data: Any) -> bool:
 
 def on_one_device(model: keras.Model, step: Function) -> Function:
     """A train or test function with less work around each step than stock Keras's."""
-    compiled = tf.function(_untouched(step), reduce_retracing=True, jit_compile=model.jit_compile)
-    many = make_loop(model, lambda data: model.distribute_strategy.run(compiled, args=(data,)))
-    single = models.tensorflow_function(model, step)
+    compiled = tf.function(
+        _untouched(lambda data: flat_logs(step(data))),
+        reduce_retracing=True,
+        jit_compile=model.jit_compile,
+    )
+
+    def loop(iterator: Any) -> tuple[Any, Any]:
+        if tensorflow_chunks.suits(model, iterator.element_spec):
+            return tensorflow_chunks.run(iterator, compiled, model.steps_per_execution)
+        strategy = model.distribute_strategy
+        return run_steps(model, iterator, lambda data: strategy.run(compiled, args=(data,)))
+
+    many, single = as_function(model, loop), models.tensorflow_function(model, step)
     return lambda data: many(data) if is_iterator(data) else single(data)
 
 
-def make_loop(model: keras.Model, step: Function, finish: Function = lambda logs: logs) -> Function:
-    """A function of an iterator that returns `finish(logs of its last step)`."""
-
-    def loop(iterator: Any) -> tuple[Any, Any]:
-        # The logs' structure is unknown until the step is traced, so they travel as one vector.
-        traced: dict[str, Any] = {}
-
-        def run(batch: Any) -> Any:
-            traced.update(flat_logs(step(_without_optionals(batch))))
-            pieces = [tf.reshape(tf.cast(value, tf.float32), [-1]) for value in traced.values()]
-            return tf.concat([*pieces, []], axis=0)
-
-        def body(count: Any, more: Any, logs: Any) -> tuple[Any, Any, Any]:
-            batch = iterator.get_next_as_optional()
-            more = batch.has_value()
-            logs = tf.cond(more, lambda: run(batch.get_value()), lambda: logs)
-            return count + tf.cast(more, tf.int32), more, logs
-
-        count, _, vector = tf.while_loop(
-            lambda count, more, logs: more & (count < model.steps_per_execution),
-            body,
-            (tf.constant(0), tf.constant(True), tf.zeros([0])),
-            (tf.TensorShape([]), tf.TensorShape([]), tf.TensorShape([None])),
-            parallel_iterations=1,
-        )
-        sizes = [value.shape.num_elements() for value in traced.values()]
-        vector = tf.concat([vector, tf.zeros([sum(sizes)])], axis=0)  # In case no step ran.
-        logs, start = {}, 0
-        for (name, value), size in zip(traced.items(), sizes, strict=True):
-            logs[name] = tf.reshape(vector[start : start + size], value.shape)
-            start += size
-        return count, finish(logs)
-
+def as_function(model: keras.Model, loop: Function) -> Function:
+    """What `fit` and `evaluate` call, from `loop(iterator) -> (count of steps, logs)`."""
     run = loop if model.run_eagerly else tf.function(_untouched(loop), reduce_retracing=True)
 
     def function(iterator: Any) -> Any:
@@ -67,6 +47,38 @@ def make_loop(model: keras.Model, step: Function, finish: Function = lambda logs
         return logs
 
     return function
+
+
+def run_steps(model: keras.Model, iterator: Any, step: Function) -> tuple[Any, Any]:
+    """Runs `step` on up to `steps_per_execution` batches. Returns their count and last logs."""
+    # The logs' structure is unknown until the step is traced, so they travel as one vector.
+    traced: dict[str, Any] = {}
+
+    def run(batch: Any) -> Any:
+        traced.update(flat_logs(step(_without_optionals(batch))))
+        pieces = [tf.reshape(tf.cast(value, tf.float32), [-1]) for value in traced.values()]
+        return tf.concat([*pieces, []], axis=0)
+
+    def body(count: Any, more: Any, logs: Any) -> tuple[Any, Any, Any]:
+        batch = iterator.get_next_as_optional()
+        more = batch.has_value()
+        logs = tf.cond(more, lambda: run(batch.get_value()), lambda: logs)
+        return count + tf.cast(more, tf.int32), more, logs
+
+    count, _, vector = tf.while_loop(
+        lambda count, more, logs: more & (count < model.steps_per_execution),
+        body,
+        (tf.constant(0), tf.constant(True), tf.zeros([0])),
+        (tf.TensorShape([]), tf.TensorShape([]), tf.TensorShape([None])),
+        parallel_iterations=1,
+    )
+    sizes = [value.shape.num_elements() for value in traced.values()]
+    vector = tf.concat([vector, tf.zeros([sum(sizes)])], axis=0)  # In case no step ran.
+    logs, start = {}, 0
+    for (name, value), size in zip(traced.items(), sizes, strict=True):
+        logs[name] = tf.reshape(vector[start : start + size], value.shape)
+        start += size
+    return count, logs
 
 
 def flat_logs(logs: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -40,7 +40,12 @@ def make_function(model: keras.Model, step: Function) -> Function:
 
     @_untouched
     def on_replica(data: Any) -> dict[str, Any]:
-        with _placed(_find_place(data)), _own_seeds(model), _consistent_state(model):
+        with (
+            _placed(_find_place(data)),
+            _own_seeds(model),
+            _own_losses(model),
+            _consistent_state(model),
+        ):
             logs = tensorflow_loop.flat_logs(step(data))
             return {name: _weighted(tf.cast(value, tf.float32)) for name, value in logs.items()}
 
@@ -57,7 +62,11 @@ def make_function(model: keras.Model, step: Function) -> Function:
                 results["loss"] = tf.where(own.variables[-1] > 0, results["loss"], logs["loss"])
         return {name: results.get(name, value) for name, value in logs.items()}
 
-    loop = tensorflow_loop.make_loop(model, on_all, with_global_metrics)
+    def steps(iterator: Any) -> tuple[Any, Any]:
+        count, logs = tensorflow_loop.run_steps(model, iterator, on_all)
+        return count, with_global_metrics(logs)
+
+    loop = tensorflow_loop.as_function(model, steps)
 
     def function(data: Any) -> Any:
         if not tensorflow_loop.is_iterator(data):
@@ -187,6 +196,18 @@ def _own_seeds(model: keras.Model) -> Iterator[None]:
     yield
     for state in states:
         state.assign_sub(shift)
+
+
+def _own_losses(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Replicas take turns wherever they meet, and would overwrite the losses that layers add."""
+    context = tf.distribute.get_replica_context()
+    meet = context.merge_call
+
+    def merge_call(*args: Any, **kwargs: Any) -> Any:
+        with models.keeping_added_losses(model):
+            return meet(*args, **kwargs)
+
+    return patched(context, merge_call=merge_call)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 
 import keras
 import numpy as np
@@ -26,7 +27,7 @@ def forward(weights, x):
 
 
 def by_hand(gan, turns):
-    """Non-saturating training with momentum. `turns` has each batch's updates, as "D", "G", "DG"."""
+    """Non-saturating training with momentum. `turns` has each batch's updates: "D", "G", "DG"."""
     weights = {"G": gan.generator.get_weights(), "D": gan.discriminator.get_weights()}
     velocity = {name: [0] * 4 for name in weights}
     counts = {"G": 0, "D": 0}
@@ -120,7 +121,7 @@ def test_the_resting_network_does_not_move():
             any((a != b).any() for a, b in zip(*net, strict=True))
             for net in zip(before, after, strict=True)
         ]
-        for before, after in zip(changes, changes[1:], strict=False)
+        for before, after in itertools.pairwise(changes)
     ]
     assert moved == [[True, False]] * 5 + [[False, True], [True, False]]
 

@@ -160,7 +160,10 @@ def test_eager_steps(mirrored):
 
 
 def test_synchronized_batch_norm(mirrored):
-    make = compiled(middle=lambda: [layers.BatchNormalization(synchronized=True)])
+    def middle():  # The replicas meet between the first added loss and its use.
+        return [layers.ActivityRegularization(l2=0.1), layers.BatchNormalization(synchronized=True)]
+
+    make = compiled(middle=middle)
     compare(mirrored, make, fit(X[:32], Y[:32]))
 
 

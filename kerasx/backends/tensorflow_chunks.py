@@ -1,0 +1,98 @@
+"""Runs many steps in one XLA call, on a CPU.
+
+Each XLA call has a cost for every variable, which for small networks exceeds the arithmetic.
+Batches of one size are therefore stacked into chunks, and XLA itself loops over a chunk.
+"""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasx.backends.base import Function
+
+# Larger chunks gain nothing, and fall out of the processor's cache.
+_MOST_BYTES = 4 * 2**20
+_untouched = tf.autograph.experimental.do_not_convert
+
+
+def suits(model: keras.Model, spec: Any) -> bool:
+    """Whether batches like `spec` can be stacked, and it is known to pay."""
+    return (
+        bool(model.jit_compile)
+        and model.distribute_strategy is tf.distribute.get_strategy()
+        and not tf.distribute.has_strategy()
+        and not tf.config.get_visible_devices("GPU")
+        and all(
+            isinstance(leaf, tf.TensorSpec)
+            and leaf.dtype.is_numeric
+            and leaf.shape.rank
+            and leaf.shape[1:].is_fully_defined()
+            for leaf in tf.nest.flatten(spec)
+        )
+    )
+
+
+def run(iterator: Any, step: Function, most: Any) -> tuple[Any, Any]:
+    """Runs the `tf.function` `step` on up to `most` batches. Returns their count and last logs."""
+    spec = iterator.element_spec
+    step = step.get_concrete_function(spec)
+    no_logs = tf.nest.map_structure(lambda x: tf.zeros(x.shape, x.dtype), step.structured_outputs)
+
+    @tf.function(jit_compile=True)
+    @_untouched
+    def run_chunk(chunk: list[Any], length: Any, logs: Any) -> Any:
+        def body(index: Any, logs: Any) -> tuple[Any, Any]:
+            batch = [
+                tf.ensure_shape(stacked[index], leaf.shape)
+                for stacked, leaf in zip(chunk, tf.nest.flatten(spec), strict=True)
+            ]
+            return index + 1, step(tf.nest.pack_sequence_as(spec, batch))
+
+        return tf.while_loop(lambda index, _: index < length, body, (0, logs))[1]
+
+    def body(count: Any, coming: Any, logs: Any) -> tuple[Any, Any, Any]:
+        chunk, length, coming = _gather(iterator, coming, most - count, most)
+        return count + length, coming, run_chunk(chunk, length, logs)
+
+    count, _, logs = tf.while_loop(
+        lambda count, coming, logs: coming.has_value(),
+        body,
+        (0, iterator.get_next_as_optional(), no_logs),
+        parallel_iterations=1,
+    )
+    return count, logs
+
+
+def _gather(iterator: Any, coming: Any, left: Any, most: Any) -> tuple[list[Any], Any, Any]:
+    """Stacks `coming` and the like batches after it. Returns them, their count and the next one.
+
+    A chunk is padded to its full length, since XLA would compile anew for each other one.
+    """
+    spec, first = iterator.element_spec, tf.nest.flatten(coming.get_value())
+    size = sum(tf.size(leaf, tf.int64) * leaf.dtype.size for leaf in first)
+    room = tf.clip_by_value(tf.cast(_MOST_BYTES // tf.maximum(size, 1), tf.int32), 1, most)
+
+    def rows(leaves: list[Any]) -> Any:
+        return tf.stack([tf.shape(leaf)[0] for leaf in leaves])
+
+    def fits(length: Any, coming: Any, arrays: list[Any]) -> Any:
+        return tf.cond(
+            coming.has_value() & (length < room),
+            lambda: tf.reduce_all(rows(tf.nest.flatten(coming.get_value())) == rows(first)),
+            lambda: False,
+        )
+
+    def add(length: Any, coming: Any, arrays: list[Any]) -> tuple[Any, Any, list[Any]]:
+        leaves = tf.nest.flatten(coming.get_value())
+        arrays = [array.write(length, leaf) for array, leaf in zip(arrays, leaves, strict=True)]
+        coming = tf.cond(
+            length + 1 < left,
+            iterator.get_next_as_optional,
+            lambda: tf.experimental.Optional.empty(spec),
+        )
+        return length + 1, coming, arrays
+
+    empty = [tf.TensorArray(leaf.dtype, room, element_shape=leaf.shape) for leaf in first]
+    length, coming, arrays = tf.while_loop(fits, add, (0, coming, empty), parallel_iterations=1)
+    return [array.stack() for array in arrays], length, coming

@@ -37,9 +37,14 @@ def works(scale: float) -> dict[str, Work]:
             "PyTorch control": partial(torch, control=True),
             "PyTorch bare": partial(torch, control=False),
         },
-        "model": {"kerasx.Model": partial(one, cls=kerasx.Model), "keras.Model": one},
+        "model": {
+            "kerasx.Model": partial(one, cls=kerasx.Model),
+            "kerasx.Model, control": partial(one, cls=kerasx.Model, control=True),
+            "keras.Model": one,
+        },
         "model_tuned": {
             "kerasx.Model, tuned": partial(one, cls=kerasx.Model, **TUNED),
+            "kerasx.Model, control, tuned": partial(one, cls=kerasx.Model, control=True, **TUNED),
             "keras.Model, tuned": partial(one, **TUNED),
         },
         "batches": {"kerasx.data.batches": partial(one, batches=True), "arrays": one},

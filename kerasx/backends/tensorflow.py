@@ -11,7 +11,7 @@ from kerasx import distribute
 from kerasx._private import models
 from kerasx._private import optimizers as private_optimizers
 from kerasx.backends import tensorflow_loop, tensorflow_replicas
-from kerasx.backends.base import Backend, Function, Variables
+from kerasx.backends.base import Backend, Function, Piece, Variables
 
 # What XLA runs faster than TensorFlow's own CPU kernels. It slows convolutions there, and would
 # give Dropout other masks than a stock fit draws.
@@ -105,12 +105,26 @@ class Adapter(Backend):
         )
         return blocks.rebatch(batch_size).with_options(options)
 
+    def steered_function(self, model: keras.Model, piece: Piece, make: Function) -> Function:
+        stock = all(
+            getattr(method, "__func__", None) is own
+            for method, own in (
+                (make, keras.Model.make_train_function),
+                (model.train_step, keras.Model.train_step),
+            )
+        )
+        if not stock or model.distribute_strategy.num_replicas_in_sync > 1:
+            return super().steered_function(model, piece, make)
+
+        def make_leaner(force: bool) -> None:  # What it saves pays for the pieces.
+            model.train_function = tensorflow_loop.on_one_device(model, model.train_step)
+
+        return super().steered_function(model, piece, make_leaner)
+
     def make_function(self, model: keras.Model, training: bool) -> Function:
         step = model.train_step if training else model.test_step
         if model.distribute_strategy.num_replicas_in_sync > 1:
             return tensorflow_replicas.make_function(model, step)
-        if model.steps_per_execution == 1 or model.run_eagerly:
-            return models.tensorflow_function(model, step)
         return tensorflow_loop.on_one_device(model, step)
 
     def gradients(
@@ -140,6 +154,18 @@ class Adapter(Backend):
 
     def read(self, variable: keras.Variable) -> Any:
         return tf.convert_to_tensor(variable.value)
+
+    def move_toward(self, variables: Variables, targets: Variables, fraction: Any) -> None:
+        if tf.distribute.has_strategy():  # A raw kernel knows nothing of replicas.
+            super().move_toward(variables, targets, fraction)
+            return
+        for variable, target in zip(variables, targets, strict=True):
+            # One kernel multiplies and subtracts in place, which saves a pass over the weights.
+            tf.raw_ops.ResourceApplyGradientDescent(
+                var=variable.value.handle,
+                alpha=tf.cast(fraction, variable.dtype),
+                delta=variable.value - tf.cast(target.value, variable.dtype),
+            )
 
     def batch_offset(self) -> Any:
         return tensorflow_replicas.batch_offset()

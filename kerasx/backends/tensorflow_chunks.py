@@ -17,17 +17,12 @@ _untouched = tf.autograph.experimental.do_not_convert
 
 
 def suits(model: keras.Model, spec: Any) -> bool:
-    """Whether batches like `spec` can be stacked, and it is known to pay."""
+    """Whether batches of the dense tensors in `spec` can be stacked, and it is known to pay."""
     return (
         bool(model.jit_compile)
-        and model.distribute_strategy is tf.distribute.get_strategy()
-        and not tf.distribute.has_strategy()
         and not tf.config.get_visible_devices("GPU")
         and all(
-            isinstance(leaf, tf.TensorSpec)
-            and leaf.dtype.is_numeric
-            and leaf.shape.rank
-            and leaf.shape[1:].is_fully_defined()
+            leaf.dtype != tf.string and leaf.shape.rank and leaf.shape[1:].is_fully_defined()
             for leaf in tf.nest.flatten(spec)
         )
     )

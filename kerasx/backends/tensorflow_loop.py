@@ -1,5 +1,6 @@
 """The loop that runs `steps_per_execution` steps in one TensorFlow call."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,20 +21,47 @@ def is_iterator(data: Any) -> bool:
 
 def on_one_device(model: keras.Model, step: Function) -> Function:
     """A train or test function with less work around each step than stock Keras's."""
+    stock = models.tensorflow_function(model, step)
+    if model.run_eagerly or tf.config.functions_run_eagerly():
+        return stock
     compiled = tf.function(
         _untouched(lambda data: flat_logs(step(data))),
         reduce_retracing=True,
         jit_compile=model.jit_compile,
     )
+    strategy = model.distribute_strategy
 
     def loop(iterator: Any) -> tuple[Any, Any]:
-        if tensorflow_chunks.suits(model, iterator.element_spec):
+        if _is_plain(model, iterator) and tensorflow_chunks.suits(model, iterator.element_spec):
             return tensorflow_chunks.run(iterator, compiled, model.steps_per_execution)
-        strategy = model.distribute_strategy
         return run_steps(model, iterator, lambda data: strategy.run(compiled, args=(data,)))
 
-    many, single = as_function(model, loop), models.tensorflow_function(model, step)
-    return lambda data: many(data) if is_iterator(data) else single(data)
+    if model.steps_per_execution > 1:
+        many = as_function(model, loop)
+        return lambda data: many(data) if is_iterator(data) else stock(data)
+    traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def single(iterator: Any) -> Any:
+        # A tf.function takes longer to find its trace than a small model takes to run it.
+        if not is_iterator(iterator) or not _is_plain(model, iterator):
+            return stock(iterator)
+        batch, known = next(iterator), traces.setdefault(iterator, {})
+        shapes = tuple(tuple(leaf.shape) for leaf in tf.nest.flatten(batch))
+        if shapes not in known:
+            known[shapes] = compiled.get_concrete_function(batch)
+        return known[shapes](batch)
+
+    return single
+
+
+def _is_plain(model: keras.Model, iterator: Any) -> bool:
+    """Whether batches are dense tensors that no strategy has a hand in."""
+    return (
+        isinstance(iterator, tf.data.Iterator)
+        and not tf.distribute.has_strategy()
+        and model.distribute_strategy is tf.distribute.get_strategy()
+        and all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(iterator.element_spec))
+    )
 
 
 def as_function(model: keras.Model, loop: Function) -> Function:
@@ -56,8 +84,8 @@ def run_steps(model: keras.Model, iterator: Any, step: Function) -> tuple[Any, A
 
     def run(batch: Any) -> Any:
         traced.update(flat_logs(step(_without_optionals(batch))))
-        pieces = [tf.reshape(tf.cast(value, tf.float32), [-1]) for value in traced.values()]
-        return tf.concat([*pieces, []], axis=0)
+        pieces = [tf.reshape(tf.cast(value, tf.float64), [-1]) for value in traced.values()]
+        return tf.concat([*pieces, tf.zeros([0], tf.float64)], axis=0)
 
     def body(count: Any, more: Any, logs: Any) -> tuple[Any, Any, Any]:
         batch = iterator.get_next_as_optional()
@@ -68,24 +96,29 @@ def run_steps(model: keras.Model, iterator: Any, step: Function) -> tuple[Any, A
     count, _, vector = tf.while_loop(
         lambda count, more, logs: more & (count < model.steps_per_execution),
         body,
-        (tf.constant(0), tf.constant(True), tf.zeros([0])),
+        (tf.constant(0), tf.constant(True), tf.zeros([0], tf.float64)),
         (tf.TensorShape([]), tf.TensorShape([]), tf.TensorShape([None])),
         parallel_iterations=1,
     )
     sizes = [value.shape.num_elements() for value in traced.values()]
-    vector = tf.concat([vector, tf.zeros([sum(sizes)])], axis=0)  # In case no step ran.
+    vector = tf.pad(vector, [[0, sum(sizes)]])  # In case no step ran.
     logs, start = {}, 0
     for (name, value), size in zip(traced.items(), sizes, strict=True):
-        logs[name] = tf.reshape(vector[start : start + size], value.shape)
+        logs[name] = tf.cast(tf.reshape(vector[start : start + size], value.shape), value.dtype)
         start += size
     return count, logs
 
 
 def flat_logs(logs: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A step's logs as tensors, with nested ones brought to the top as `fit` does."""
+    """A step's logs as tensors of fixed shape, with nested ones brought to the top as in `fit`."""
     flat: dict[str, Any] = {}
     for name, value in (logs or {}).items():
-        flat |= flat_logs(value) if isinstance(value, Mapping) else {name: tf.identity(value)}
+        if isinstance(value, Mapping):
+            flat |= flat_logs(value)
+        else:
+            value = tf.identity(value)
+            # One value for each example counts as its mean, as in the progress bar.
+            flat[name] = value if value.shape.is_fully_defined() else tf.reduce_mean(value)
     return flat
 
 

@@ -94,11 +94,13 @@ class Average(Piece):
     def update(self, stepped: Any = True) -> None:
         """Counts a step, and takes a sample if one is due."""
         counted = ops.cast(stepped, self.steps.dtype) * self.active.value
-        steps = self.steps.value + counted
-        due = counted * ops.cast(steps % self.period == 0, self.steps.dtype)
-        earlier = ops.cast(ops.maximum(steps // self.period - 1, 0), "float32")
+        due, earlier = counted, backend.read(self.steps)
+        steps = earlier + counted
+        if self.period > 1:
+            due *= ops.cast(steps % self.period == 0, self.steps.dtype)
+            earlier //= self.period
         # A fraction of zero in place of a branch, which XLA could not fuse with the update.
-        fraction = ops.cast(due, "float32") * self.weighting(earlier)
+        fraction = ops.cast(due, "float32") * self.weighting(ops.cast(earlier, "float32"))
         backend.move_toward(self.means, self.weights, fraction)
         self.steps.assign(steps)
 

@@ -13,10 +13,13 @@ BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "By default 128 with --dat
 SHARED_START = flags.DEFINE_bool(
     "shared_start", True, "Starts all from one point, as a soup needs."
 )
-BAGGING = flags.DEFINE_bool(
-    "bagging", None, "By default on with a shared start, to tell members apart."
+BAGGING = flags.DEFINE_bool("bagging", None, "By default on if nothing else tells members apart.")
+WAY = flags.DEFINE_enum(
+    "way",
+    "joint",
+    ["joint", "sequential", "own_orders"],
+    "All members in one step; one after another; or each with its own order of examples.",
 )
-SEQUENTIAL = flags.DEFINE_bool("sequential", False, "Trains one member after another.")
 RATE = kerasx.flags.DEFINE_schedule("learning_rate", 0.05, "For each member.")
 OPTIMIZER = kerasx.flags.DEFINE_optimizer("optimizer", "SGD(momentum=0.9)", "For each member.")
 CALLBACKS = kerasx.flags.DEFINE_callbacks("callbacks", "", "For each member.")
@@ -26,7 +29,7 @@ flags.adopt_module_key_flags(common)
 def main(argv: list[str]) -> None:
     job, data = common.Job("ensemble", argv), common.load_data()
     common.default(BATCH_SIZE, 128 if common.DATA_DIR.value else 32)
-    common.default(BAGGING, SHARED_START.value)
+    common.default(BAGGING, SHARED_START.value and WAY.value != "own_orders")
     with job.scope():
         ensemble = kerasx.ensemble.Ensemble(
             lambda: common.classifier(data.train[0].shape[1]),
@@ -40,16 +43,24 @@ def main(argv: list[str]) -> None:
             keras.losses.SparseCategoricalCrossentropy(from_logits=True),
             metrics=["accuracy"],
         )
-    logger, *callbacks = job.start()
-    fit = ensemble.fit_sequentially if SEQUENTIAL.value else ensemble.fit
-    fit(
-        kerasx.data.batches(data.train, BATCH_SIZE.value, common.SEED.value),
-        validation_data=data.validation,
-        validation_batch_size=512,
-        epochs=EPOCHS.value,
-        callbacks=[CALLBACKS.value, *callbacks, *([] if SEQUENTIAL.value else [logger])],
-        verbose=common.VERBOSE.value,
-    )
+    logger, *resume = job.start()
+    arguments = {
+        "validation_data": data.validation,
+        "validation_batch_size": 512,
+        "epochs": EPOCHS.value,
+        "callbacks": [CALLBACKS.value, *resume, *([logger] if WAY.value == "joint" else [])],
+        "verbose": common.VERBOSE.value,
+    }
+
+    def batches(offset: int = 0) -> object:
+        return kerasx.data.batches(data.train, BATCH_SIZE.value, common.SEED.value + offset)
+
+    if WAY.value == "own_orders":
+        for index in range(MEMBERS.value):
+            ensemble.fit_member(index, batches(index), **arguments)
+    else:
+        fit = ensemble.fit if WAY.value == "joint" else ensemble.fit_sequentially
+        fit(batches(), **arguments)
     if job.is_chief:
         ensemble.save(job.folder / "ensemble.keras")
     job.say(f"results are in {job.folder}")

@@ -9,8 +9,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kerasx.backends.base import Function
-
 # Larger chunks gain nothing, and fall out of the processor's cache.
 _MOST_BYTES = 4 * 2**20
 _untouched = tf.autograph.experimental.do_not_convert
@@ -28,7 +26,7 @@ def suits(model: keras.Model, spec: Any) -> bool:
     )
 
 
-def run(iterator: Any, step: Function, most: Any) -> tuple[Any, Any]:
+def run(iterator: Any, step: Any, most: Any) -> tuple[Any, Any]:
     """Runs the `tf.function` `step` on up to `most` batches. Returns their count and last logs."""
     spec = iterator.element_spec
     step = step.get_concrete_function(spec)

@@ -98,9 +98,9 @@ class Anneal(Callback):
         else:
             targets = [(optimizer, *self._knob_for(optimizer)) for optimizer in optimizers]
         self._drives = []
-        for optimizer, variable, *install in targets:
+        for optimizer, variable, *context in targets:
             value = functools.partial(self._value, optimizer) if self.unit == "step" else None
-            self._drives.append((Drive(variable, value, *install), optimizer))
+            self._drives.append((Drive(variable, value, *context), optimizer))
         return [drive for drive, _ in self._drives]
 
     def _begin(self) -> None:

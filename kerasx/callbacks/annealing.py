@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 from keras import ops
@@ -14,7 +14,7 @@ from kerasx.control import rates
 from kerasx.control.callback import Callback, check_optimizer_choice
 from kerasx.control.conductor import Logs
 
-Choice = str | keras.Optimizer | None
+Choice: TypeAlias = str | keras.Optimizer | None
 
 
 class _Annealing(Callback):

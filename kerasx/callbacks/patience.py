@@ -33,6 +33,10 @@ class PatienceStopping(Monitoring):
         stopped_epoch: The epoch, from 1, after which it stopped training, or None.
     """
 
+    best_epoch: int | None
+    stopped_epoch: int | None
+    _best_weights: list[Any] | None
+
     def __init__(
         self,
         prop_decrease: float,
@@ -83,9 +87,7 @@ class PatienceStopping(Monitoring):
         self._rule = rules.Patience(
             self.prop_decrease, initial=self.initial_patience, increase=self.patience_increase
         )
-        self.best_epoch: int | None = None
-        self.stopped_epoch: int | None = None
-        self._best_weights: list[Any] | None = None
+        self.best_epoch = self.stopped_epoch = self._best_weights = None
 
     def _on_cost(self, cost: float, epoch: int, logs: dict[str, Any]) -> None:
         improved, stop = self._rule.update(cost)

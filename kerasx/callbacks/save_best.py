@@ -28,6 +28,8 @@ class SaveBest(Monitoring):
         best_epoch: The epoch, from 1, that was saved last, or None.
     """
 
+    best_epoch: int | None
+
     def __init__(
         self,
         filepath: str | os.PathLike[str],
@@ -53,7 +55,7 @@ class SaveBest(Monitoring):
 
     def _reset(self) -> None:
         self._rule = rules.Best()
-        self.best_epoch: int | None = None
+        self.best_epoch = None
 
     def _begin(self) -> None:
         if self._run.is_chief:

@@ -1,6 +1,7 @@
 """Each member's own callbacks and logs, during joint training."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from kerasx.callbacks.resume import Resume
 from kerasx.control import keeping
 from kerasx.control.callback import Callback
 from kerasx.control.conductor import Conductor, Logs, Stage, flatten
+from kerasx.control.run import Run
 from kerasx.ensemble.members import call_factory
 from kerasx.training import driving
 
@@ -163,8 +165,11 @@ class Members(Callback):
             conductor.on_train_begin()
             # One steering for all, so that the ensemble's and a member's factors multiply.
             run.pieces += conductor.run.pieces
-            run.defer(lambda own=conductor.run: setattr(own, "steering", run.steering))
+            run.defer(functools.partial(self._share_steering, conductor.run))
         self._note_stops()
+
+    def _share_steering(self, own: Run) -> None:
+        own.steering = self._run.steering
 
     def _forward(self, hook: str, *args: Any) -> None:
         for index in self._active:

@@ -1,6 +1,6 @@
-"""Merging the members' weights: named layers, or whole models into a soup."""
+"""Averaging the members' weights, and whether that can make sense."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -97,17 +97,6 @@ def likeness(a: keras.Model, b: keras.Model) -> float:
         correlations.append(np.vdot(x, y) / scale if scale else 1.0)
         sizes.append(x.size)
     return float(np.average(correlations, weights=sizes))
-
-
-def choose_greedily(count: int, cost: Callable[[list[int]], float]) -> list[int]:
-    """From the best member on, keeps each that does not make the soup worse."""
-    alone = np.nan_to_num([cost([index]) for index in range(count)], nan=np.inf)
-    first, *others = np.argsort(alone, kind="stable").tolist()
-    chosen, best = [first], alone[first]
-    for index in others:
-        if (found := cost([*chosen, index])) <= best:
-            chosen, best = [*chosen, index], found
-    return chosen
 
 
 def _check_same(

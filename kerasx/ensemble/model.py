@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.callbacks import History
 
 from kerasx import _checks, _state
 from kerasx._config import register
@@ -13,17 +14,15 @@ from kerasx._patching import patched
 from kerasx._private import models
 from kerasx._private import optimizers as private_optimizers
 from kerasx.backends import backend
-from kerasx.control import batch_norm
 from kerasx.control.monitor import Monitor
 from kerasx.ensemble import bagging as resampling
 from kerasx.ensemble import joint, member_callbacks, merge
 from kerasx.ensemble import members as making
 from kerasx.ensemble.combine import Combiner, stack
+from kerasx.ensemble.soup import Soup
 from kerasx.training import driving, losses
 from kerasx.training.model import Model, named_arguments
 from kerasx.training.trainer import Trainer, scaled_if_needed, watches_batches
-
-History = keras.callbacks.History
 
 
 @register
@@ -81,7 +80,7 @@ class Ensemble(Trainer):
         self._kept = types.SimpleNamespace(factories=None, callback=None, compiled={})
         self.built = all(member.built for member in members)
 
-    def compile(  # type: ignore[override]
+    def compile(
         self,
         optimizer: Any = None,
         loss: Any = None,
@@ -197,9 +196,7 @@ class Ensemble(Trainer):
                 averaged like weights.
             force: Whether to go ahead with members that do not seem to share a starting point.
         """
-        return self._cook(
-            self._pot(batch_norm_data, force), range(len(self.members)), batch_norm_data
-        )
+        return self._soup(batch_norm_data, force).mix(range(len(self.members)))
 
     def greedy_soup(
         self,
@@ -220,19 +217,7 @@ class Ensemble(Trainer):
             force: As for `uniform_soup`.
         """
         judge = Monitor(monitor, mode)
-        soup = self._pot(batch_norm_data, force)
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(validation_data)
-
-        def cost(chosen: list[int]) -> float:
-            self._cook(soup, chosen, batch_norm_data)
-            logs = soup.evaluate(x, y, sample_weight=weights, verbose=0, return_dict=True)
-            logs |= {f"val_{name}": value for name, value in logs.items()}
-            if monitor not in logs:
-                raise judge.missing(logs)
-            return judge.cost(logs, soup)
-
-        with driving.driven(soup):
-            return self._cook(soup, merge.choose_greedily(len(self.members), cost), batch_norm_data)
+        return self._soup(batch_norm_data, force).mix_greedily(validation_data, judge)
 
     def predict_members(self, x: Any, **kwargs: Any) -> Any:
         """Each member's predictions, along a new first axis. Arguments are as for `predict`."""
@@ -255,8 +240,9 @@ class Ensemble(Trainer):
         return _state.unique([*super().metrics_variables, *members])
 
     def reset_metrics(self) -> None:
-        for model in (super(), *self.members):
-            model.reset_metrics()
+        super().reset_metrics()
+        for member in self.members:
+            member.reset_metrics()
 
     def get_config(self) -> dict[str, Any]:
         config = {name: getattr(self, name) for name in ("merge_layers", "bagging", "seed", "name")}
@@ -293,24 +279,12 @@ class Ensemble(Trainer):
         with driving.driven(member), patched(member, steps_per_execution=steps):
             return member.fit(**driving.for_this_worker(member, arguments))
 
-    def _pot(self, batch_norm_data: Any, force: bool) -> keras.Model:
-        """A model to mix a soup in, once it is clear that the members make one."""
-        merge.check_same_architecture(self.members)
-        if not force:
-            merge.check_shared_start(self.members)
-        if batch_norm_data is not None:
-            batch_norm.check_data("batch_norm_data", batch_norm_data)
-        first = self.members[0]
-        soup = making.clone(first, _state.snapshot(first.weights))
+    def _soup(self, batch_norm_data: Any, force: bool) -> Soup:
+        soup = Soup(self.members, batch_norm_data, force)
         if self.compiled:
             with backend.scope(self):
-                self._compile_like_member(soup, private_optimizers.clone(first.optimizer))
-        return soup
-
-    def _cook(self, soup: keras.Model, chosen: Sequence[int], batch_norm_data: Any) -> keras.Model:
-        _state.assign(soup.weights, merge.mean([self.members[i].weights for i in chosen]))
-        if batch_norm_data is not None:
-            batch_norm.recompute(soup, batch_norm_data)
+                optimizer = private_optimizers.clone(self.members[0].optimizer)
+            self._compile_like_member(soup.model, optimizer)
         return soup
 
     def _prepare(self, get_batch: Callable[[], Any]) -> None:

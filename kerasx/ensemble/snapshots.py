@@ -23,6 +23,9 @@ class Snapshots(Callback):
         epochs: The epochs, from 1, of the snapshots.
     """
 
+    epochs: list[int]
+    _weights: list[list[Any]]
+
     def __init__(self, every: int, keep: int | None = None) -> None:
         super().__init__()
         self.every = _checks.integer("every", every, at_least=1)
@@ -50,5 +53,4 @@ class Snapshots(Callback):
             self._weights = [*self._weights, _state.snapshot(self.model.weights)][latest]
 
     def _reset(self) -> None:
-        self.epochs: list[int] = []
-        self._weights: list[list[Any]] = []
+        self.epochs, self._weights = [], []

@@ -105,7 +105,7 @@ class ParzenScore(_Sampling):
             _checks.refuse("sigma", "given if, and only if, `validation_data` is not", sigma)
         self.data = _examples("data", data)
         self.sigma = None if sigma is None else _checks.number("sigma", sigma, above=0)
-        self.validation_data = (
+        self.validation_data: Any = (
             _examples("validation_data", validation_data) if sigma is None else None
         )
 

@@ -222,8 +222,8 @@ class AlternatingGAN(Trainer):
         return {k: v for k, v in super().get_metrics_result().items() if k != "test_batches"}
 
     def get_config(self) -> dict[str, Any]:
-        names = (*_NETWORKS, "latent_dim", "discriminator_steps", "alternation", "noise")
-        names += ("conditional", "seed", "name")
+        names = [*_NETWORKS, "latent_dim", "discriminator_steps", "alternation", "noise"]
+        names += ["conditional", "seed", "name"]
         return keras.saving.serialize_keras_object({name: getattr(self, name) for name in names})
 
     @classmethod

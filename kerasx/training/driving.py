@@ -29,13 +29,16 @@ def make_train_function(model: keras.Model, force: bool = False) -> None:
 
     def counting_updates(*args: Any) -> Any:
         # Stock optimizers call their schedule with the number of micro-batches.
-        with together(
-            private_optimizers.with_rate(leaf, lambda o=leaf: own_rate(o, o.iterations))
-            for leaf in accumulating
-        ):
+        with together(map(_rate_by_updates, accumulating)):
             return function(*args)
 
     model.train_function = counting_updates if accumulating else function
+
+
+def _rate_by_updates(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[None]:
+    return private_optimizers.with_rate(
+        optimizer, lambda: own_rate(optimizer, optimizer.iterations)
+    )
 
 
 def make_test_function(model: keras.Model, force: bool = False) -> None:

@@ -23,6 +23,7 @@ class Trainer(Model):
     Subclasses implement `_train(data)` and `_test(data)`, which assign to variables freely.
     """
 
+    steps_per_execution: int
     _auto_steps = False
 
     def train_step(self, *args: Any) -> Any:

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint docs benchmark
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/train_classifier.py
+
+test: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -n 2 -m "not slow"
+
+test-slow: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -n 2 -m slow
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.has-dev
+	$(BIN)/mkdocs build --strict
+
+benchmark: $(VENV)/.has-backends
+	$(BIN)/python -m benchmarks
+
+$(VENV)/.has-%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

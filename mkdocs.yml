@@ -1,0 +1,38 @@
+site_name: kerasx
+theme: readthedocs
+exclude_docs: "*.py"
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_options:
+              warn_unknown_params: false
+            filters: ["!^_", "!^on_", "!_config$", "!_state$"]
+            heading_level: 3
+            merge_init_into_class: true
+            show_bases: false
+            show_root_full_path: false
+            show_source: false
+nav:
+  - Start: index.md
+  - Schedules: schedules.md
+  - Callbacks: callbacks.md
+  - Data: data.md
+  - Optimizers: optimizers.md
+  - Distribution: distribution.md
+  - GANs: gan.md
+  - Ensembles: ensemble.md
+  - Resuming: resume.md
+  - Flags: flags.md
+  - Range test and plots: plots.md
+  - Compatibility: compatibility.md
+  - Performance: performance.md
+  - Coming from elsewhere: migration.md
+  - Architecture: architecture.md
+  - API reference: api.md

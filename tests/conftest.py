@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -21,6 +22,10 @@ if ON_TENSORFLOW:
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
+
+# Tracing makes millions of objects, and the collector would walk the frameworks again and again.
+gc.freeze()
+gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):

@@ -1,11 +1,13 @@
 """Whole training scripts, to interrupt and take up again.
 
-python -m tests.runs KIND FOLDER RESULT [STRATEGY]
+python -m tests.runs KIND FOLDER RESULT
 """
 
 import hashlib
 import json
+import os
 import sys
+import time
 from pathlib import Path
 
 import keras
@@ -14,7 +16,7 @@ from keras import layers
 
 import kerasx
 from kerasx import callbacks, schedules
-from tests.helpers import mlp, regression, values
+from tests.helpers import BACKEND, mlp, regression, values
 
 KINDS = ("classifier", "gan", "ensemble", "sequential")
 EPOCHS = 6
@@ -57,7 +59,7 @@ def run(kind, directory, extra=(), distributed=False):
         listed += control()
     else:
         model = kerasx.ensemble.Ensemble([noisy(0), noisy(1)], merge_layers=["head"], bagging=True)
-        model.compile(optimizer, loss)
+        model.compile(optimizer, loss, jit_compile=(BACKEND == "tensorflow") or "auto")
         listed.append(control)
     fit = model.fit_sequentially if kind == "sequential" else model.fit
     result = fit(
@@ -75,14 +77,14 @@ def run(kind, directory, extra=(), distributed=False):
     }
 
 
+def announce(epoch, logs):
+    print(epoch, flush=True)
+    time.sleep(0.2)  # So that a kill lands before the run is over.
+
+
 if __name__ == "__main__":
-    kind, directory, result, *strategy = sys.argv[1:]
-    ready = keras.callbacks.LambdaCallback(
-        on_epoch_begin=lambda epoch, logs: print(epoch, flush=True)
-    )
-    if strategy:
-        with kerasx.distribute.get_strategy(strategy[0], timeout=30).scope():
-            outcome = run(kind, directory, [ready], distributed=True)
-    else:
-        outcome = run(kind, directory, [ready])
-    Path(result).write_text(json.dumps(outcome))
+    kind, directory, result = sys.argv[1:]
+    with kerasx.distribute.get_strategy(timeout=30).scope():
+        announcing = keras.callbacks.LambdaCallback(on_epoch_begin=announce)
+        outcome = run(kind, directory, [announcing], distributed=True)
+    Path(f"{result}-{os.getpid()}").write_text(json.dumps(outcome))

@@ -1,0 +1,29 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import networks
+
+
+def test_flops_match_a_count_by_hand():
+    assert networks.classifier_flops((4, 3, 2)) == 2 * (2 * 12 + 3 * 6)
+    assert networks.gan_flops((2, 3), (3, 1)) == 2 * (6 + 2 * 2 * 3 + 2 * 6 + 2 * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_the_command_prints_a_row_for_each_contender():
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks",
+        "--works=gan,resume",
+        "--rounds=2",
+        "--scale=0.02",
+    ]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    for name in ("kerasx", "recipe, tuned", "matmul limit", "Resume", "save_weights"):
+        assert f"| {name} | " in done.stdout

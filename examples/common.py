@@ -67,7 +67,7 @@ class Job:
                 if flag.value is not None and "help" not in flag.name
             ]
             (self.folder / "flags.cfg").write_text("\n".join(lines) + "\n", encoding="utf-8")
-        resume = [kerasx.callbacks.Resume(RESUME_DIR.value, verbose=1)] if RESUME_DIR.value else []
+        resume = [kerasx.callbacks.Resume(RESUME_DIR.value)] if RESUME_DIR.value else []
         return [keras.callbacks.CSVLogger(self.folder / "history.csv"), *resume]
 
     def say(self, text: str) -> None:

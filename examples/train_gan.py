@@ -24,12 +24,15 @@ flags.adopt_module_key_flags(common)
 
 
 def small_networks(features: int) -> tuple[keras.Model, keras.Model]:
-    def network(inputs: int, widths: list[int], last: keras.Layer) -> keras.Model:
-        hidden = [layers.Dense(width, "leaky_relu") for width in widths]
-        return keras.Sequential([keras.Input((inputs,)), *hidden, last])
-
-    generator = network(LATENT_DIM.value, [256, 512], layers.Dense(features, "sigmoid"))
-    return generator, network(features, [256, 128], layers.Dense(1))
+    # Inside, pixels run from -1 to 1. From 0 to 1 the generator drops whole classes.
+    generator = [layers.Dense(width, "relu") for width in (256, 512)]
+    generator += [layers.Dense(features, "tanh"), layers.Rescaling(0.5, 0.5)]
+    hidden = [layers.Dense(width, "leaky_relu") for width in (256, 128)]
+    discriminator = [layers.Rescaling(2, -1), *hidden, layers.Dense(1)]
+    return (
+        keras.Sequential([keras.Input((LATENT_DIM.value,)), *generator]),
+        keras.Sequential([keras.Input((features,)), *discriminator]),
+    )
 
 
 def networks_of_2014(features: int) -> tuple[keras.Model, keras.Model]:

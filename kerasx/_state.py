@@ -13,7 +13,8 @@ from kerasx import _checks
 
 def to_numpy(value: Any) -> np.ndarray:
     """A tensor's or variable's value on the host. It may share memory with the variable."""
-    return np.asarray(keras.ops.convert_to_numpy(getattr(value, "value", value)))
+    is_variable = isinstance(value, keras.Variable)
+    return np.asarray(value.numpy() if is_variable else keras.ops.convert_to_numpy(value))
 
 
 def to_bytes(array: np.ndarray) -> memoryview:

@@ -101,7 +101,13 @@ class Batches(keras.utils.PyDataset):
 
     def _take(self, first: int, last: int) -> Any:
         rows = self._order[first * self.batch_size : last * self.batch_size]
-        return keras.tree.map_structure(lambda array: array.take(rows, axis=0), self.arrays)
+
+        def take(array: np.ndarray) -> Any:
+            part = array.take(rows, axis=0)
+            # Keras knows no NumPy type for text.
+            return keras.ops.convert_to_tensor(part.tolist()) if part.dtype.kind in "OSU" else part
+
+        return keras.tree.map_structure(take, self.arrays)
 
 
 class _Blocks(keras.utils.PyDataset):

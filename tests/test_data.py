@@ -86,3 +86,13 @@ def test_class_weights_apply():
 def test_bad_input(arguments):
     with pytest.raises(ValueError, match="must"):
         batches(*arguments)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("dtype", [object, str])
+def test_text(dtype):
+    words = np.array(["a", "b b", "a b"], dtype)
+    counting = keras.layers.TextVectorization(vocabulary=["a", "b"], output_mode="count")
+    model = keras.Sequential([keras.Input((), dtype="string"), counting])
+    predicted = model.predict(batches(words, 2), verbose=0)
+    assert predicted[:, 1:].tolist() == [[1, 0], [0, 2], [1, 1]]

@@ -70,6 +70,9 @@ if __name__ == "__main__":
     with kerasx.distribute.get_strategy("auto", timeout=60).scope():
         results = everything(own)
         for name in ("optimizer wrappers", "`AlternatingGAN`", "`Ensemble`"):
-            results[name] = jobs.weights(jobs.JOBS[name]({}))
+            model = jobs.JOBS[name]({})
+            results[name] = jobs.weights(model)
+            if kerasx.distribute.is_chief(model.distribute_strategy):
+                model.save(shared / "model.keras")
         results["`Resume`"] = jobs.weights(jobs.resume({}, shared / "resume"))
     (shared / f"{index}.json").write_text(json.dumps(results))

@@ -90,10 +90,9 @@ def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
     return model._loss_tracker
 
 
-def replace_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
-    """Gives a compiled model another optimizer, for training and for saving."""
-    vars(model)["optimizer"] = optimizer
-    model._compile_config.config["optimizer"] = optimizer
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """The objects that the model was last compiled with."""
+    return model._compile_config.config if hasattr(model, "_compile_config") else {}
 
 
 def build(model: keras.Model, batch: Any) -> None:
@@ -151,7 +150,7 @@ def wrap_losses(model: keras.Model, wrap: Callable[[Any, Callable[..., None] | N
     `track(value, sample_weight)` updates that output's logged loss, which is now left to `wrap`.
     """
     compiled = model._compile_loss
-    if compiled is None:
+    if compiled is None or "build" in vars(compiled):  # A `compile` without a loss keeps the last.
         return
     build = compiled.build
 

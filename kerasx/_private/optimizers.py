@@ -1,5 +1,6 @@
 """The inside of a stock optimizer."""
 
+import sys
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -92,6 +93,17 @@ def clone(optimizer: keras.Optimizer) -> keras.Optimizer:
                 _state.to_numpy(source) if isinstance(source, keras.Variable) else source
             )
     return copy
+
+
+def prepare_saving() -> None:
+    """Has Keras make now the one optimizer that it would otherwise make during each save.
+
+    In a strategy's scope, its variables wait for every worker, and only the chief saves.
+    """
+    saving = next(m for name, m in list(sys.modules.items()) if name.endswith("saving.saving_lib"))
+    # Keras stores the result under another key than it looks for.
+    names = saving.get_attr_skipset("Optimizer")
+    saving.global_state.set_global_attribute("saving_attr_skiplist_Optimizer", names)
 
 
 def strategy_of(optimizer: keras.Optimizer) -> Any:

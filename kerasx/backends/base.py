@@ -1,5 +1,6 @@
 """What kerasx asks of a backend, with the answers for one device and mutable variables."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -28,6 +29,19 @@ class Piece:
     def step(self) -> AbstractContextManager[None]:
         """A context around each `train_step`, inside the compiled function, on each replica."""
         return nullcontext()
+
+
+@dataclasses.dataclass(eq=False)
+class SteeredStep:
+    """A `train_step` with a piece around it."""
+
+    inner: Function
+    piece: Piece
+    __name__ = "steered_step"
+
+    def __call__(self, data: Any) -> Any:
+        with self.piece.step():
+            return self.inner(data)
 
 
 class Backend:
@@ -73,13 +87,7 @@ class Backend:
 
     def steered_function(self, model: keras.Model, piece: Piece, make: Function) -> Function:
         """The function that `make(force=True)` builds, with `piece.step()` around each step."""
-        inner = model.train_step
-
-        def step(data: Any) -> Any:
-            with piece.step():
-                return inner(data)
-
-        with patched(model, train_step=step):
+        with patched(model, train_step=SteeredStep(model.train_step, piece)):
             make(force=True)
         return model.train_function
 

@@ -17,7 +17,7 @@ from kerasx import _state
 from kerasx._patching import patched, together
 from kerasx._private import models, optimizers
 from kerasx.backends import tensorflow_loop
-from kerasx.backends.base import Function, Variables
+from kerasx.backends.base import Function, Piece, SteeredStep, Variables
 
 # Far from the differences between the seeds that people choose for neighbouring layers.
 _SEED_STRIDE = 1_000_003
@@ -37,6 +37,7 @@ _replica = threading.local()
 def make_function(model: keras.Model, step: Function) -> Function:
     """The train or test function that runs `step` on every replica."""
     strategy = model.distribute_strategy
+    steered = step if isinstance(step, SteeredStep) else SteeredStep(step, Piece())
 
     @_untouched
     def on_replica(data: Any) -> dict[str, Any]:
@@ -44,9 +45,10 @@ def make_function(model: keras.Model, step: Function) -> Function:
             _placed(_find_place(data)),
             _own_seeds(model),
             _own_losses(model),
+            steered.piece.step(),  # So that an average sees the pooled statistics.
             _consistent_state(model),
         ):
-            logs = tensorflow_loop.flat_logs(step(data))
+            logs = tensorflow_loop.flat_logs(steered.inner(data))
             return {name: _weighted(tf.cast(value, tf.float32)) for name, value in logs.items()}
 
     def on_all(data: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import keras
 
 from kerasx import _checks, _state
 from kerasx._config import register
-from kerasx._patching import patched
+from kerasx._patching import patched, together
 from kerasx._private import models
 from kerasx.backends.base import Piece
 from kerasx.control.callback import Callback, check_optimizer_choice
@@ -90,17 +90,13 @@ class Anneal(Callback):
         if not isinstance(self.target, str):
             targets = [(optimizers[0], self.target)]
         elif is_loss_weight:
-            knob = Knob(1.0)
-            install = functools.partial(
-                models.with_loss_weight, self.model, self._loss_index(), knob
-            )
-            targets = [(optimizers[0], knob, install)]
+            targets = [(optimizers[0], *self._knob_for_loss())]
         else:
             targets = [(optimizer, *self._knob_for(optimizer)) for optimizer in optimizers]
         self._drives = []
-        for optimizer, variable, *context in targets:
+        for optimizer, variable, *install in targets:
             value = functools.partial(self._value, optimizer) if self.unit == "step" else None
-            self._drives.append((Drive(variable, value, *context), optimizer))
+            self._drives.append((Drive(variable, value, *install), optimizer))
         return [drive for drive, _ in self._drives]
 
     def _begin(self) -> None:
@@ -113,12 +109,22 @@ class Anneal(Callback):
             return {(self.target, id(optimizer)) for _, optimizer in self._drives}
         return {id(self.target)}
 
-    def _loss_index(self) -> int:
-        names, wanted = models.loss_names(self.model), self.target.removeprefix(_LOSS_WEIGHT)
-        for index, name in enumerate(names):
-            if wanted in (name, str(index)):
-                return index
-        _checks.refuse("target", f"'{_LOSS_WEIGHT}' and an index or one of {names}", self.target)
+    def _knob_for_loss(self) -> tuple[Knob, Any]:
+        wanted, knob = self.target.removeprefix(_LOSS_WEIGHT), Knob(1.0)
+        # An ensemble trains on the compiled losses of the models inside it.
+        owners = [
+            layer for layer in models.all_layers(self.model) if isinstance(layer, keras.Model)
+        ]
+        places = [
+            (owner, index)
+            for owner in owners
+            for index, name in enumerate(models.loss_names(owner))
+            if wanted in (name, str(index))
+        ]
+        if not places:
+            rule = f"'{_LOSS_WEIGHT}' and an index or one of {models.loss_names(self.model)}"
+            _checks.refuse("target", rule, self.target)
+        return knob, lambda: together(models.with_loss_weight(*place, knob) for place in places)
 
     def _knob_for(self, optimizer: keras.Optimizer) -> tuple[Knob, Any]:
         names = [

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -163,6 +164,14 @@ class _Averaging(Callback):
             raise ValueError(
                 f"BackupAndRestore would save the average of {name} in place of the weights being "
                 "trained. Use `kerasx.callbacks.Resume`, which keeps both."
+            )
+        if self.batch_norm_data is not None:
+            batch_norm.check_fits("batch_norm_data", self._part(), self.batch_norm_data)
+        if self.start >= run.fit["epochs"]:
+            warnings.warn(
+                f"{name} starts after {self.start} epochs, so this fit of {run.fit['epochs']} "
+                "averages nothing.",
+                stacklevel=2,
             )
         run.claim(self._average)
 

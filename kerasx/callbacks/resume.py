@@ -40,7 +40,7 @@ class Resume(Callback):
         callbacks: Further callbacks to run and keep. Those given to `fit` need not be repeated.
         every: Saves every so many epochs, and after the last.
         keep: How many saves to keep. With two or more, a damaged one is survived.
-        verbose: 1 prints where a run is taken up.
+        verbose: 1 prints where a run is taken up, even if `fit` is silent.
     """
 
     _stage = Stage.LAST
@@ -141,7 +141,7 @@ class Resume(Callback):
     def _restore(self) -> None:
         run, model = self._run, self.model
         self._identity_now = keeping.identity(model, run.callbacks)
-        self._settings = keeping.settings(model, run.callbacks)
+        self._settings = keeping.settings(model, run.callbacks, run.fit)
         state = self._folder.read_newest()
         found = backend.from_workers(model, state["epochs"] if state else 0)
         if len(set(found)) > 1:
@@ -162,8 +162,9 @@ class Resume(Callback):
         model.stop_training = state["stopped"]
         first = max(state["epochs"], run.fit["epochs"]) if state["stopped"] else state["epochs"]
         run.cleanup.enter_context(run.fit.starting_at(first))
-        if self.verbose:
-            run.say(f"Resuming from {self.directory} after epoch {state['epochs']}.")
+        if self.verbose or run.fit["verbose"]:
+            left = "" if first < run.fit["epochs"] else " Nothing is left to train."
+            run.say(f"Resuming from {self.directory} after epoch {state['epochs']}.{left}")
 
     def _check_fits(self, state: dict[str, Any]) -> None:
         for part, now in self._identity_now.items():
@@ -182,9 +183,11 @@ class Resume(Callback):
             if self._settings.get(name, before) != before
         ]
         if changed:
+            rate = any("learning_rate" in change for change in changed)
             warnings.warn(
                 f"The run in {self.directory} goes on with other settings: {'; '.join(changed)}. "
-                "A float learning rate is part of the state, and is restored.",
+                + "A float learning rate is part of the state, and is restored. " * rate
+                + "For a new run, use another folder.",
                 stacklevel=2,
             )
 

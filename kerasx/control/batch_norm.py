@@ -21,6 +21,15 @@ def check_data(name: str, data: Any) -> Any:
     return data
 
 
+def check_fits(name: str, model: keras.Layer, data: Any) -> None:
+    """Refuses data that the model cannot be called on."""
+    try:
+        with keras.StatelessScope():
+            models.call(model, next(_inputs(data)), training=False)
+    except Exception as error:
+        raise ValueError(f"`{name}` must hold inputs of '{model.name}': {error!r}") from error
+
+
 def recompute(model: keras.Model, data: Any) -> None:
     """Sets each trainable BatchNorm layer's statistics to those of one pass over `data`.
 
@@ -61,6 +70,7 @@ def _inputs(data: Any) -> Iterator[Any]:
         yield from map(inputs, data)
         return
     x = inputs(data)
-    for start in range(0, len(keras.tree.flatten(x)[0]), _BATCH_SIZE):
-        rows = slice(start, start + _BATCH_SIZE)
+    count = -(-len(keras.tree.flatten(x)[0]) // _BATCH_SIZE)
+    for start in range(count):
+        rows = slice(start, None, count)  # Strided, since the examples may be sorted by class.
         yield keras.tree.map_structure(lambda array, rows=rows: array[rows], x)

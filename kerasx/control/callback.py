@@ -100,7 +100,7 @@ class Monitoring(Callback):
         ):
             raise ValueError(
                 f"{type(self).__name__} monitors {self.monitor!r}, but `fit` has no validation "
-                "data. Pass `validation_data` or `validation_split`, or monitor 'loss'."
+                "data. Pass `validation_data` or `validation_split`, or monitor a training metric."
             )
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:

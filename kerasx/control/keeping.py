@@ -2,15 +2,19 @@
 
 import collections
 import inspect
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasx import _state
 from kerasx._config import Configurable
 from kerasx._private import models, optimizers
+from kerasx._private.fit import Loop
 
+_SAMPLED_ROWS = 64
 _STOCK_STATE = {
     keras.callbacks.EarlyStopping: ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
     keras.callbacks.ModelCheckpoint: ("best",),
@@ -76,9 +80,10 @@ def identity(model: keras.Model, callbacks: Iterable[Any]) -> dict[str, list[str
     }
 
 
-def settings(model: keras.Model, callbacks: Iterable[Any]) -> dict[str, str]:
+def settings(model: keras.Model, callbacks: Iterable[Any], fit: Loop) -> dict[str, str]:
     """What may be changed on purpose, though the run is then no longer the same."""
-    found: dict[str, Any] = {}
+    losses = keras.tree.flatten(getattr(model, "loss", None))
+    found = _describe_data(fit) | {"loss": ", ".join(map(_name_of, losses))}
     for index, layer in enumerate(models.all_layers(model)):
         if hasattr(layer, "activation"):
             found[f"layer {index} activation"] = getattr(layer.activation, "__name__", None)
@@ -102,6 +107,24 @@ def settings(model: keras.Model, callbacks: Iterable[Any]) -> dict[str, str]:
         and not (last := key.split()[-1]).startswith("_")
         and last not in ignored
     }
+
+
+def _name_of(loss: Any) -> str:
+    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+
+
+def _describe_data(fit: Loop) -> dict[str, Any]:
+    x = fit["x"]
+    found = {name: getattr(x, name, None) for name in ("batch_size", "seed")}
+    found = {f"the data's {name}": value for name, value in found.items()}
+    arrays = keras.tree.flatten(getattr(x, "arrays", (x, fit["y"])))
+    samples = [
+        _state.to_bytes(array[:: len(array) // _SAMPLED_ROWS + 1])
+        for array in arrays
+        if isinstance(array, np.ndarray) and array.ndim and not array.dtype.hasobject
+    ]
+    checksum = zlib.crc32(b"".join(samples)) if samples else None
+    return found | {"batch_size": fit["batch_size"], "the data's checksum": checksum}
 
 
 def _argument_names(callback: Any) -> Any:

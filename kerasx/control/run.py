@@ -158,7 +158,7 @@ class Run:
         used = {n: o for n, o in optimizers.items() if o.built} or optimizers
         found = {}
         for name, optimizer in used.items():
-            in_updates = optimizer in self.steering.rates or hasattr(self.model, "counts_updates")
+            in_updates = optimizer in self.steering.rates or hasattr(self.model, "_counts_updates")
             count = optimizer.iterations if in_updates else private_optimizers.calls(optimizer)
             step = keras.ops.maximum(count - 1, 0)
             found[f"learning_rate_{name}"] = float(self.steering.rates.rate(optimizer, step))

@@ -96,7 +96,8 @@ class Ensemble(Trainer):
         Args:
             optimizer: A factory, which may take the member's index; an instance or name to clone;
                 or a list with one for each member. By default a compiled member keeps its own.
-            loss: Each member's loss, and that of the combined output.
+            loss: Each member's loss, and that of the combined output. By default a compiled member
+                keeps its own.
             loss_weights: As in Keras.
             metrics: As in Keras.
             weighted_metrics: As in Keras.
@@ -260,9 +261,16 @@ class Ensemble(Trainer):
     def compile_from_config(self, config: dict[str, Any]) -> None:
         Ensemble.compile(self, **keras.saving.deserialize_keras_object(config))
 
-    def _compile_like_member(self, model: keras.Model, optimizer: keras.Optimizer) -> None:
+    def _compile_like_member(
+        self, model: keras.Model, optimizer: keras.Optimizer, like: keras.Model | None = None
+    ) -> None:
+        """Compiles `model`. Where the ensemble has no loss or metrics, those of `like` stay."""
+        settings, own = dict(self._kept.compiled), models.compile_arguments(like or model)
+        for names in (("loss", "loss_weights"), ("metrics", "weighted_metrics")):
+            if all(settings[name] is None for name in names):
+                settings |= {name: own.get(name) for name in names}
         with backend.scope(self):
-            settings = {name: making.fresh_metrics(v) for name, v in self._kept.compiled.items()}
+            settings = {name: making.fresh_metrics(value) for name, value in settings.items()}
             model.compile(
                 optimizer, **settings, run_eagerly=self.run_eagerly, jit_compile=self.jit_compile
             )
@@ -284,7 +292,7 @@ class Ensemble(Trainer):
         if self.compiled:
             with backend.scope(self):
                 optimizer = private_optimizers.clone(self.members[0].optimizer)
-            self._compile_like_member(soup.model, optimizer)
+            self._compile_like_member(soup.model, optimizer, self.members[0])
         return soup
 
     def _prepare(self, get_batch: Callable[[], Any]) -> None:

@@ -21,10 +21,11 @@ class Soup:
         merge.check_same_architecture(members)
         if not force:
             merge.check_shared_start(members)
-        if batch_norm_data is not None:
-            batch_norm.check_data("batch_norm_data", batch_norm_data)
         self.members, self.batch_norm_data = members, batch_norm_data
         self.model = clone(members[0], _state.snapshot(members[0].weights))
+        if batch_norm_data is not None:
+            batch_norm.check_data("batch_norm_data", batch_norm_data)
+            batch_norm.check_fits("batch_norm_data", self.model, batch_norm_data)
 
     def mix(self, chosen: Sequence[int]) -> keras.Model:
         _state.assign(self.model.weights, merge.mean([self.members[i].weights for i in chosen]))

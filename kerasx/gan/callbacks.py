@@ -38,6 +38,9 @@ class _Sampling(Callback):
             raise ValueError(
                 f"{type(self).__name__} needs an AlternatingGAN. Received: {self.model}"
             )
+        if self.model.conditional != (self.labels is not None):
+            rule = f"given to {type(self).__name__} if, and only if, the GAN is conditional"
+            _checks.refuse("labels", rule, self.labels)
         self._check(self._generate(2))
         self._run.occasional.update(self._logs)
 

@@ -21,7 +21,8 @@ def check_networks(generator: Any, discriminator: Any) -> None:
         )
 
 
-def check_trainable(generator: keras.Model, discriminator: keras.Model) -> None:
+def check_trainable(gan: Any) -> None:
+    generator, discriminator = gan.generator, gan.discriminator
     for name, network in (("generator", generator), ("discriminator", discriminator)):
         if not network.trainable_weights:
             raise ValueError(
@@ -31,6 +32,11 @@ def check_trainable(generator: keras.Model, discriminator: keras.Model) -> None:
     own = generator.trainable_weights
     if len(_state.without(own, discriminator.trainable_weights)) < len(own):
         raise ValueError("The generator and the discriminator share trainable weights.")
+    for weight in _state.without(gan.trainable_weights, own + discriminator.trainable_weights):
+        raise ValueError(
+            f"The weight '{weight.path}' is in neither network, so nothing would train it. Move "
+            "its layer into the generator or the discriminator, or set its `trainable` to False."
+        )
 
 
 def check_shapes(gan: Any, real: Any, labels: Any) -> None:
@@ -52,7 +58,7 @@ def check_shapes(gan: Any, real: Any, labels: Any) -> None:
 
 def _call(name: str, gan: Any, x: Any, labels: Any, what: str) -> Any:
     def run(x: Any, labels: Any) -> Any:
-        return getattr(gan, name)(getattr(gan, f"{name}_inputs")(x, labels))
+        return getattr(gan, name)(getattr(gan, f"{name}_inputs")(x, labels, False))
 
     try:
         return models.output_spec(run, x, labels)

@@ -94,17 +94,17 @@ class AlternatingGAN(Trainer):
             return 2 * stream.uniform(self.latent_dim) - 1
         return stream.normal(self.latent_dim)
 
-    def generator_inputs(self, noise: Any, labels: Any) -> Any:
+    def generator_inputs(self, noise: Any, labels: Any, training: bool) -> Any:
         """Override to feed the generator in another way. `labels` is None unless conditional."""
         return noise if labels is None else [noise, labels]
 
-    def discriminator_inputs(self, examples: Any, labels: Any) -> Any:
-        """Override to feed the discriminator in another way, as with augmentation."""
+    def discriminator_inputs(self, examples: Any, labels: Any, training: bool) -> Any:
+        """Override to feed the discriminator in another way, as with augmentation if `training`."""
         return examples if labels is None else [examples, labels]
 
     def compute_losses(self, real_logits: Any, fake_logits: Any) -> tuple[Any, Any]:
         """Override for other losses. Returns the discriminator's and the generator's, unreduced."""
-        loss = self._loss_name_or_function
+        loss = self.loss
         function = getattr(losses, loss) if isinstance(loss, str) else loss
         smoothing = [self._label_smoothing] if self._label_smoothing else []
         return function(real_logits, fake_logits, *smoothing)
@@ -148,7 +148,6 @@ class AlternatingGAN(Trainer):
             )
         if not isinstance(penalties, Mapping | None):
             _checks.refuse("penalties", "a dict such as {'r1': 10.0}", penalties)
-        self._loss_name_or_function = loss
         self._penalties = {
             _checks.choice("penalties", name, known_penalties.BY_NAME): _checks.number(
                 f"penalties[{name!r}]", weight, at_least=0
@@ -169,7 +168,9 @@ class AlternatingGAN(Trainer):
                 "network needs its own state. Make two, or pass a factory."
             )
         self._compile_group(parts, steps_per_execution, jit_compile, run_eagerly)
-        if all(layer.built for layer in models.all_layers(self)):
+        self.loss = loss
+        networks = (self.generator, self.discriminator)
+        if all(layer.built for network in networks for layer in models.all_layers(network)):
             self._build_optimizers()
 
     @property
@@ -204,7 +205,7 @@ class AlternatingGAN(Trainer):
             some = (
                 None if labels is None else ops.convert_to_tensor(np.asarray(labels)[start:][:size])
             )
-            parts.append(_state.to_numpy(self(self.generator_inputs(noise, some))))
+            parts.append(_state.to_numpy(self(self.generator_inputs(noise, some, False))))
         return np.concatenate(parts)
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
@@ -237,7 +238,7 @@ class AlternatingGAN(Trainer):
         return self._serialized_settings(
             generator_optimizer=self.generator_optimizer,
             discriminator_optimizer=self.discriminator_optimizer,
-            loss=self._loss_name_or_function,
+            loss=self.loss,
             label_smoothing=self._label_smoothing,
             penalties=dict(self._penalties),
             penalty_every=self._penalty_every,
@@ -250,7 +251,7 @@ class AlternatingGAN(Trainer):
         return [PlanKeeper(self._plan)]
 
     def _build_optimizers(self) -> None:
-        checks.check_trainable(self.generator, self.discriminator)
+        checks.check_trainable(self)
         with backend.scope(self):
             for name, optimizer in zip(_NETWORKS, self.optimizer.optimizers, strict=True):
                 if not optimizer.built:
@@ -279,7 +280,7 @@ class AlternatingGAN(Trainer):
         return Stream(self.seed, purpose, backend.read(count), backend.batch_offset(), size)
 
     def _generator_sees_real(self) -> bool:
-        loss = self._loss_name_or_function
+        loss = self.loss
         return loss == "relativistic" or not (
             isinstance(loss, str) and self._is_stock("compute_losses")
         )
@@ -340,6 +341,6 @@ class AlternatingGAN(Trainer):
         return self.get_metrics_result()
 
     def _track_accuracy(self, real_logits: Any, fake_logits: Any) -> None:
-        border = 0.5 if self._loss_name_or_function == "least_squares" else 0.0
+        border = 0.5 if self.loss == "least_squares" else 0.0
         self._real_accuracy.update_state(ops.cast(real_logits > border, "float32"))
         self._fake_accuracy.update_state(ops.cast(fake_logits <= border, "float32"))

@@ -93,11 +93,12 @@ class Objective:
         return ops.cast(self._call("discriminator", x, labels), "float32")
 
     def _call(self, name: str, x: Any, labels: Any, still: bool = False) -> Any:
-        network, inputs = getattr(self.gan, name), getattr(self.gan, f"{name}_inputs")(x, labels)
+        network, training = getattr(self.gan, name), bool(self.learners)
+        inputs = getattr(self.gan, f"{name}_inputs")(x, labels, training)
         if still or (self.learners and name not in self.learners):
             with _held_still(network):
                 return models.call(network, inputs, training=True)
-        output = models.call(network, inputs, training=bool(self.learners))
+        output = models.call(network, inputs, training)
         self._regularizers[name].append(
             sum(ops.sum(ops.cast(x, "float32")) for x in network.losses)
         )

@@ -1,6 +1,7 @@
 """A rate of its own for each variable."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -139,7 +140,8 @@ class LayerwiseDecay(RateMultipliers):
         optimizer: An optimizer, its name, or a factory.
         decay: The ratio of a layer's rate to that of the next.
         layers: The layers, blocks or patterns, from first to last, or a model. Variables in none
-            of them keep the full rate. By default each layer that has trainable weights is one.
+            of them keep the full rate. By default, the outermost layers that the variables'
+            paths tell apart.
         name: The optimizer's name.
     """
 
@@ -162,7 +164,10 @@ class LayerwiseDecay(RateMultipliers):
     def _resolve(self, variables: Variables) -> list[float]:
         if self._rules():
             return super()._resolve(variables)
-        owners = [variable.path.rpartition("/")[0] for variable in variables]
+        paths = [variable.path.split("/")[:-1] for variable in variables]
+        levels = map(set, zip(*paths, strict=False))
+        shared = len(list(itertools.takewhile(lambda names: len(names) == 1, levels)))
+        owners = [tuple(path[: shared + 1]) for path in paths]
         depths = {owner: depth for depth, owner in enumerate(reversed(dict.fromkeys(owners)))}
         return [self.decay ** depths[owner] for owner in owners]
 

@@ -56,6 +56,7 @@ def prepare(model: keras.Model, get_batch: Callable[[], Any]) -> None:
 
 def for_this_worker(model: keras.Model, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `fit`, with no printing or files except on the chief."""
+    private_optimizers.prepare_saving()
     if backend.is_chief(model):
         return arguments
     return arguments | {
@@ -69,7 +70,7 @@ def driven(model: keras.Model) -> Iterator[None]:
     """A context in which a stock model trains and evaluates as a `kerasx.Model` does."""
     with patched(
         model,
-        counts_updates=True,
+        _counts_updates=True,
         train_function=None,
         test_function=None,
         make_train_function=functools.partial(make_train_function, model),

@@ -36,7 +36,7 @@ class Model(_Building, keras.Model):
     hand. Under gradient accumulation, schedules count updates.
     """
 
-    counts_updates = True
+    _counts_updates = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is Model and _is_graph(args, kwargs):

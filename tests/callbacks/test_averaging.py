@@ -213,3 +213,15 @@ def test_a_checkpoint_loads_without_kerasx(tmp_path):
     subprocess.run(command, check=True, env=os.environ)
     loaded = list(np.load(tmp_path / "loaded.npz").values())
     assert_same_weights(loaded, values(model.weights + model.optimizer.variables), 0)
+
+
+def test_an_average_that_would_never_begin_is_pointed_out():
+    with pytest.warns(UserWarning, match="averages nothing"):
+        count(counter(), [callbacks.PolyakAveraging(2)], 2)
+
+
+def test_batch_norm_data_that_does_not_fit_is_refused_before_training():
+    model = counter()
+    with pytest.raises(ValueError, match="`batch_norm_data` must hold inputs"):
+        count(model, [callbacks.PolyakAveraging(1, batch_norm_data=np.ones((4, 3)))], 2)
+    assert w(model) == 0

@@ -234,3 +234,19 @@ def test_the_number_of_replicas_may_change(mirrored, replicas_first, tmp_path):
 
     train(replicas_first, 2, [Resume(tmp_path)])
     assert_same_weights(train(not replicas_first, 4, [Resume(tmp_path)]), train(False, 4, []))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"loss": "mae"}, "loss was"), ({"shift": 1}, "checksum"), ({"seed": 1}, "seed was")],
+)
+def test_another_experiment_on_a_finished_folder_is_pointed_out(change, named, tmp_path, capsys):
+    def train(loss="mse", shift=0, seed=0):
+        model, (x, y) = mlp(), regression()
+        model.compile("sgd", loss)
+        model.fit(kerasx.data.batches((x + shift, y), 64, seed), callbacks=[Resume(tmp_path)])
+
+    train()
+    with pytest.warns(UserWarning, match=named):
+        train(**change)
+    assert "Nothing is left to train" in capsys.readouterr().out

@@ -333,3 +333,27 @@ def test_snapshots():
 def test_bad_input(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_loss_weight_is_annealed_in_every_member():
+    def two_heads():
+        inputs = keras.Input((4,))
+        hidden = layers.Dense(3)(inputs)
+        return seeded(keras.Model(inputs, [layers.Dense(2, name=n)(hidden) for n in "pq"]), 0)
+
+    ensemble, expected = Ensemble([two_heads()]), two_heads()
+    ensemble.compile(SGD(0.1), ["mse", "mse"])
+    expected.compile(SGD(0.1), ["mse", "mse"], loss_weights=[1, 0.25])
+    ensemble.fit(X, [Y, -Y], 8, 1, 0, [callbacks.Anneal("loss_weights.q", 0.25)], shuffle=False)
+    expected.fit(X, [Y, -Y], 8, 1, 0, shuffle=False)
+    assert_same_weights(ensemble, expected)
+
+
+def test_gathered_members_keep_their_own_losses_through_a_save(tmp_path):
+    ensemble = Ensemble([counter(), counter()])
+    ensemble.members[1].compile(SGD(1.0), "mae")
+    ensemble.compile()
+    ensemble.save(tmp_path / "all.keras")
+    loaded = keras.saving.load_model(tmp_path / "all.keras")
+    loaded.fit(ones()[0], -ones()[0], verbose=0)
+    assert [w(member) for member in loaded.members] == [1, -1]

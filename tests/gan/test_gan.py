@@ -257,7 +257,7 @@ def test_hooks_can_be_overridden():
         def sample_noise(self, stream):
             return -stream.normal(3)
 
-        def generator_inputs(self, noise, labels):
+        def generator_inputs(self, noise, labels, training):
             return -noise
 
         def compute_losses(self, real_logits, fake_logits):
@@ -348,3 +348,35 @@ def test_it_covers_a_ring_of_eight_gaussians():
     near = np.linalg.norm(gan.generate(4000)[:, None] - centres, axis=-1) < 0.25
     assert near.any(axis=1).mean() > 0.75
     assert near.mean(axis=0).min() > 0.06
+
+
+@keras.saving.register_keras_serializable("tests")
+class Augmenting(AlternatingGAN):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.erase = layers.Dropout(1 - 1e-6, seed=0)
+
+    def discriminator_inputs(self, examples, labels, training):
+        return self.erase(examples, training=training)
+
+
+def test_augmentation_acts_in_training_alone_and_optimizers_survive_a_save(tmp_path):
+    gan, plain = small_gan(cls=Augmenting), small_gan()
+    assert gan.evaluate(REAL, verbose=0) == pytest.approx(plain.evaluate(REAL, verbose=0), 1e-4)
+    train(gan)
+    assert_same_weights(gan.generator, plain.generator, 0)  # It got no gradient.
+    gan.save(tmp_path / "gan.keras")
+    assert updates(keras.saving.load_model(tmp_path / "gan.keras")) == (6, 6)
+
+
+def test_a_weight_that_nothing_would_train_is_refused():
+    class Stray(AlternatingGAN):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.mix = layers.Dense(3)
+
+        def generator_inputs(self, noise, labels, training):
+            return self.mix(noise)
+
+    with pytest.raises(ValueError, match="in neither network"):
+        train(small_gan(cls=Stray))

@@ -151,3 +151,11 @@ def test_two_averages_are_refused():
     with pytest.raises(ValueError, match="Use one of the two"):
         count(model, [callbacks.PolyakAveraging()], 1)
     assert w(model) == 0
+
+
+def test_a_layer_made_of_layers_is_one_depth():
+    inputs = keras.Input((3, 4))
+    attended = keras.layers.MultiHeadAttention(1, 2)(*[keras.layers.Dense(4)(inputs)] * 2)
+    model = keras.Model(inputs, keras.layers.Dense(1)(attended))
+    rows = LayerwiseDecay("sgd", 0.5).summary(model.trainable_variables).splitlines()[1:]
+    assert [float(row.split()[1]) for row in rows] == [0.25] * 2 + [0.5] * 8 + [1] * 2

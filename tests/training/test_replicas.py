@@ -167,6 +167,16 @@ def test_synchronized_batch_norm(mirrored):
     compare(mirrored, make, fit(X[:32], Y[:32]))
 
 
+def test_an_average_takes_in_the_pooled_statistics(mirrored):
+    with mirrored.scope():
+        model = compiled(middle=lambda: [layers.BatchNormalization()])()
+    average = callbacks.PolyakAveraging()
+    model.fit(X[:8], Y[:8], callbacks=[average], verbose=0)
+    averaged = model.get_weights()
+    with average.raw_weights():
+        assert_same_weights(model, averaged, 1e-7)
+
+
 def test_an_empty_replica_does_not_spoil_batch_norm(mirrored):
     make = compiled(middle=lambda: [layers.BatchNormalization()])
     compare(mirrored, make, fit(X[:1], Y[:1]))

@@ -12,7 +12,7 @@ from absl import app, flags
 from benchmarks.race import Result, race
 
 WORKS = flags.DEFINE_list("works", None, "Which to run. By default all.")
-ROUNDS = flags.DEFINE_integer("rounds", 15, "How many timed rounds each contender gets.", 2)
+ROUNDS = flags.DEFINE_integer("rounds", 11, "How many timed rounds each contender gets.", 2)
 SCALE = flags.DEFINE_float("scale", 1.0, "Shortens or lengthens the rounds.", 1e-3)
 BACKEND = flags.DEFINE_enum("backend", "tensorflow", ["tensorflow", "jax", "torch"], "For Keras.")
 

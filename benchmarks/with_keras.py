@@ -1,5 +1,6 @@
 """The contenders that use Keras: kerasx, and stock Keras as its guides show it."""
 
+import itertools
 import tempfile
 import traceback
 from pathlib import Path
@@ -35,20 +36,24 @@ def classifier(
     clock.start(steps, fits)
     model = networks.build(network)
     model = kerasx.Model.adopt(model) if cls is kerasx.Model else model
-    rate, listed = 0.05, []
-    if control:
-        rate = schedules.LinearWarmup(schedules.CosineAnnealingLR(0.05, 40_000), 200, 0, 0.05)
-        listed = [
-            callbacks.ReduceLROnPlateau("loss", 0.5, 2),
-            callbacks.ExponentialDecay(1.000004),
-            callbacks.PolyakAveraging(),
-        ]
+    rate, listed = _control() if control else (0.05, [])
     optimizer = keras.optimizers.SGD(rate, momentum=0.9, use_ema=use_ema)
     model.compile(optimizer, _loss(), **settings)
     if batches:
         _fit(clock, model, kerasx.data.batches(data, batch), listed=listed)
     else:
         _fit(clock, model, *data, batch, listed=listed)
+
+
+def many_fits(clock: Clock, network: Any, batch: int, steps: int, epochs: int) -> None:
+    """Rounds of one `fit` each, which continues the last."""
+    data = kerasx.data.batches(networks.examples(network, batch * steps), batch)
+    clock.start(steps * epochs)
+    model, (rate, listed) = networks.build(network), _control()
+    model.compile(keras.optimizers.SGD(rate, momentum=0.9), _loss(), **TUNED)
+    for first in itertools.count(0, epochs):
+        clock.tick()
+        model.fit(data, initial_epoch=first, epochs=first + epochs, callbacks=listed, verbose=0)
 
 
 def ensemble(clock: Clock, network: Any, batch: int, steps: int, members: int) -> None:
@@ -128,6 +133,15 @@ def limit(clock: Clock, flops: int, size: int = 2048, repeats: int = 3) -> None:
         clock.tick()
         for _ in range(repeats):
             float(ops.matmul(a, a)[0, 0])
+
+
+def _control() -> tuple[Any, list[Any]]:
+    rate = schedules.LinearWarmup(schedules.CosineAnnealingLR(0.05, 40_000), 200, 0, 0.05)
+    return rate, [
+        callbacks.ReduceLROnPlateau("loss", 0.5, 2),
+        callbacks.ExponentialDecay(1.000004),
+        callbacks.PolyakAveraging(),
+    ]
 
 
 def _loss() -> keras.Loss:

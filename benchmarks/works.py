@@ -66,6 +66,10 @@ def works(scale: float) -> dict[str, Work]:
             f"{n} members": partial(with_keras.ensemble, **size(SMALL, 32, 320), members=n)
             for n in (5, 50)
         },
+        "growth_epochs": {
+            f"{n} epochs": partial(with_keras.many_fits, **size(SMALL, 32, 50), epochs=n)
+            for n in (5, 50)
+        },
         "growth_layers": _growth(size, "layers", {3: SMALL, 30: (64,) * 30 + (10,)}),
         "growth_parameters": _growth(
             size, "weights", {"0.2M": (784, 256, 10), "2M": (784, 2560, 10)}

@@ -5,11 +5,22 @@ import numpy as np
 from keras import ops
 
 BACKEND = keras.backend.backend()
+OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
 
 
 @keras.saving.register_keras_serializable("tests")
 def downhill(y_true, y_pred):
     return -ops.mean(y_pred, axis=-1)
+
+
+class Push(keras.Regularizer):
+    """Gives each weight a constant gradient."""
+
+    def __init__(self, gradient):
+        self.gradient = gradient
+
+    def __call__(self, weights):
+        return self.gradient * ops.sum(weights)
 
 
 def counter(optimizer=None, cls=keras.Model, **compile_args):

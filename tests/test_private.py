@@ -8,6 +8,7 @@ import keras
 import pytest
 
 import kerasx
+from tests.helpers import OLD_KERAS
 
 PACKAGE = Path(kerasx.__file__).parent
 SOURCES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -56,6 +57,8 @@ ELSEWHERE = {"_current_frames", "_getframe", "_replace", "_value_specs"}
 
 @pytest.mark.parametrize("name", sorted(used(private=True) - ELSEWHERE))
 def test_keras_still_has_each_private_name(name, names_in_keras):
+    if OLD_KERAS and name in ("_backend_maybe_overwrite_model_variables", "_epoch"):
+        pytest.skip("came later, and kerasx does without it")
     assert name in names_in_keras, f"Keras {keras.__version__} has no {name}: mend kerasx/_private."
 
 

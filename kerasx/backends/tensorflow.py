@@ -63,6 +63,7 @@ class Adapter(Backend):
                     "MultiWorkerMirroredStrategy or TPUStrategy."
                 )
         if strategy.num_replicas_in_sync > 1:
+            tensorflow_replicas.check_activity_regularizers(model)
             for weight in model.weights:
                 if not strategy.extended.variable_created_in_scope(weight.value):
                     raise ValueError(

@@ -26,8 +26,11 @@ def suits(model: keras.Model, spec: Any) -> bool:
     )
 
 
-def run(iterator: Any, step: Any, most: Any) -> tuple[Any, Any]:
-    """Runs the `tf.function` `step` on up to `most` batches. Returns their count and last logs."""
+def run(iterator: Any, step: Any, steps: int, most: int) -> tuple[Any, Any]:
+    """Runs the `tf.function` `step` on up to `steps` batches, in chunks of at most `most`.
+
+    Returns how many there were, and the last logs.
+    """
     spec = iterator.element_spec
     step = step.get_concrete_function(spec)
     no_logs = tf.nest.map_structure(lambda x: tf.zeros(x.shape, x.dtype), step.structured_outputs)
@@ -45,7 +48,7 @@ def run(iterator: Any, step: Any, most: Any) -> tuple[Any, Any]:
         return tf.while_loop(lambda index, _: index < length, body, (0, logs))[1]
 
     def body(count: Any, coming: Any, logs: Any) -> tuple[Any, Any, Any]:
-        chunk, length, coming = _gather(iterator, coming, most - count, most)
+        chunk, length, coming = _gather(iterator, coming, steps - count, most)
         return count + length, coming, run_chunk(chunk, length, logs)
 
     count, _, logs = tf.while_loop(
@@ -57,7 +60,7 @@ def run(iterator: Any, step: Any, most: Any) -> tuple[Any, Any]:
     return count, logs
 
 
-def _gather(iterator: Any, coming: Any, left: Any, most: Any) -> tuple[list[Any], Any, Any]:
+def _gather(iterator: Any, coming: Any, left: Any, most: int) -> tuple[list[Any], Any, Any]:
     """Stacks `coming` and the like batches after it. Returns them, their count and the next one.
 
     A chunk is padded to its full length, since XLA would compile anew for each other one.

@@ -30,13 +30,16 @@ def on_one_device(model: keras.Model, step: Function) -> Function:
         jit_compile=model.jit_compile,
     )
     strategy = model.distribute_strategy
+    # A trainer that picks its own steps per call keeps one program whatever it picks, since
+    # another program could round differently.
+    most = getattr(model, "_most_steps", None) or model.steps_per_execution
 
     def loop(iterator: Any) -> tuple[Any, Any]:
         if _is_plain(model, iterator) and tensorflow_chunks.suits(model, iterator.element_spec):
-            return tensorflow_chunks.run(iterator, compiled, model.steps_per_execution)
+            return tensorflow_chunks.run(iterator, compiled, model.steps_per_execution, most)
         return run_steps(model, iterator, lambda data: strategy.run(compiled, args=(data,)))
 
-    if model.steps_per_execution > 1:
+    if most > 1:
         many = as_function(model, loop)
         return lambda data: many(data) if is_iterator(data) else stock(data)
     traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

@@ -84,6 +84,20 @@ def make_function(model: keras.Model, step: Function) -> Function:
     return function
 
 
+def check_activity_regularizers(model: keras.Model) -> None:
+    """Refuses them where Keras sums them over the batch, since a replica's loss must be a mean."""
+    for layer in models.all_layers(model):
+        if layer.activity_regularizer is not None:
+            probe = keras.layers.ActivityRegularization(l1=1.0)
+            probe(tf.ones((2, 1)))
+            if float(probe.losses[0]) > 1:
+                raise ValueError(
+                    f"Keras {keras.__version__} sums the activity regularizer of '{layer.name}' "
+                    "over the batch, which cannot be right on several replicas. Upgrade Keras."
+                )
+            return
+
+
 def branch(condition: Any, then: Function, otherwise: Function) -> None:
     """Branches across replicas, since they cannot meet inside a branch that each made alone."""
     place = _replica.place

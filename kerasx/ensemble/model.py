@@ -284,7 +284,10 @@ class Ensemble(Trainer):
         if self.bagging:
             arguments = resampling.for_one(arguments, self.seed or 0, index)
         steps = self._steps_for(arguments["callbacks"], arguments)
-        with driving.driven(member), patched(member, steps_per_execution=steps):
+        with (
+            driving.driven(member),
+            patched(member, steps_per_execution=steps, _most_steps=self._most_steps),
+        ):
             return member.fit(**driving.for_this_worker(member, arguments))
 
     def _soup(self, batch_norm_data: Any, force: bool) -> Soup:

@@ -24,7 +24,8 @@ class Trainer(Model):
     """
 
     steps_per_execution: int
-    _auto_steps = False
+    # With steps_per_execution="auto", the most that it may come to.
+    _most_steps: int | None = None
 
     def train_step(self, *args: Any) -> Any:
         """One batch of training. It takes `data`, or on JAX `state, data`, as Keras's does."""
@@ -45,7 +46,7 @@ class Trainer(Model):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         arguments = named_arguments(keras.Model.evaluate, args, kwargs)
-        overshoots = self._auto_steps and (arguments.get("steps") or 0) % self.steps_per_execution
+        overshoots = self._most_steps and (arguments.get("steps") or 0) % self.steps_per_execution
         with (
             patched(self, steps_per_execution=1, test_function=None)
             if overshoots
@@ -55,7 +56,7 @@ class Trainer(Model):
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         # Keras unrolls the steps of `predict`, so many at once would only slow its tracing.
-        with patched(self, steps_per_execution=1) if self._auto_steps else nullcontext():
+        with patched(self, steps_per_execution=1) if self._most_steps else nullcontext():
             return super().predict(*args, **kwargs)
 
     def _train(self, data: Any) -> dict[str, Any]:
@@ -76,15 +77,16 @@ class Trainer(Model):
         **kwargs: Any,
     ) -> None:
         backend.check(self, list(parts.values()))
-        self._auto_steps, self._asked_jit = steps_per_execution == "auto", jit_compile
-        if not self._auto_steps:
+        self._most_steps = backend.steps_per_call if steps_per_execution == "auto" else None
+        self._asked_jit = jit_compile
+        if not self._most_steps:
             _checks.integer("steps_per_execution", steps_per_execution, at_least=1)
         if jit_compile == "auto" and not run_eagerly and backend.prefers_xla(self):
             jit_compile = models.supports_xla(self)
         Model.compile(
             self,
             lambda: Group(parts),
-            steps_per_execution=1 if self._auto_steps else steps_per_execution,
+            steps_per_execution=1 if self._most_steps else steps_per_execution,
             jit_compile=jit_compile,
             run_eagerly=run_eagerly,
             auto_scale_loss=False,
@@ -93,7 +95,7 @@ class Trainer(Model):
 
     def _serialized_settings(self, **settings: Any) -> dict[str, Any]:
         """The compile config: `settings`, and how steps are run, as the user asked for it."""
-        steps = "auto" if self._auto_steps else self.steps_per_execution
+        steps = "auto" if self._most_steps else self.steps_per_execution
         how = {
             "steps_per_execution": steps,
             "jit_compile": self._asked_jit,
@@ -103,11 +105,9 @@ class Trainer(Model):
 
     def _steps_for(self, listed: Sequence[Any], arguments: dict[str, Any]) -> int:
         """Many steps a call, unless that could change what the user sees or gets."""
-        if not self._auto_steps:
+        if not self._most_steps:
             return self.steps_per_execution
-        most = (
-            1 if self.run_eagerly or any(map(watches_batches, listed)) else backend.steps_per_call
-        )
+        most = 1 if self.run_eagerly or any(map(watches_batches, listed)) else self._most_steps
         counts = [arguments.get("steps_per_epoch"), arguments.get("validation_steps")]
         # Keras runs past a number of steps that this does not divide.
         return max(n for n in range(1, most + 1) if all((count or 0) % n == 0 for count in counts))

@@ -10,6 +10,7 @@ from keras.optimizers import SGD
 
 from kerasx import callbacks
 from tests.helpers import (
+    Push,
     Scores,
     Trail,
     assert_same_weights,
@@ -145,7 +146,7 @@ def test_averages_of_half_precision_weights_are_float32():
 @pytest.mark.parametrize("recompute", [False, True])
 def test_batch_norm_statistics_belong_to_the_average(recompute):
     """A bias drifts ahead of BatchNorm, pushed by a regularizer."""
-    dense = keras.layers.Dense(1, bias_regularizer=lambda bias: -keras.ops.sum(bias))
+    dense = keras.layers.Dense(1, bias_regularizer=Push(-1))
     norm = keras.layers.BatchNormalization(momentum=0.0, center=False, scale=False)
     model = keras.Sequential([keras.Input((1,)), dense, norm])
     model.compile(SGD(1.0), lambda y, output: 0 * keras.ops.mean(output))

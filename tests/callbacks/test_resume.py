@@ -42,15 +42,10 @@ def saves(directory):
 
 @pytest.mark.parametrize("kind", runs.KINDS)
 def test_an_interrupted_run_ends_bit_identical(kind, tmp_path):
-    def run(*arguments):
-        keras.backend.clear_session()  # Automatic names bear on how XLA orders its arithmetic.
-        keras.utils.set_random_seed(0)
-        return runs.run(kind, *arguments)
-
-    expected = run(None)
-    with pytest.raises(KeyboardInterrupt):
-        run(tmp_path, [Interrupt(3, "on_train_batch_end")])
-    assert run(tmp_path) == expected
+    expected = runs.run(kind, None)
+    with pytest.raises(KeyboardInterrupt):  # Its batch hook also changes the steps per call.
+        runs.run(kind, tmp_path, [Interrupt(3, "on_train_batch_end")])
+    assert runs.run(kind, tmp_path) == expected
 
 
 @pytest.mark.parametrize(

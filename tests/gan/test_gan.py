@@ -11,7 +11,7 @@ from kerasx import callbacks
 from kerasx.gan import AlternatingGAN, FrechetScore, ParzenScore, SampleGrid, parzen_log_likelihood
 from kerasx.gan.noise import Purpose, Stream
 from tests.gan.nets import REAL, small_gan, train, updates
-from tests.helpers import Scores, assert_same_logs, assert_same_weights, mlp, seeded, values
+from tests.helpers import Push, Scores, assert_same_logs, assert_same_weights, mlp, seeded, values
 
 
 def forward(weights, x):
@@ -128,11 +128,7 @@ def test_the_resting_network_does_not_move():
 
 def test_regularizers_and_constraints_are_honoured():
     def middle():
-        return [
-            layers.Dense(
-                4, bias_regularizer=lambda b: 50 * keras.ops.sum(b), kernel_constraint="unit_norm"
-            )
-        ]
+        return [layers.Dense(4, bias_regularizer=Push(50), kernel_constraint="unit_norm")]
 
     gan = small_gan(middle=middle, optimizer=lambda: SGD(0.1))
     train(gan, data=REAL[:4])

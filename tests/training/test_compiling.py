@@ -9,7 +9,7 @@ import kerasx
 from kerasx.backends import backend
 from kerasx.control.run import Run
 from tests import jobs
-from tests.helpers import assert_same_logs, assert_same_weights, mlp, regression
+from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, mlp, regression
 
 pytestmark = pytest.mark.tensorflow
 tf = pytest.importorskip("tensorflow")
@@ -33,7 +33,12 @@ def test_a_steered_step_is_one_xla_program_with_static_shapes(job, monkeypatch):
                 raise KeyboardInterrupt
 
         batch = tf.nest.map_structure(lambda array: tf.constant(array[:8]), data)
-        model.fit(kerasx.data.batches(data, 8), validation_data=data, callbacks=[*listed, Look()])
+        model.fit(
+            kerasx.data.batches(data, 8),
+            validation_data=data,
+            callbacks=[*listed, Look()],
+            epochs=2,
+        )
 
     monkeypatch.setattr(jobs, "fit", lambda model, data, listed, *_: look(model, data, listed))
     with pytest.raises(KeyboardInterrupt):
@@ -62,6 +67,7 @@ def test_chunks_of_batches_give_what_single_steps_give(sizes, monkeypatch):
     assert_same_logs(*logs)
 
 
+@pytest.mark.skipif(OLD_KERAS, reason="there Keras itself hides the batch size")
 def test_a_single_step_sees_static_shapes_as_in_keras():
     class Static(keras.Layer):
         def call(self, x):

@@ -10,7 +10,15 @@ from keras.optimizers import SGD
 
 import kerasx
 from kerasx import callbacks
-from tests.helpers import assert_same_logs, assert_same_weights, mlp, regression, seeded, values
+from tests.helpers import (
+    OLD_KERAS,
+    assert_same_logs,
+    assert_same_weights,
+    mlp,
+    regression,
+    seeded,
+    values,
+)
 
 pytestmark = pytest.mark.tensorflow
 tf = pytest.importorskip("tensorflow")
@@ -79,11 +87,25 @@ def test_full_control_on_each_source(mirrored, source):
     compare(mirrored, compiled(lambda: keras.optimizers.Adam(0.01), steps_per_execution=3), run)
 
 
+class AddedLoss(keras.Layer):
+    def call(self, x):
+        self.add_loss(0.1 * ops.mean(ops.square(x)))
+        return x
+
+
+def test_an_activity_regularizer_is_right_or_refused(mirrored):
+    make = compiled(middle=lambda: [layers.ActivityRegularization(l2=0.1)])
+    try:
+        compare(mirrored, make, fit())
+    except ValueError as error:
+        assert OLD_KERAS and "Upgrade Keras" in str(error)
+
+
 @pytest.mark.parametrize("reduction", ["sum", "mean_with_sample_weight"])
 def test_reductions_and_regularizers(mirrored, reduction):
     make = compiled(
         lambda: SGD(0.01),
-        middle=lambda: [layers.Dense(3, kernel_regularizer="l2", activity_regularizer="l2")],
+        middle=lambda: [layers.Dense(3, kernel_regularizer="l2"), AddedLoss()],
         loss=keras.losses.MeanSquaredError(reduction),
     )
     compare(mirrored, make, fit(batch_size=5, sample_weight=np.arange(33.0) % 4))
@@ -161,7 +183,7 @@ def test_eager_steps(mirrored):
 
 def test_synchronized_batch_norm(mirrored):
     def middle():  # The replicas meet between the first added loss and its use.
-        return [layers.ActivityRegularization(l2=0.1), layers.BatchNormalization(synchronized=True)]
+        return [AddedLoss(), layers.BatchNormalization(synchronized=True)]
 
     make = compiled(middle=middle)
     compare(mirrored, make, fit(X[:32], Y[:32]))

@@ -13,6 +13,7 @@ BATCH_SIZE = flags.DEFINE_integer("batch_size", None, "By default 128 with --dat
 SHARED_START = flags.DEFINE_bool(
     "shared_start", True, "Starts all from one point, as a soup needs."
 )
+SHARED_EPOCHS = flags.DEFINE_integer("shared_epochs", 2, "How long that point is trained first.", 0)
 BAGGING = flags.DEFINE_bool("bagging", None, "By default on if nothing else tells members apart.")
 WAY = flags.DEFINE_enum(
     "way",
@@ -30,19 +31,24 @@ def main(argv: list[str]) -> None:
     job, data = common.Job("ensemble", argv), common.load_data()
     common.default(BATCH_SIZE, 128 if common.DATA_DIR.value else 32)
     common.default(BAGGING, SHARED_START.value and WAY.value != "own_orders")
+
+    def batches(offset: int = 0) -> object:
+        return kerasx.data.batches(data.train, BATCH_SIZE.value, common.SEED.value + offset)
+
+    def optimizer() -> keras.Optimizer:
+        return OPTIMIZER.value(learning_rate=RATE.value)
+
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     with job.scope():
+        members = [common.classifier(data.train[0].shape[1]) for _ in range(MEMBERS.value)]
+        if SHARED_START.value and SHARED_EPOCHS.value:
+            first = kerasx.Model.adopt(members[0])
+            first.compile(optimizer, loss)
+            first.fit(batches(MEMBERS.value), epochs=SHARED_EPOCHS.value, verbose=0)
         ensemble = kerasx.ensemble.Ensemble(
-            lambda: common.classifier(data.train[0].shape[1]),
-            MEMBERS.value,
-            bagging=BAGGING.value,
-            shared_start=SHARED_START.value,
-            seed=common.SEED.value,
+            members, bagging=BAGGING.value, shared_start=SHARED_START.value, seed=common.SEED.value
         )
-        ensemble.compile(
-            lambda: OPTIMIZER.value(learning_rate=RATE.value),
-            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            metrics=["accuracy"],
-        )
+        ensemble.compile(optimizer, loss, metrics=["accuracy"])
     logger, *resume = job.start()
     arguments = {
         "validation_data": data.validation,
@@ -51,10 +57,6 @@ def main(argv: list[str]) -> None:
         "callbacks": [CALLBACKS.value, *resume, *([logger] if WAY.value == "joint" else [])],
         "verbose": common.VERBOSE.value,
     }
-
-    def batches(offset: int = 0) -> object:
-        return kerasx.data.batches(data.train, BATCH_SIZE.value, common.SEED.value + offset)
-
     if WAY.value == "own_orders":
         for index in range(MEMBERS.value):
             ensemble.fit_member(index, batches(index), **arguments)

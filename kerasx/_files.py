@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import keras
 
@@ -46,6 +48,41 @@ def replacing(path: str | Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
     if os.name == "posix":
         _flush(path.parent, os.O_RDONLY)
+
+
+@contextlib.contextmanager
+def writing_behind(path: Path) -> Iterator[Any]:
+    """Yields a binary file that is written, and flushed to disk, while its user goes on."""
+    done = threading.Event()
+
+    def keep_flushing() -> None:
+        while not done.wait(0.02):
+            _flush(path, os.O_RDWR)
+
+    with path.open("wb") as file, ThreadPoolExecutor(2) as pool:
+        flushing, behind = pool.submit(keep_flushing), _Behind(file, pool)
+        try:
+            yield behind
+            behind.flush()
+        finally:
+            done.set()
+        flushing.result()
+
+
+class _Behind:
+    """A file with at most one write under way. Any other use waits for it, and gets its error."""
+
+    def __init__(self, file: BinaryIO, pool: ThreadPoolExecutor) -> None:
+        self._file, self._pool, self._writing = file, pool, pool.submit(int)
+
+    def write(self, data: bytes) -> int:
+        self._writing.result()
+        self._writing = self._pool.submit(self._file.write, data)
+        return len(data)
+
+    def __getattr__(self, name: str) -> Any:
+        self._writing.result()
+        return getattr(self._file, name)
 
 
 def save_model(model: keras.Model, path: str) -> None:

@@ -13,8 +13,11 @@ from kerasx import _checks
 
 def to_numpy(value: Any) -> np.ndarray:
     """A tensor's or variable's value on the host. It may share memory with the variable."""
-    is_variable = isinstance(value, keras.Variable)
-    return np.asarray(value.numpy() if is_variable else keras.ops.convert_to_numpy(value))
+    if isinstance(value, keras.Variable):
+        value = value.value
+    if hasattr(value, "read_value"):  # TensorFlow's. NumPy cannot convert a distributed scalar.
+        return np.asarray(value.read_value())
+    return np.asarray(keras.ops.convert_to_numpy(value))
 
 
 def to_bytes(array: np.ndarray) -> memoryview:

@@ -8,29 +8,9 @@ import keras
 import tensorflow as tf
 
 from kerasx import distribute
-from kerasx._private import models
 from kerasx._private import optimizers as private_optimizers
-from kerasx.backends import tensorflow_loop, tensorflow_replicas
+from kerasx.backends import tensorflow_chunks, tensorflow_loop, tensorflow_replicas
 from kerasx.backends.base import Backend, Function, Piece, Variables
-
-# What XLA runs faster than TensorFlow's own CPU kernels. It slows convolutions there, and would
-# give Dropout other masks than a stock fit draws.
-_DENSE_LAYERS = (
-    keras.Model,
-    keras.layers.Activation,
-    keras.layers.Add,
-    keras.layers.BatchNormalization,
-    keras.layers.Concatenate,
-    keras.layers.Dense,
-    keras.layers.Flatten,
-    keras.layers.InputLayer,
-    keras.layers.LayerNormalization,
-    keras.layers.LeakyReLU,
-    keras.layers.ReLU,
-    keras.layers.Rescaling,
-    keras.layers.Reshape,
-    keras.layers.Softmax,
-)
 
 
 class Adapter(Backend):
@@ -85,22 +65,13 @@ class Adapter(Backend):
             return tf.distribute.has_strategy()
 
     def prefers_xla(self, model: keras.Model) -> bool:
-        # A layer without a `call` only holds state.
-        layers = [x for x in models.all_layers(model) if type(x).call is not keras.Layer.call]
-        return (
-            not self.builds_before_training(model)
-            and all(isinstance(layer, _DENSE_LAYERS) for layer in layers)
-            and all(
-                isinstance(layer, keras.Sequential | models.Functional)
-                for layer in layers[1:]
-                if isinstance(layer, keras.Model)
-            )
-        )
+        return not self.builds_before_training(model) and tensorflow_chunks.is_dense(model)
 
     def split_blocks(self, blocks: Any, batch_size: int) -> Any:
         options = tf.data.Options()
         # The tuner's thread can take as long to stop as the epoch took.
         options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
         options.experimental_distribute.auto_shard_policy = (
             tf.data.experimental.AutoShardPolicy.DATA
         )

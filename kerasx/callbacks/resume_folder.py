@@ -20,6 +20,8 @@ from kerasx import _files, _state
 VERSION = 1
 _SAVE = re.compile(r"epoch-(\d{6,})\.zip")
 _ARRAY = "__array__"
+# One piece is written while the checksum of the next is taken.
+_PIECE = 2**22
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, NotImplementedError, OSError)
 _DAMAGE_OR_NONSENSE = (*_DAMAGE, RuntimeError, TypeError, ValueError)
 
@@ -57,7 +59,11 @@ class Folder:
         """Adds a save, and only then deletes the oldest."""
         path = self.path / f"epoch-{epochs:06d}.zip"
         try:
-            with _files.replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+            with (
+                _files.replacing(path) as partial,
+                _files.writing_behind(partial) as file,
+                zipfile.ZipFile(file, "w") as archive,
+            ):
                 content = {"version": VERSION, "state": encode(state, archive)}
                 archive.writestr("state.json", json.dumps(content))
         except OSError as error:
@@ -126,7 +132,9 @@ def encode(value: Any, archive: zipfile.ZipFile | None) -> Any:
         array = array.astype(bytes)
         dtype = array.dtype.str
     with archive.open(name, "w", force_zip64=True) as entry:
-        entry.write(_state.to_bytes(array))
+        content = _state.to_bytes(array)
+        for start in range(0, len(content), _PIECE):
+            entry.write(content[start : start + _PIECE])
     return {_ARRAY: name, "dtype": dtype, "shape": list(array.shape)}
 
 

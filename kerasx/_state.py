@@ -116,6 +116,16 @@ def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
     return found
 
 
+def all_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    """The model's optimizers, and all those inside them."""
+    return [part for root in optimizers_of(model).values() for part in nested(root)]
+
+
+def optimizer_variables(model: keras.Model) -> list[keras.Variable]:
+    """The state of all the model's optimizers."""
+    return [variable for root in optimizers_of(model).values() for variable in root.variables]
+
+
 def make_optimizer(name: str, value: Any) -> keras.Optimizer:
     """An optimizer from itself, its name, its config or a factory."""
     made = value() if callable(value) else value

@@ -116,7 +116,7 @@ class _Sweep(Callback):
 
     def _begin(self) -> None:
         model = self.model
-        state = [v for root in _state.optimizers_of(model).values() for v in root.variables]
+        state = _state.optimizer_variables(model)
         self.undo.callback(model.reset_metrics)
         self.undo.enter_context(
             _state.preserved([*model.variables, *state, models.global_seed_state()])

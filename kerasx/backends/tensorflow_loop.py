@@ -46,7 +46,7 @@ def on_one_device(model: keras.Model, step: Function) -> Function:
 
     def single(iterator: Any) -> Any:
         # A tf.function takes longer to find its trace than a small model takes to run it.
-        if not is_iterator(iterator) or not _is_plain(model, iterator):
+        if not _is_plain(model, iterator):
             return stock(iterator)
         batch, known = next(iterator), traces.setdefault(iterator, {})
         shapes = tuple(tuple(leaf.shape) for leaf in tf.nest.flatten(batch))

@@ -141,8 +141,7 @@ class _Averaging(Callback):
             if not optimizer.built
             or len(_state.without(weights, optimizers.trained_variables(optimizer))) < len(weights)
         ]
-        roots = _state.optimizers_of(self.model).values()
-        if any(o.use_ema or isinstance(o, Averaged) for root in roots for o in _state.nested(root)):
+        if any(o.use_ema or isinstance(o, Averaged) for o in _state.all_optimizers(self.model)):
             raise ValueError(
                 "The optimizer keeps an average too (use_ema=True, or Averaged), which would "
                 f"overwrite that of {type(self).__name__} when `fit` ends. Use one of the two."

@@ -113,10 +113,9 @@ class Resume(Callback):
         run.defer(self._restore)
 
     def _variables(self) -> dict[str, list[keras.Variable]]:
-        roots = _state.optimizers_of(self.model).values()
         return {
             "model": self.model.variables,
-            "optimizers": [variable for root in roots for variable in root.variables],
+            "optimizers": _state.optimizer_variables(self.model),
             "global_seed": [models.global_seed_state()],
         }
 

@@ -209,9 +209,7 @@ class Conductor(keras.callbacks.Callback):
         calls, self._calls = self._calls, None
         if calls is None or calls != self._count_calls():
             return
-        parts = [
-            o for root in _state.optimizers_of(self.model).values() for o in _state.nested(root)
-        ]
+        parts = _state.all_optimizers(self.model)
         may_skip = any(
             isinstance(o, keras.optimizers.LossScaleOptimizer) or hasattr(o, "names") for o in parts
         )

@@ -62,7 +62,6 @@ def set_states(callbacks: Iterable[Any], states: dict[str, Any]) -> None:
 
 def identity(model: keras.Model, callbacks: Iterable[Any]) -> dict[str, list[str]]:
     """What must be the same for a saved state to fit. It leaves out names that Keras numbers."""
-    roots = _state.optimizers_of(model).values()
     return {
         "model": [
             f"{type(layer).__name__} {_describe(weight)}"
@@ -70,8 +69,8 @@ def identity(model: keras.Model, callbacks: Iterable[Any]) -> dict[str, list[str
             for weight in models.own_weights(layer)
         ]
         + [f"{len(_state.without(model.variables, model.weights))} seed generators"],
-        "optimizer": [type(part).__name__ for root in roots for part in _state.nested(root)]
-        + [f"state of shape {tuple(v.shape)}" for root in roots for v in root.variables],
+        "optimizer": [type(part).__name__ for part in _state.all_optimizers(model)]
+        + [f"state of shape {tuple(v.shape)}" for v in _state.optimizer_variables(model)],
         "set of callbacks": sorted(
             name + detail
             for name, callback in kept(callbacks).items()
@@ -88,8 +87,7 @@ def settings(model: keras.Model, callbacks: Iterable[Any], fit: Loop) -> dict[st
         if hasattr(layer, "activation"):
             found[f"layer {index} activation"] = getattr(layer.activation, "__name__", None)
         found[f"layer {index} rate"] = getattr(layer, "rate", None)
-    parts = [part for root in _state.optimizers_of(model).values() for part in _state.nested(root)]
-    for index, part in enumerate(parts):
+    for index, part in enumerate(_state.all_optimizers(model)):
         found |= {f"optimizer {index} {key}": value for key, value in vars(part).items()}
         found[f"optimizer {index} learning_rate"] = _describe_rate(part)
     for name, callback in kept(callbacks).items():

@@ -3,6 +3,7 @@
 `python -m tests.test_stored` adds the ones that are missing.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from kerasx import callbacks, optimizers, schedules
 from tests import jobs
 from tests.helpers import assert_same_logs, assert_same_weights, mlp
 from tests.jobs import X, Y
+from tests.schedules.test_contract import EXAMPLES
+from tests.test_public import ARGUMENTS
 
 STORED = Path(__file__).parent / "stored"
 
@@ -47,7 +50,13 @@ def ensemble():
     return model
 
 
-MODELS = [schedule, wrapped, gan, ensemble]
+def adopted():
+    model = kerasx.Model.adopt(keras.Sequential([mlp(hidden=3)]))
+    model.compile(optimizers.LayerwiseDecay(SGD(0.05, momentum=0.5), 0.5), "mse")
+    return model
+
+
+MODELS = [schedule, wrapped, gan, ensemble, adopted]
 
 
 def train(model, epochs):
@@ -61,6 +70,61 @@ def resumable(epochs, *extra):
     return jobs.fit(model, (X, Y), listed, epochs)
 
 
+def resumable_gan(epochs, *extra):
+    return jobs.fit(gan(), X, [*jobs.control("val_discriminator_loss"), *extra], epochs)
+
+
+def resumable_ensemble(epochs, *extra):
+    return jobs.fit(ensemble(), (X, Y), [jobs.control, *extra], epochs)
+
+
+def resumable_members(epochs, *extra):
+    model, data = ensemble(), kerasx.data.batches((X, Y), 8)
+    listed = [jobs.control, *extra]
+    model.history = model.fit_sequentially(data, None, None, epochs, 0, listed, 0, (X, Y))[-1]
+    return model
+
+
+class Tied(keras.Model):
+    """Holds a weight of its layer as its own too."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(hidden=3)
+        self.bias = self.net.layers[-1].bias
+
+    def call(self, x):
+        return self.net(x) + self.bias
+
+
+def resumable_twins(epochs, *extra):
+    """A float rate that has been cut, callbacks of one class, stock ones, and a tied weight."""
+    model = Tied()
+    model.compile(SGD(0.05, momentum=0.5), "mse")
+    listed = [
+        callbacks.ReduceLROnPlateau("val_loss", 0.5, 0, threshold=0.9, min_lr=0.004),
+        callbacks.ReduceLROnPlateau("loss", 0.8, 1, threshold=0.9, restore_best_weights=True),
+        keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True),
+        kerasx.ensemble.Snapshots(1),
+    ]
+    return jobs.fit(model, (X, Y), [*listed, *extra], epochs)
+
+
+FOLDERS = {
+    "resume_1": resumable,
+    "resume_1_gan": resumable_gan,
+    "resume_1_ensemble": resumable_ensemble,
+    "resume_1_members": resumable_members,
+    "resume_1_twins": resumable_twins,
+}
+
+
+def configurable():
+    """One of each class that is no model."""
+    classes = [cls for cls in ARGUMENTS if not issubclass(cls, keras.Model)]
+    return {type(x).__name__: x for x in [*EXAMPLES, *(cls(**ARGUMENTS[cls]()) for cls in classes)]}
+
+
 @pytest.mark.parametrize("make", MODELS)
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_stored_model_trains_on_as_if_never_saved(make):
@@ -68,19 +132,34 @@ def test_a_stored_model_trains_on_as_if_never_saved(make):
     assert_same_weights(train(loaded, 1), train(make(), 2), 1e-4)
 
 
-def test_a_stored_folder_of_version_1_resumes(tmp_path):
-    folder, epochs = shutil.copytree(STORED / "resume_1", tmp_path / "run"), []
+@pytest.mark.parametrize("name", FOLDERS)
+@pytest.mark.filterwarnings("error:The run in")
+def test_a_stored_folder_of_version_1_resumes(name, tmp_path):
+    folder, epochs = shutil.copytree(STORED / name, tmp_path / "run"), []
     watch = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epochs.append(epoch))
-    resumed, expected = resumable(4, callbacks.Resume(folder), watch), resumable(4)
-    assert epochs == [2, 3]
+    resumed, expected = FOLDERS[name](4, callbacks.Resume(folder), watch), FOLDERS[name](4)
+    assert epochs == [2, 3] * (2 if "members" in name else 1)
     assert_same_weights(resumed, expected, 1e-4)
     assert_same_logs(resumed.history.history, expected.history.history, 1e-4)
+
+
+def test_stored_configs_give_the_same_objects():
+    made = configurable()
+    for name, config in json.loads((STORED / "configs_1.json").read_text()).items():
+        loaded = keras.saving.deserialize_keras_object(config)
+        assert type(loaded) is type(made[name])
+        ours, theirs = (x.get_config() | {"name": ""} for x in (loaded, made[name]))
+        assert json.dumps(ours) == json.dumps(theirs)
 
 
 if __name__ == "__main__":
     for make in MODELS:
         if not (path := STORED / f"{make.__name__}.keras").exists():
             train(make(), 1).save(path)
-    if not (path := STORED / "resume_1").exists():
-        resumable(2, callbacks.Resume(path, keep=1))
-        (path / "kerasx.lock").unlink(missing_ok=True)
+    for name, run in FOLDERS.items():
+        if not (path := STORED / name).exists():
+            run(2, callbacks.Resume(path, keep=1))
+            for lock in path.rglob("kerasx.lock"):
+                lock.unlink()
+    if not (path := STORED / "configs_1.json").exists():
+        path.write_text(json.dumps(keras.saving.serialize_keras_object(configurable())) + "\n")

@@ -4,11 +4,11 @@ import math
 import numbers
 import operator
 from collections.abc import Collection
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 
-T = TypeVar("T")
+from kerasx._types import T
 
 
 def refuse(name: str, rule: str, value: Any) -> NoReturn:

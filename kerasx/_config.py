@@ -2,11 +2,12 @@
 
 import inspect
 import os
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import keras
+from keras.optimizers.schedules import LearningRateSchedule
 
-T = TypeVar("T")
+from kerasx._types import T
 
 
 def register(obj: T) -> T:
@@ -26,7 +27,7 @@ class Configurable:
             parameter.name: keras.saving.serialize_keras_object(
                 os.fspath(value) if isinstance(value, os.PathLike) else value
             )
-            for parameter, value in self._arguments()
+            for parameter, value in self._arguments(strict=True)
         }
 
     @classmethod
@@ -37,16 +38,27 @@ class Configurable:
 
     def __repr__(self) -> str:
         shown = [
-            f"{parameter.name}={value!r}"
+            f"{parameter.name}={describe(value)}"
             for parameter, value in self._arguments()
             if repr(value) != repr(parameter.default)
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
 
-    def _arguments(self) -> list[tuple[inspect.Parameter, Any]]:
+    def _arguments(self, strict: bool = False) -> list[tuple[inspect.Parameter, Any]]:
         parameters = list(inspect.signature(type(self).__init__).parameters.values())[1:]
         return [
             (parameter, getattr(self, parameter.name))
             for parameter in parameters
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            and (strict or hasattr(self, parameter.name))
         ]
+
+
+def describe(value: Any) -> str:
+    """Returns `repr(value)`, except that stock schedules, which have none, read as calls too."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(describe, value))}]"
+    if isinstance(value, LearningRateSchedule) and type(value).__module__.startswith("keras."):
+        shown = [f"{name}={item!r}" for name, item in value.get_config().items() if name != "name"]
+        return f"{type(value).__name__}({', '.join(shown)})"
+    return repr(value)

@@ -60,8 +60,8 @@ def writing_behind(path: Path) -> Iterator[Any]:
             _flush(path, os.O_RDWR)
 
     with path.open("wb") as file, ThreadPoolExecutor(2) as pool:
-        flushing, behind = pool.submit(keep_flushing), _Behind(file, pool)
-        try:
+        try:  # From before the thread starts: the pool would wait for it for good after a Ctrl-C.
+            flushing, behind = pool.submit(keep_flushing), _Behind(file, pool)
             yield behind
             behind.flush()
         finally:

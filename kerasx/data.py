@@ -1,15 +1,16 @@
 """Input for `fit` in an order that can be reproduced."""
 
-import functools
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
 from kerasx import _checks
-from kerasx._private.fit import Loop
+from kerasx._types import Data, Nested
 from kerasx.backends import backend
+from kerasx.fitting.call import Call
 
 __all__ = ["batches"]
 
@@ -17,7 +18,7 @@ _BLOCK_BYTES = 2**21
 
 
 def batches(
-    arrays: Any, batch_size: int, seed: int = 0, *, drop_remainder: bool = False
+    arrays: Nested, batch_size: int, seed: int = 0, *, drop_remainder: bool = False
 ) -> "Batches":
     """Shuffled batches whose order depends on `(seed, epoch)` alone.
 
@@ -39,7 +40,11 @@ def batches(
 class Batches(keras.utils.PyDataset):
     """See `batches`."""
 
-    def __init__(self, arrays: Any, batch_size: int, seed: int, drop_remainder: bool) -> None:
+    # A view belongs to one call. The original, inside a user's dataset, serves whichever is on.
+    _call: Call | None = None
+    _steps = 2**63
+
+    def __init__(self, arrays: Nested, batch_size: int, seed: int, drop_remainder: bool) -> None:
         super().__init__()
         arrays = arrays if isinstance(arrays, tuple | list) else (arrays,)
         leaves = keras.tree.flatten(arrays)
@@ -70,39 +75,57 @@ class Batches(keras.utils.PyDataset):
         generator = np.random.RandomState(np.random.MT19937([self.seed, self._epoch]))
         self._order, self._shuffled = generator.permutation(self.size), True
 
-    def __len__(self) -> int:
-        # TensorFlow also asks from a thread of its own, which is in no loop.
-        loop = Loop.innermost()
-        if self.drop_remainder and (loop.name == "fit" if loop else self._shuffled):
-            return self.size // self.batch_size
-        return -(-self.size // self.batch_size)
+    def view(self, call: Call, steps: int | None) -> tuple[Data, int | None]:
+        """The data and the number of steps for Keras to read in `call`, apart from any other."""
+        view = copy.copy(self)
+        view._call = call
+        if call["class_weight"] is not None and len(self.arrays) > 1:
+            if len(self.arrays) > 2 or keras.tree.is_nested(self.arrays[1]):
+                rule = "None for data with sample weights or several targets"
+                _checks.refuse("class_weight", rule, call["class_weight"])
+            view.arrays = (*self.arrays, class_weights(self.arrays[1], call["class_weight"]))
+        if steps is not None and 0 < steps <= len(view):
+            view._steps, steps = steps, None  # So that each epoch begins at its first batch.
+        return backend.in_blocks(view, view._blocks, self.batch_size), steps
 
-    def __getitem__(self, index: int) -> Any:
+    def __len__(self) -> int:
+        # TensorFlow also asks from a thread of its own, which is in no call.
+        call = self._call or Call.current()
+        whole = self.drop_remainder and (call.name == "fit" if call else self._shuffled)
+        count = self.size // self.batch_size if whole else -(-self.size // self.batch_size)
+        return min(count, self._steps)
+
+    def __getitem__(self, index: int) -> Nested:
         if not 0 <= index * self.batch_size < self.size:
             raise IndexError(f"Batch {index} is out of range: there are {len(self)}.")
         return self._take(index, index + 1)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Nested]:
         return (self[index] for index in range(len(self)))
 
     def on_epoch_begin(self) -> None:
-        loop = Loop.innermost()
-        if loop is not None:
-            loop.read_in_order(self)
-            if loop.name == "fit":
-                self.epoch = loop.epoch
-            else:
-                self._order, self._shuffled = np.arange(self.size), False
-            split = functools.partial(backend.split_blocks, batch_size=self.batch_size)
-            loop.read_through(self, _Blocks(self), split)
+        if (call := self._call or Call.current()) is not None and call.name == "fit":
+            self.epoch = call.epoch
+        elif call is not None:
+            self._order, self._shuffled = np.arange(self.size), False
 
     def on_epoch_end(self) -> None:
-        self.epoch = self.epoch if Loop.innermost() else self.epoch + 1
+        if not (self._call or Call.current()):
+            self.epoch += 1
 
-    def _take(self, first: int, last: int) -> Any:
+    def _blocks(self) -> Iterator[Nested]:
+        """This epoch's examples, many batches at a time."""
+        epoch, count = copy.copy(self), len(self)
+        epoch.on_epoch_begin()
+        size = sum(array[: self.batch_size].nbytes for array in keras.tree.flatten(self.arrays))
+        span = max(_BLOCK_BYTES // max(size, 1), 1)
+        for first in range(0, count, span):
+            yield epoch._take(first, min(first + span, count))
+
+    def _take(self, first: int, last: int) -> Nested:
         rows = self._order[first * self.batch_size : last * self.batch_size]
 
-        def take(array: np.ndarray) -> Any:
+        def take(array: np.ndarray) -> Nested:
             part = array.take(rows, axis=0)
             # Keras knows no NumPy type for text.
             return keras.ops.convert_to_tensor(part.tolist()) if part.dtype.kind in "OSU" else part
@@ -110,22 +133,14 @@ class Batches(keras.utils.PyDataset):
         return keras.tree.map_structure(take, self.arrays)
 
 
-class _Blocks(keras.utils.PyDataset):
-    """Many batches at a time, since TensorFlow pays dearly for each call into Python."""
-
-    def __init__(self, batches: Batches) -> None:
-        super().__init__()
-        self.batches, self.count = batches, len(batches)
-        size = sum(
-            array[: batches.batch_size].nbytes for array in keras.tree.flatten(batches.arrays)
-        )
-        self.span = max(_BLOCK_BYTES // max(size, 1), 1)
-
-    def __len__(self) -> int:
-        return -(-self.count // self.span)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.batches._take(index * self.span, min((index + 1) * self.span, self.count))
+def class_weights(y: np.ndarray, class_weight: Mapping[int, float]) -> np.ndarray:
+    """The sample weights that Keras makes of `class_weight`."""
+    if y.ndim > 1:
+        y = np.argmax(y, -1) if y.shape[-1] > 1 else np.squeeze(y, -1)
+    weights = np.ones(y.shape, keras.config.floatx())
+    for label, weight in class_weight.items():
+        weights[np.round(y) == label] = weight
+    return weights
 
 
 def _to_numpy(array: Any) -> np.ndarray:

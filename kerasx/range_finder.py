@@ -3,22 +3,20 @@
 import contextlib
 import dataclasses
 import math
-import random
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasx import _checks, _state, plots
-from kerasx._patching import patched, together
-from kerasx._private import models, optimizers
+from kerasx import _checks, _optimizers, plots
+from kerasx._keras import optimizers
+from kerasx._patching import patched
+from kerasx._types import Data, Logs, Tensor
 from kerasx.backends import backend
-from kerasx.backends.base import Piece
-from kerasx.control.callback import Callback
-from kerasx.control.conductor import Logs
 from kerasx.control.monitor import Monitor
 from kerasx.data import batches
+from kerasx.fitting.callback import Callback
+from kerasx.state.inventory import Inventory
 
 _WINDOW = 5
 
@@ -46,7 +44,7 @@ class RangeTest:
 
 def find_learning_rate(
     model: keras.Model,
-    data: Any,
+    data: Data,
     *,
     start: float = 1e-6,
     stop: float = 10.0,
@@ -78,26 +76,17 @@ def find_learning_rate(
     if isinstance(data, tuple) or hasattr(data, "shape"):
         data = batches(data, batch_size)
     with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
+        # The rest of the state may not exist until `fit` has built the model.
+        undo.enter_context(Inventory(model).preserved("python_random", "numpy_random"))
         changes = {"train_function": None, "steps_per_execution": 1, "stop_training": False}
         undo.enter_context(patched(model, history=None, **changes))
-        if not model.optimizer.built and not hasattr(model.optimizer, "names"):
+        if not model.optimizer.built and not isinstance(model.optimizer, _optimizers.Several):
             # An optimizer cannot be unbuilt again. One that cannot be cloned is built and reset.
             with contextlib.suppress(ValueError), backend.scope(model):
                 undo.enter_context(patched(model, optimizer=optimizers.clone(model.optimizer)))
         sweep = _Sweep(rates, Monitor(monitor, "min"), undo, verbose)
         model.fit(data, epochs=len(rates), callbacks=[sweep], shuffle=False, verbose=0)
     return _conclude(rates[: len(sweep.losses)], np.array(sweep.losses))
-
-
-class _FixedRate(Piece):
-    def __init__(self, leaves: Sequence[keras.Optimizer]) -> None:
-        self.leaves, self.variables = leaves, [_state.new_variable(0.0)]
-
-    def installed(self) -> contextlib.AbstractContextManager[None]:
-        rate = self.variables[0]
-        return together(optimizers.with_rate(leaf, lambda: rate.value) for leaf in self.leaves)
 
 
 class _Sweep(Callback):
@@ -110,18 +99,18 @@ class _Sweep(Callback):
         self.rates, self.monitor, self.undo, self.verbose = rates, monitor, undo, verbose
         self.losses: list[float] = []
 
-    def _bind(self) -> Sequence[Piece]:
-        self._run.build()
-        return [_FixedRate(list(self._run.optimizers().values()))]
+    def build(self) -> None:
+        self._rate = self.add_variable(0.0)
 
-    def _begin(self) -> None:
-        model = self.model
-        state = _state.optimizer_variables(model)
-        self.undo.callback(model.reset_metrics)
-        self.undo.enter_context(
-            _state.preserved([*model.variables, *state, models.global_seed_state()])
-        )
-        self.undo.callback(self._run.close)
+    def rate_factor(self, step: Tensor) -> Tensor:
+        return self._rate.value
+
+    def _scale(self, rate: Tensor, step: Tensor) -> Tensor:
+        return keras.ops.cast(self.rate_factor(step), rate.dtype)  # In place of the optimizer's.
+
+    def _check(self) -> None:
+        self.undo.callback(self.model.reset_metrics)
+        self.undo.enter_context(self._run.inventory.preserved())
         shown = int(bool(self.verbose) and self._run.is_chief)
         self._bar = keras.utils.Progbar(
             len(self.rates), verbose=shown, stateful_metrics=["rate", "loss"]
@@ -129,7 +118,7 @@ class _Sweep(Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self.model.reset_metrics()  # So that the logs are this batch's, not a running mean.
-        self._pieces[0].variables[0].assign(self.rates[len(self.losses)])
+        self._rate.assign(self.rates[len(self.losses)])
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         assert logs is not None

@@ -17,6 +17,7 @@ from kerasx import callbacks, ensemble, gan, optimizers, schedules
 from tests.helpers import mlp
 
 RECORD = Path(__file__).parent / "reference" / "public_api.txt"
+BASES = (callbacks.Callback, schedules.Schedule)
 DATA = np.ones((2, 4), "float32")
 
 
@@ -39,20 +40,22 @@ def signature(function):
 
 
 def signatures():
-    """Each public function and class, with the methods that kerasx gives it, less Keras's hooks."""
+    """Each public function and class, with the methods that kerasx gives it, less its base's."""
     for name, value in public().items():
         if not inspect.isclass(value):
             yield name + (signature(value) if callable(value) else f" = {value!r}")
             continue
         yield name + signature(value.__init__)
         ours = [cls for cls in value.__mro__ if cls.__module__.startswith("kerasx.")]
-        stock = next(cls for cls in value.__mro__ if cls.__module__.startswith("keras."))
+        stock = next(
+            cls for cls in value.__mro__[1:] if cls in BASES or cls.__module__.startswith("keras.")
+        )
         for member in sorted({m for cls in ours for m in vars(cls) if not m.startswith("_")}):
             found = inspect.getattr_static(value, member)
             if member == "compile" or not hasattr(stock, member):
                 if isinstance(found, property):
                     yield f"{name}.{member}"
-                elif inspect.isroutine(found) and not member.endswith(("_config", "_state")):
+                elif inspect.isroutine(found) and not member.endswith("_config"):
                     yield f"{name}.{member}{signature(getattr(value, member))}"
 
 
@@ -65,6 +68,7 @@ ARGUMENTS = {
     kerasx.Model: lambda: {"inputs": (model := mlp()).inputs, "outputs": model.outputs},
     callbacks.Anneal: lambda: {"target": "weight_decay", "schedule": schedules.StepLR(0.1, 3)},
     callbacks.AnnealedLearningRate: lambda: {"anneal_start": 3, "optimizer": "generator"},
+    callbacks.Callback: dict,
     callbacks.Evaluate: lambda: {"datasets": {"test": (DATA, DATA)}, "batch_size": 2, "every": 2},
     callbacks.ExponentialDecay: lambda: {"decay_factor": 1.1, "min_lr": 0.01},
     callbacks.ExponentialMovingAverage: lambda: {"decay": 0.5, "start": 1, "warmup": True},

@@ -1,19 +1,25 @@
 """What kerasx asks of a backend, with the answers for one device and mutable variables."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import keras
 
 from kerasx._patching import patched
-
-Variables = Sequence[keras.Variable]
-Function = Callable[..., Any]
+from kerasx._types import Data, Function, Variables
 
 
-class Piece:
+@runtime_checkable
+class Driven(Protocol):
+    """A model whose steps kerasx runs: a `kerasx.Model`, or a stock member of an ensemble."""
+
+    # With steps_per_execution="auto", the most that it may come to.
+    _most_steps: int | None
+
+
+class StepHook:
     """Something that a callback adds to the compiled step.
 
     Attributes:
@@ -33,14 +39,14 @@ class Piece:
 
 @dataclasses.dataclass(eq=False)
 class SteeredStep:
-    """A `train_step` with a piece around it."""
+    """A `train_step` with a hook around it."""
 
     inner: Function
-    piece: Piece
+    hook: StepHook
     __name__ = "steered_step"
 
     def __call__(self, data: Any) -> Any:
-        with self.piece.step():
+        with self.hook.step():
             return self.inner(data)
 
 
@@ -79,15 +85,15 @@ class Backend:
         """Whether XLA is the faster choice for `model` where Keras would not pick it."""
         return False
 
-    def split_blocks(self, blocks: Any, batch_size: int) -> Any:
-        """The batches in a `tf.data.Dataset` whose elements each hold several."""
-        raise NotImplementedError
+    def in_blocks(self, batches: keras.utils.PyDataset, blocks: Function, size: int) -> Data:
+        """What Keras reads fastest: `batches`, or the same from `blocks()` that hold several."""
+        return batches
 
     # Making the compiled function.
 
-    def steered_function(self, model: keras.Model, piece: Piece, make: Function) -> Function:
-        """The function that `make(force=True)` builds, with `piece.step()` around each step."""
-        with patched(model, train_step=SteeredStep(model.train_step, piece)):
+    def steered_function(self, model: keras.Model, hook: StepHook, make: Function) -> Function:
+        """The function that `make(force=True)` builds, with `hook.step()` around each step."""
+        with patched(model, train_step=SteeredStep(model.train_step, hook)):
             make(force=True)
         return model.train_function
 

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import keras
 
-from kerasx import _state
+from kerasx import _variables
+from kerasx._keras import models, optimizers
 from kerasx._patching import patched
-from kerasx._private import models, optimizers
-from kerasx.backends.base import Backend, Function, Piece, Variables
+from kerasx._types import Function, Variables
+from kerasx.backends.base import Backend, StepHook
 
 
 def _groups(model: keras.Model, training: bool = True) -> tuple[Variables, ...]:
@@ -32,13 +33,13 @@ def _values(variables: Variables) -> list[Any]:
 
 
 class Adapter(Backend):
-    def steered_function(self, model: keras.Model, piece: Piece, make: Function) -> Function:
+    def steered_function(self, model: keras.Model, hook: StepHook, make: Function) -> Function:
         inner, groups = model.train_step, _groups(model)
-        carried = _state.without(_state.unique(piece.variables), _flat(groups))
+        carried = _variables.without(_variables.unique(hook.variables), _flat(groups))
 
         def step(both: Any, data: Any) -> Any:
             with models.holding([*_flat(groups), *carried], [*_flat(both[0]), *both[1]]):
-                with piece.step():
+                with hook.step():
                     logs, state = inner(tuple(map(_values, groups)), data)
                     models.set_arrays(_flat(groups), _flat(state))
                 return logs, (tuple(map(_values, groups)), _values(carried))
@@ -89,7 +90,7 @@ class Adapter(Backend):
         # Its `apply` assigns inside a branch, which leaks tracers.
         variables = optimizers.trained_variables(optimizer)
         results = optimizer.stateless_apply(_values(optimizer.variables), grads, _values(variables))
-        _state.assign([*variables, *optimizer.variables], _flat(results))
+        _variables.assign([*variables, *optimizer.variables], _flat(results))
 
     def branch(
         self, model: keras.Model, condition: Any, then: Function, otherwise: Function

@@ -8,9 +8,10 @@ import keras
 import tensorflow as tf
 
 from kerasx import distribute
-from kerasx._private import optimizers as private_optimizers
+from kerasx._keras import optimizers as private_optimizers
+from kerasx._types import Data, Function, Variables
 from kerasx.backends import tensorflow_chunks, tensorflow_loop, tensorflow_replicas
-from kerasx.backends.base import Backend, Function, Piece, Variables
+from kerasx.backends.base import Backend, StepHook
 
 
 class Adapter(Backend):
@@ -42,6 +43,8 @@ class Adapter(Backend):
                     f"kerasx does not train under {name}: {reason}. Use MirroredStrategy, "
                     "MultiWorkerMirroredStrategy or TPUStrategy."
                 )
+        if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            private_optimizers.prepare_saving()
         if strategy.num_replicas_in_sync > 1:
             tensorflow_replicas.check_activity_regularizers(model)
             for weight in model.weights:
@@ -52,8 +55,10 @@ class Adapter(Backend):
                         "`with strategy.scope():`."
                     )
         for optimizer in optimizers:
-            own = private_optimizers.strategy_of(optimizer)
-            if own is not strategy and max(s.num_replicas_in_sync for s in (own, strategy)) > 1:
+            own = getattr(optimizer.variables[0].value, "distribute_strategy", None)
+            if own is not strategy and any(
+                s and s.num_replicas_in_sync > 1 for s in (own, strategy)
+            ):
                 raise ValueError(
                     f"The optimizer '{optimizer.name}' and the model '{model.name}' were not made "
                     "in the same strategy's scope. Make both inside `with strategy.scope():`, or "
@@ -67,7 +72,13 @@ class Adapter(Backend):
     def prefers_xla(self, model: keras.Model) -> bool:
         return not self.builds_before_training(model) and tensorflow_chunks.is_dense(model)
 
-    def split_blocks(self, blocks: Any, batch_size: int) -> Any:
+    def in_blocks(self, batches: keras.utils.PyDataset, blocks: Function, size: int) -> Data:
+        # TensorFlow pays dearly for each call into Python.
+        spec = keras.tree.map_structure(
+            lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), batches[0]
+        )
+        data = tf.data.Dataset.from_generator(blocks, output_signature=spec).prefetch(2)
+        data = data.rebatch(size).apply(tf.data.experimental.assert_cardinality(len(batches)))
         options = tf.data.Options()
         # The tuner's thread can take as long to stop as the epoch took.
         options.autotune.enabled = False
@@ -75,9 +86,9 @@ class Adapter(Backend):
         options.experimental_distribute.auto_shard_policy = (
             tf.data.experimental.AutoShardPolicy.DATA
         )
-        return blocks.rebatch(batch_size).with_options(options)
+        return data.with_options(options)
 
-    def steered_function(self, model: keras.Model, piece: Piece, make: Function) -> Function:
+    def steered_function(self, model: keras.Model, hook: StepHook, make: Function) -> Function:
         stock = all(
             getattr(method, "__func__", None) is own
             for method, own in (
@@ -86,12 +97,12 @@ class Adapter(Backend):
             )
         )
         if not stock or model.distribute_strategy.num_replicas_in_sync > 1:
-            return super().steered_function(model, piece, make)
+            return super().steered_function(model, hook, make)
 
         def make_leaner(force: bool) -> None:  # What it saves pays for the pieces.
             model.train_function = tensorflow_loop.on_one_device(model, model.train_step)
 
-        return super().steered_function(model, piece, make_leaner)
+        return super().steered_function(model, hook, make_leaner)
 
     def make_function(self, model: keras.Model, training: bool) -> Function:
         step = model.train_step if training else model.test_step

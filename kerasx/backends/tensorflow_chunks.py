@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kerasx._private import models
+from kerasx._keras import models
 
 # What XLA runs faster than TensorFlow's own CPU kernels. It slows convolutions there, sixfold in
 # a loop of its own, and would give Dropout other masks than a stock fit draws.

@@ -7,9 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kerasx._private import models
+from kerasx._patching import patched
+from kerasx._types import Function
 from kerasx.backends import tensorflow_chunks
-from kerasx.backends.base import Function
+from kerasx.backends.base import Driven
 
 _untouched = tf.autograph.experimental.do_not_convert
 
@@ -21,7 +22,9 @@ def is_iterator(data: Any) -> bool:
 
 def on_one_device(model: keras.Model, step: Function) -> Function:
     """A train or test function with less work around each step than stock Keras's."""
-    stock = models.tensorflow_function(model, step)
+    with patched(model, train_step=step, train_function=None):
+        keras.Model.make_train_function(model)
+        stock = model.train_function
     if model.run_eagerly or tf.config.functions_run_eagerly():
         return stock
     compiled = tf.function(
@@ -32,7 +35,7 @@ def on_one_device(model: keras.Model, step: Function) -> Function:
     strategy = model.distribute_strategy
     # A trainer that picks its own steps per call keeps one program whatever it picks, since
     # another program could round differently.
-    most = getattr(model, "_most_steps", None) or model.steps_per_execution
+    most = (isinstance(model, Driven) and model._most_steps) or model.steps_per_execution
 
     def loop(iterator: Any) -> tuple[Any, Any]:
         if _is_plain(model, iterator) and tensorflow_chunks.suits(model, iterator.element_spec):

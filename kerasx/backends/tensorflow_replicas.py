@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from kerasx import _state
+from kerasx import _optimizers, _variables
+from kerasx._keras import guard, losses, models, optimizers
 from kerasx._patching import patched, together
-from kerasx._private import models, optimizers
+from kerasx._types import Function, Variables
 from kerasx.backends import tensorflow_loop
-from kerasx.backends.base import Function, Piece, SteeredStep, Variables
+from kerasx.backends.base import SteeredStep, StepHook
 
 # Far from the differences between the seeds that people choose for neighbouring layers.
 _SEED_STRIDE = 1_000_003
@@ -31,21 +32,26 @@ class _Place(NamedTuple):
     share: Any
 
 
-_replica = threading.local()
+class _Replica(threading.local):
+    place: Any = None
+
+
+_replica = _Replica()
 
 
 def make_function(model: keras.Model, step: Function) -> Function:
     """The train or test function that runs `step` on every replica."""
     strategy = model.distribute_strategy
-    steered = step if isinstance(step, SteeredStep) else SteeredStep(step, Piece())
+    _check_keras(strategy)
+    steered = step if isinstance(step, SteeredStep) else SteeredStep(step, StepHook())
 
     @_untouched
     def on_replica(data: Any) -> dict[str, Any]:
         with (
-            _placed(_find_place(data)),
+            patched(_replica, place=_find_place(data)),
             _own_seeds(model),
             _own_losses(model),
-            steered.piece.step(),  # So that an average sees the pooled statistics.
+            steered.hook.step(),  # So that an average sees the pooled statistics.
             _consistent_state(model),
         ):
             logs = tensorflow_loop.flat_logs(steered.inner(data))
@@ -78,10 +84,30 @@ def make_function(model: keras.Model, step: Function) -> Function:
         # A collective keeps one shape throughout a loop, which a sparse gradient does not.
         dense = model.steps_per_execution > 1 and _uses_collectives(strategy)
         summing = (_summing(optimizer, dense) for optimizer in _outermost_optimizers(model))
-        with models.unscaled_losses(), together(summing):
+        with losses.unscaled(), together(summing):
             return loop(data)
 
     return function
+
+
+def _check_keras(strategy: tf.distribute.Strategy) -> None:
+    """Raises unless Keras leaves it to kerasx to scale losses and sum gradients, as it is told."""
+    with strategy.scope():
+        weight, layer = _variables.new_variable(0.0), keras.Layer(name="probe")
+        optimizer = keras.optimizers.SGD(1.0, name="probe")
+        optimizer.build([weight])
+
+    def step() -> None:
+        with models.keeping_added_losses(layer):
+            layer.add_loss(tf.ones(()))
+        # Squared, so that a division by the replicas and a sum over them cannot cancel out.
+        loss = keras.losses.MeanSquaredError()(tf.zeros((1, 1)), tf.ones((1, 1))) ** 2
+        optimizer.apply([loss + len(layer.losses)], [weight])
+
+    with losses.unscaled(), optimizers.updating_locally(optimizer):
+        tf.function(lambda: strategy.run(step), autograph=False)()
+    if (moved := -_variables.to_numpy(weight)) != 1:
+        raise guard.changed("train on several replicas", f"a test step of 1 came to {moved}")
 
 
 def check_activity_regularizers(model: keras.Model) -> None:
@@ -104,7 +130,7 @@ def branch(condition: Any, then: Function, otherwise: Function) -> None:
 
     def placed(function: Function) -> Function:
         def run() -> None:
-            with _placed(place):
+            with patched(_replica, place=place):
                 function()
 
         return run
@@ -127,12 +153,12 @@ def branch(condition: Any, then: Function, otherwise: Function) -> None:
 
 def batch_offset() -> Any:
     """The place of this replica's first example in the global batch."""
-    return _replica.place.offset if hasattr(_replica, "place") else 0
+    return _replica.place.offset if _replica.place else 0
 
 
 def rescaled_loss(loss: keras.Loss, value: Any, y_true: Any, y_pred: Any, weights: Any) -> Any:
     """Corrects a loss that is a sum, or whose divisor is not proportional to the examples."""
-    if not hasattr(_replica, "place"):
+    if _replica.place is None:
         return value
     if loss.reduction in ("sum", "none", None):
         part = 1.0
@@ -189,12 +215,6 @@ def _find_place(data: Any) -> _Place:
     return _Place(tf.cast(offset, tf.int32), tf.math.divide_no_nan(own, tf.reduce_sum(counts)))
 
 
-@contextlib.contextmanager
-def _placed(place: _Place) -> Iterator[None]:
-    with patched(_replica, place=place):
-        yield
-
-
 def _weighted(value: Any) -> Any:
     """`value` times this replica's share. An empty replica's NaN counts as zero."""
     if isinstance(value, tf.IndexedSlices):
@@ -205,7 +225,7 @@ def _weighted(value: Any) -> Any:
 @contextlib.contextmanager
 def _own_seeds(model: keras.Model) -> Iterator[None]:
     """Gives each replica its own random numbers, leaving the stored state equal on all."""
-    states = _state.unique(_state.without(model.variables, model.weights))
+    states = _variables.unique(_variables.without(model.variables, model.weights))
     shift = tf.cast(_replica_id(), tf.int64) * tf.constant([_SEED_STRIDE, 0], tf.int64)
     for state in states:
         state.assign_add(shift)
@@ -235,7 +255,7 @@ def _consistent_state(model: keras.Model) -> Iterator[None]:
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
         for weight in layer.non_trainable_weights
     ]
-    totals = list(filter(_state.is_float, model.metrics_variables))
+    totals = list(filter(_variables.is_float, model.metrics_variables))
     statistics_before = [tf.identity(variable.value) for variable in statistics]
     totals_before = [tf.identity(variable.value) for variable in totals]
     yield
@@ -252,9 +272,11 @@ def _consistent_state(model: keras.Model) -> Iterator[None]:
 
 def _outermost_optimizers(model: keras.Model) -> list[keras.Optimizer]:
     """The optimizers whose `apply` a step calls. A trainer calls each part of its group."""
-    roots = _state.optimizers_of(model).values()
+    roots = _optimizers.optimizers_of(model).values()
     return [
-        part for root in roots for part in (root.optimizers if hasattr(root, "names") else [root])
+        part
+        for root in roots
+        for part in (root.optimizers if isinstance(root, _optimizers.Several) else [root])
     ]
 
 
@@ -268,7 +290,7 @@ def _summing(optimizer: keras.Optimizer, dense: bool) -> Iterator[None]:
         summed = iter(_sum(list(map(_weighted, present))))
         return apply([None if grad is None else next(summed) for grad in grads], variables)
 
-    leaves = _state.leaves(optimizer).values()
+    leaves = _optimizers.leaves(optimizer).values()
     with (
         patched(optimizer, apply=sum_and_apply),
         together(map(optimizers.updating_locally, leaves)),

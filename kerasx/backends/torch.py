@@ -7,8 +7,9 @@ from typing import Any
 import keras
 import torch
 
-from kerasx._private import models
-from kerasx.backends.base import Backend, Function, Variables
+from kerasx._keras import models
+from kerasx._types import Function, Variables
+from kerasx.backends.base import Backend
 
 
 class Adapter(Backend):

@@ -6,15 +6,16 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _state
+from kerasx import _checks, _variables
 from kerasx._config import register
+from kerasx._keras import losses, models
 from kerasx._patching import patched, together
-from kerasx._private import models
-from kerasx.backends.base import Piece
-from kerasx.control.callback import Callback, check_optimizer_choice
-from kerasx.control.conductor import Logs, Stage
-from kerasx.control.knobs import Drive, Knob
+from kerasx._types import Function, Logs, Tensor
+from kerasx.backends.base import StepHook
+from kerasx.fitting.callback import Callback, OptimizerChoice, check_optimizer_choice
+from kerasx.fitting.order import Stage
 from kerasx.schedules.base import check_schedule, evaluate
+from kerasx.step.hyperparameters import Knob, ScheduledValue
 
 _LOSS_WEIGHT = "loss_weights."
 # Floats whose value decides which state an optimizer has, or how the loss was scaled.
@@ -39,6 +40,7 @@ class Anneal(Callback):
             steps drive a variable.
     """
 
+    _TRANSIENT = (*Callback._TRANSIENT, "_scheduled")
     _stage = Stage.MEASURE
 
     def __init__(
@@ -47,7 +49,7 @@ class Anneal(Callback):
         schedule: Any,
         unit: str = "step",
         *,
-        optimizer: str | keras.Optimizer | None = None,
+        optimizer: OptimizerChoice = None,
     ) -> None:
         super().__init__()
         if not isinstance(target, str | keras.Variable):
@@ -63,26 +65,26 @@ class Anneal(Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self.unit == "epoch":
-            for drive, optimizer in self._drives:
-                drive.set(self._value(optimizer, epoch))
+            for scheduled, optimizer in self._scheduled:
+                scheduled.set(self._value(optimizer, epoch))
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
         name = self.target if isinstance(self.target, str) else self.target.name
-        logs[name] = float(_state.to_numpy(self._drives[0][0].variables[0]).mean())
+        logs[name] = float(_variables.to_numpy(self._scheduled[0][0].variables[0]).mean())
 
     def on_test_begin(self, logs: Logs = None) -> None:
         # JAX compiles in, as a constant, a variable that the model does not own.
-        foreign = not isinstance(self.target, str) and _state.without(
+        foreign = not isinstance(self.target, str) and _variables.without(
             [self.target], self.model.variables
         )
         if foreign and keras.backend.backend() == "jax":
             self.model.make_test_function(force=True)
 
-    def _value(self, optimizer: keras.Optimizer, time: Any = None) -> Any:
+    def _value(self, optimizer: keras.Optimizer, time: Tensor = None) -> Tensor:
         return evaluate(self.schedule, optimizer.iterations if time is None else time)
 
-    def _bind(self) -> Sequence[Piece]:
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
         is_loss_weight = isinstance(self.target, str) and self.target.startswith(_LOSS_WEIGHT)
         self._run.build(everything=is_loss_weight)
         optimizers = list(self._run.optimizers(self.optimizer).values())
@@ -93,40 +95,41 @@ class Anneal(Callback):
             targets = [(optimizers[0], *self._knob_for_loss())]
         else:
             targets = [(optimizer, *self._knob_for(optimizer)) for optimizer in optimizers]
-        self._drives = []
+        self._scheduled = []
         for optimizer, variable, *install in targets:
             value = functools.partial(self._value, optimizer) if self.unit == "step" else None
-            self._drives.append((Drive(variable, value, *install), optimizer))
-        return [drive for drive, _ in self._drives]
+            self._scheduled.append((ScheduledValue(variable, value, *install), optimizer))
+        self.on_epoch_begin(self._run.call.epoch)  # In case the epoch has begun already.
+        return [scheduled for scheduled, _ in self._scheduled]
 
-    def _begin(self) -> None:
-        for other in self._run.callbacks[: list(map(id, self._run.callbacks)).index(id(self))]:
+    def _check(self) -> None:
+        for other in self._run.joined[:-1]:
             if isinstance(other, Anneal) and other._driven() & self._driven():
                 raise ValueError(f"Two callbacks drive {self.target!r}: {other!r} and {self!r}.")
 
     def _driven(self) -> set[Any]:
         if isinstance(self.target, str):
-            return {(self.target, id(optimizer)) for _, optimizer in self._drives}
+            return {(self.target, id(optimizer)) for _, optimizer in self._scheduled}
         return {id(self.target)}
 
-    def _knob_for_loss(self) -> tuple[Knob, Any]:
+    def _knob_for_loss(self) -> tuple[Knob, Function]:
         wanted, knob = self.target.removeprefix(_LOSS_WEIGHT), Knob(1.0)
         # An ensemble trains on the compiled losses of the models inside it.
         owners = [
             layer for layer in models.all_layers(self.model) if isinstance(layer, keras.Model)
         ]
         places = [
-            (owner, index)
+            (losses.compiled(owner), index)
             for owner in owners
-            for index, name in enumerate(models.loss_names(owner))
+            for index, name in enumerate(losses.names(owner))
             if wanted in (name, str(index))
         ]
         if not places:
-            rule = f"'{_LOSS_WEIGHT}' and an index or one of {models.loss_names(self.model)}"
+            rule = f"'{_LOSS_WEIGHT}' and an index or one of {losses.names(self.model)}"
             _checks.refuse("target", rule, self.target)
-        return knob, lambda: together(models.with_loss_weight(*place, knob) for place in places)
+        return knob, lambda: together(losses.with_weight(*place, knob) for place in places)
 
-    def _knob_for(self, optimizer: keras.Optimizer) -> tuple[Knob, Any]:
+    def _knob_for(self, optimizer: keras.Optimizer) -> tuple[Knob, Function]:
         names = [
             name
             for name, value in vars(optimizer).items()
@@ -163,14 +166,14 @@ class MomentumAdjustor(Anneal):
         start: int,
         saturate: int,
         *,
-        optimizer: str | keras.Optimizer | None = None,
+        optimizer: OptimizerChoice = None,
     ) -> None:
         self.final_momentum = _checks.number("final_momentum", final_momentum, at_least=0, below=1)
         self.start = _checks.integer("start", start)
         self.saturate = _checks.integer("saturate", saturate, at_least=self.start)
         super().__init__("momentum", self.final_momentum, "epoch", optimizer=optimizer)
 
-    def _value(self, optimizer: keras.Optimizer, time: Any = None) -> Any:
+    def _value(self, optimizer: keras.Optimizer, time: Tensor = None) -> Tensor:
         epoch = time + 1
         if epoch >= self.saturate:
             return self.final_momentum

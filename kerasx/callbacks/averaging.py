@@ -1,31 +1,38 @@
 """Weight averaging: one mechanism, three weightings."""
 
-import contextlib
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 
-from kerasx import _checks, _files, _state
+from kerasx import _checks, _files, _models, _optimizers, _variables
 from kerasx._config import register
-from kerasx._private import models, optimizers
-from kerasx.backends.base import Piece
-from kerasx.control import average, batch_norm
-from kerasx.control.callback import Callback
-from kerasx.control.conductor import Logs, Stage
+from kerasx._keras import models, optimizers
+from kerasx._types import Context, Data, Logs, State
+from kerasx.backends import backend
+from kerasx.backends.base import StepHook
+from kerasx.fitting.call import with_split_made
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.order import Stage
 from kerasx.optimizers.averaged import Averaged
+from kerasx.state import batch_norm
+from kerasx.step import average
+from kerasx.step.steering import AfterStep
 
 Path = str | os.PathLike[str] | None
+_VALIDATED_RAW = (
+    "This epoch was validated on the raw weights, but checkpoints get the average. Pass the "
+    "`CallbackList` to `evaluate(callbacks=...)`, or validate in `with average.averaged_weights()`."
+)
 
 
 class _Averaging(Callback):
     """Swaps the average in when an epoch's training ends, and out when the next begins."""
 
     _stage = Stage.WEIGHTS
+    _TRANSIENT = (*Callback._TRANSIENT, "_average")
     _average: average.Average
-    _weighting: average.Weighting = staticmethod(average.uniform)
     period: int | None = 1
 
     def __init__(
@@ -34,7 +41,7 @@ class _Averaging(Callback):
         save_path: Path,
         save_freq: int,
         log_raw: bool,
-        batch_norm_data: Any,
+        batch_norm_data: Data,
         layer: str | keras.Layer | None,
     ) -> None:
         super().__init__()
@@ -50,48 +57,71 @@ class _Averaging(Callback):
         if not isinstance(layer, str | keras.Layer | None):
             _checks.refuse("layer", "None, a layer of the model, or its name", layer)
         self.layer = layer
-        self._training = False
+        self._training = self._shown = False
 
-    def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
+    def averaged_weights(self) -> Context:
         """A context in which the model holds the average. Leaving it swaps back exactly."""
+        self._shown = True
         return self._showing(True)
 
-    def raw_weights(self) -> contextlib.AbstractContextManager[None]:
+    def raw_weights(self) -> Context:
         """A context in which the model holds the last weights of training, also after `fit`."""
         return self._showing(False)
 
-    def get_state(self) -> dict[str, Any]:
-        return {"variables": list(self._average.variables), "swapped": self._average.swapped}
+    def get_state(self) -> State:
+        places = {id(weight): index for index, weight in enumerate(self.model.weights)}
+        return {
+            "weights": [places[id(weight)] for weight in self._average.weights],
+            "variables": list(self._average.variables),
+            "swapped": self._average.swapped,
+        }
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        _state.assign(self._average.variables, state["variables"])
-        self._average.swapped = state["swapped"]
+    def set_state(self, state: State) -> None:
+        with backend.scope(self.model):
+            if "weights" in state:  # They may have been thawed or frozen since.
+                self._average.cover(list(map(self.model.weights.__getitem__, state["weights"])))
+            _variables.assign(self._average.variables, state["variables"])
+            self._average.swapped = state["swapped"]
+            self._hooks = self._bind(keep=True)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._average.show(False)
         self._average.active.assign(int(epoch >= self.start))
-        self._training = True
+        self._training, self._shown = True, False
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        if self._training and self._run.is_open:
+        if self._training and self._joined and self._joined.is_open:
             self._swap_in()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
+        call = self._run.call
         if self._training:
             self._swap_in()
-        if self.log_raw and self._run.fit.validates(epoch):
+            if (
+                call.name == "loop"
+                and not self._average.empty
+                and not self._shown
+                and any(n.startswith("val_") for n in logs)
+            ):
+                warnings.warn(_VALIDATED_RAW, stacklevel=2)
+        if self.log_raw and call.validates(epoch):
             with self.raw_weights():
-                raw = self._run.fit.validate(self.model)
+                data = with_split_made(call.arguments)["validation_data"]
+                raw = call.evaluate(self.model, data, steps=call["validation_steps"])
             logs.update({f"val_raw_{name}": value for name, value in raw.items()})
         if (epoch + 1) % self.save_freq == 0:
             self._save()
 
     def on_train_end(self, logs: Logs = None) -> None:
+        self._average.show(True)  # A loop of the user's own may have no epochs.
         self._save()
 
-    def _showing(self, averaged: bool) -> contextlib.AbstractContextManager[None]:
-        if not hasattr(self, "_average"):
+    def _weighting(self) -> average.Weighting:
+        return average.uniform
+
+    def _showing(self, averaged: bool) -> Context:
+        if not self._bound:
             raise RuntimeError(f"{type(self).__name__} has no average until it is used in `fit`.")
         _ = self.model  # On JAX, brings the weights back from the compiled step.
         return self._average.showing(averaged)
@@ -118,18 +148,22 @@ class _Averaging(Callback):
         else:
             named = [self.layer]
         for layer in named:
-            if not _state.without([layer], layers):
+            if not _variables.without([layer], layers):
                 return layer
         names = ", ".join(layer.name for layer in self.model.layers)
         _checks.refuse("layer", f"a layer of the model, such as {names}", self.layer)
 
-    def _bind(self) -> Sequence[Piece]:
+    def _continues(self) -> bool:
+        # Not from weights that another callback put in the model as `fit` ended.
+        return self._run.starts_from(self._endings[:1])
+
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
         self._run.build()
-        weights = _state.unique(
+        weights = _variables.unique(
             weight
             for layer in models.all_layers(self._part())
             if layer.trainable
-            for weight in filter(_state.is_float, models.own_weights(layer))
+            for weight in filter(_variables.is_float, _models.own_weights(layer))
         )
         if not weights:
             raise ValueError(
@@ -139,23 +173,29 @@ class _Averaging(Callback):
             optimizer
             for optimizer in self._run.optimizers().values()
             if not optimizer.built
-            or len(_state.without(weights, optimizers.trained_variables(optimizer))) < len(weights)
+            or _variables.overlap(weights, optimizers.trained_variables(optimizer))
         ]
-        if any(o.use_ema or isinstance(o, Averaged) for o in _state.all_optimizers(self.model)):
+        if any(
+            o.use_ema or isinstance(o, Averaged) for o in _optimizers.all_optimizers(self.model)
+        ):
             raise ValueError(
                 "The optimizer keeps an average too (use_ema=True, or Averaged), which would "
                 f"overwrite that of {type(self).__name__} when `fit` ends. Use one of the two."
             )
-        self._average = average.Average(weights, self._weighting, clocks, self.period or 1)
-        return [] if self.period is None else [self._average]
+        if not keep:
+            self._average = average.Average(weights, self._weighting(), self.period or 1)
+        else:  # A weight that has been frozen stays: its mean is still to catch up with it.
+            self._average.cover(_variables.unique([*self._average.weights, *weights]))
+        hook = AfterStep(self._average.variables, clocks, self._average.update)
+        return [] if self.period is None else [hook]
 
-    def _reset(self) -> None:
+    def reset_state(self) -> None:
         self._average.reset()
 
-    def _begin(self) -> None:
+    def _check(self) -> None:
         name, run = type(self).__name__, self._run
         self._training = False
-        if self.log_raw and run.fit["validation_data"] is None:
+        if self.log_raw and not run.call.has_validation:
             raise ValueError(f"{name} has log_raw=True, but `fit` has no validation data.")
         if self.save_path is not None and run.is_chief:
             _files.check_writable("save_path", self.save_path)
@@ -166,13 +206,21 @@ class _Averaging(Callback):
             )
         if self.batch_norm_data is not None:
             batch_norm.check_fits("batch_norm_data", self._part(), self.batch_norm_data)
-        if self.start >= run.fit["epochs"]:
+        if run.call["epochs"] is not None and self.start >= run.call["epochs"]:
             warnings.warn(
-                f"{name} starts after {self.start} epochs, so this fit of {run.fit['epochs']} "
+                f"{name} starts after {self.start} epochs, so this fit of {run.call['epochs']} "
                 "averages nothing.",
                 stacklevel=2,
             )
-        run.claim(self._average)
+        if any(_variables.overlap(self._average.weights, other.weights) for other in run.averages):
+            raise ValueError(
+                "Two callbacks average the same weights, and the model can hold only one average. "
+                "Use one, or give each its own `layer`."
+            )
+        run.averages.append(self._average)
+        self._average.active.assign(int(run.call.epoch >= self.start))
+        for inventory in _variables.unique([run.inventory, run.root.inventory]):
+            inventory.followers.append(self._average.restart_from_model)
 
 
 @register
@@ -200,7 +248,7 @@ class PolyakAveraging(_Averaging):
         save_freq: int = 1,
         *,
         log_raw: bool = False,
-        batch_norm_data: Any = None,
+        batch_norm_data: Data = None,
         layer: str | keras.Layer | None = None,
     ) -> None:
         super().__init__(start, save_path, save_freq, log_raw, batch_norm_data, layer)
@@ -228,13 +276,15 @@ class ExponentialMovingAverage(_Averaging):
         save_path: Path = None,
         save_freq: int = 1,
         log_raw: bool = False,
-        batch_norm_data: Any = None,
+        batch_norm_data: Data = None,
         layer: str | keras.Layer | None = None,
     ) -> None:
         super().__init__(start, save_path, save_freq, log_raw, batch_norm_data, layer)
         self.decay = _checks.number("decay", decay, at_least=0, below=1)
         self.warmup = _checks.boolean("warmup", warmup)
-        self._weighting = average.exponential(self.decay, self.warmup)
+
+    def _weighting(self) -> average.Weighting:
+        return average.exponential(self.decay, self.warmup)
 
 
 @register
@@ -256,7 +306,7 @@ class StochasticWeightAveraging(_Averaging):
         save_path: Path = None,
         save_freq: int = 1,
         log_raw: bool = False,
-        batch_norm_data: Any = None,
+        batch_norm_data: Data = None,
         layer: str | keras.Layer | None = None,
     ) -> None:
         super().__init__(start, save_path, save_freq, log_raw, batch_norm_data, layer)

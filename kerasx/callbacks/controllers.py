@@ -4,53 +4,60 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import keras
-
-from kerasx import _checks, _state
+from kerasx import _checks, _variables
 from kerasx._config import register
-from kerasx.backends.base import Piece
+from kerasx._types import State
+from kerasx.backends.base import StepHook
+from kerasx.callbacks.monitoring import Monitoring
 from kerasx.control import rules
-from kerasx.control.callback import Monitoring, check_optimizer_choice
-from kerasx.control.rates import Scale
+from kerasx.fitting.callback import OptimizerChoice, check_optimizer_choice
+from kerasx.state.inventory import Snapshot
+from kerasx.step.rates import Cut
 
 
 class _Controller(Monitoring):
     """Scales the rates of its optimizers, whether floats or schedules."""
 
+    _TRANSIENT = (*Monitoring._TRANSIENT, "_cuts")
     _rule: Any
+    _cuts: Sequence[Cut] = ()
     min_lr: float
     max_lr = math.inf
 
-    def __init__(self, monitor: str, mode: str, verbose: int, optimizer: Any) -> None:
+    def __init__(self, monitor: str, mode: str, verbose: int, optimizer: OptimizerChoice) -> None:
         super().__init__(monitor, mode, verbose)
         self.optimizer = check_optimizer_choice(optimizer)
 
-    def get_state(self) -> dict[str, Any]:
-        return {"rule": self._rule.get_state(), "scales": list(self._scale.variables)}
+    def get_state(self) -> State:
+        return {"rule": self._rule.get_state(), "scales": [cut.product for cut in self._cuts]}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self._rule.set_state(state["rule"])
-        _state.assign(self._scale.variables, state["scales"])
+        _variables.assign([cut.product for cut in self._cuts], state["scales"])
 
-    def _bind(self) -> Sequence[Piece]:
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
+        # A new optimizer comes with the rate that the user chose for it, and so with no cut.
         self._run.build()
-        optimizers = list(self._run.optimizers(self.optimizer).values())
-        self._scale = Scale(optimizers, self.min_lr, self.max_lr)
-        return [self._scale]
+        known = {cut.optimizer: cut for cut in self._cuts}
+        self._cuts = [
+            known.get(optimizer) or Cut(optimizer, self.min_lr, self.max_lr)
+            for optimizer in self._run.optimizers(self.optimizer).values()
+        ]
+        return self._cuts
 
-    def _reset(self) -> None:
-        for variable in self._scale.variables:
-            variable.assign(1.0)
+    def reset_state(self) -> None:
+        for cut in self._cuts:
+            cut.product.assign(1.0)
 
     def _multiply(self, factor: float, epoch: int, epsilon: float = 0.0) -> bool:
         """Scales each rate, within the limits. Returns whether any changed."""
         changed = False
-        for index, optimizer in enumerate(self._scale.optimizers):
-            old = float(self._run.steering.rates.rate(optimizer))
+        for cut in self._cuts:
+            old = float(self._run.steering.rates.rate(cut.optimizer))
             new = min(max(old * factor, min(old, self.min_lr)), self.max_lr)
             # A schedule that is passing through zero must still take the change.
             if old == 0 or abs(new - old) > epsilon:
-                self._scale.multiply(index, new / old if old else factor)
+                cut.multiply(new / old if old else factor)
                 self._say(epoch, f"changes the rate from {old:.4g} to {new:.4g}")
                 changed = True
         return changed
@@ -94,7 +101,7 @@ class ReduceLROnPlateau(_Controller):
         epsilon: float = 1e-8,
         mode: str = "auto",
         restore_best_weights: bool = False,
-        optimizer: str | keras.Optimizer | None = None,
+        optimizer: OptimizerChoice = None,
         verbose: int = 0,
     ) -> None:
         super().__init__(monitor, mode, verbose, optimizer)
@@ -107,17 +114,17 @@ class ReduceLROnPlateau(_Controller):
         self.epsilon = _checks.number("epsilon", epsilon, at_least=0)
         self.restore_best_weights = _checks.boolean("restore_best_weights", restore_best_weights)
         self.cut_epochs: list[int] = []
-        self._best_weights: list[Any] | None = None
+        self._best_weights: Snapshot | None = None
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return super().get_state() | {"cuts": self.cut_epochs, "best_weights": self._best_weights}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         super().set_state(state)
         self.cut_epochs, self._best_weights = state["cuts"], state["best_weights"]
 
-    def _reset(self) -> None:
-        super()._reset()
+    def reset_state(self) -> None:
+        super().reset_state()
         self._rule = rules.Plateau(
             self.threshold,
             self.threshold_mode == "rel",
@@ -126,15 +133,15 @@ class ReduceLROnPlateau(_Controller):
         )
         self.cut_epochs, self._best_weights = [], None
 
-    def _on_cost(self, cost: float, epoch: int, logs: dict[str, Any]) -> None:
+    def _on_cost(self, cost: float, epoch: int, logs: State) -> None:
         improved, cut = self._rule.update(cost)
         if improved and self.restore_best_weights:
-            self._best_weights = self._snapshot()
+            self._best_weights = self._run.inventory.snapshot()
         if cut and self._multiply(self.factor, epoch, self.epsilon):
             self.cut_epochs.append(epoch + 1)
             if (best := self._best_weights) is not None:
                 # Later callbacks must first see the weights that earned this epoch's score.
-                self._run.defer(lambda: self._run.rewind(best))
+                self._run.defer(lambda: self._run.inventory.rewind(best))
 
 
 @register
@@ -165,7 +172,7 @@ class MonitorBasedLRAdjuster(_Controller):
         *,
         monitor: str = "val_loss",
         mode: str = "auto",
-        optimizer: str | keras.Optimizer | None = None,
+        optimizer: OptimizerChoice = None,
         verbose: int = 0,
     ) -> None:
         super().__init__(monitor, mode, verbose, optimizer)
@@ -176,12 +183,12 @@ class MonitorBasedLRAdjuster(_Controller):
         self.min_lr = _checks.number("min_lr", min_lr, at_least=0)
         self.max_lr = _checks.number("max_lr", max_lr, above=0, at_least=self.min_lr)
 
-    def _reset(self) -> None:
-        super()._reset()
+    def reset_state(self) -> None:
+        super().reset_state()
         self._rule = rules.Trend(
             self.high_trigger, self.shrink_amt, self.low_trigger, self.grow_amt
         )
 
-    def _on_cost(self, cost: float, epoch: int, logs: dict[str, Any]) -> None:
+    def _on_cost(self, cost: float, epoch: int, logs: State) -> None:
         if (factor := self._rule.update(cost)) is not None:
             self._multiply(factor, epoch)

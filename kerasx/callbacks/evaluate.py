@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import keras
-
 from kerasx import _checks
 from kerasx._config import register
-from kerasx.control.callback import Callback
-from kerasx.control.conductor import Logs, Stage
+from kerasx._types import Logs
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.order import Stage
 
 
 @register
@@ -41,8 +40,8 @@ class Evaluate(Callback):
         self.batch_size = batch_size
         self.every = _checks.integer("every", every, at_least=1)
 
-    def _begin(self) -> None:
-        if "val" in self.datasets and self._run.fit["validation_data"] is not None:
+    def _check(self) -> None:
+        if "val" in self.datasets and self._run.call.has_validation:
             raise ValueError(
                 "A data set named 'val' would overwrite the logs of `validation_data`."
             )
@@ -53,11 +52,6 @@ class Evaluate(Callback):
         assert logs is not None
         if (epoch + 1) % self.every:
             return
-        fit = self._run.fit
-        batch_size = self.batch_size or fit["validation_batch_size"] or fit["batch_size"]
         for name, data in self.datasets.items():
-            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-            results = self.model.evaluate(
-                x, y, batch_size, verbose=0, sample_weight=sample_weight, return_dict=True
-            )
+            results = self._run.call.evaluate(self.model, data, self.batch_size)
             logs.update({f"{name}_{metric}": value for metric, value in results.items()})

@@ -1,9 +1,10 @@
 """A guard against diverged weights."""
 
-from kerasx import _state
+from kerasx import _variables
 from kerasx._config import register
-from kerasx.control.callback import Callback
-from kerasx.control.conductor import Logs, Stage
+from kerasx._types import Logs
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.order import Stage
 
 
 @register
@@ -18,7 +19,7 @@ class TerminateOnNonFinite(Callback):
     _only_watches = True
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if broken := _state.non_finite(self.model):
+        if broken := _variables.non_finite(self.model):
             raise FloatingPointError(
                 f"Training diverged in epoch {epoch + 1}: NaN or infinity in {', '.join(broken)}."
             )

@@ -1,13 +1,12 @@
 """Early stopping whose patience grows with progress."""
 
-from typing import Any
-
-from kerasx import _checks, _state
+from kerasx import _checks, _variables
 from kerasx._config import register
+from kerasx._types import Logs, State
+from kerasx.callbacks.monitoring import Monitoring
 from kerasx.control import rules
-from kerasx.control.callback import Monitoring
-from kerasx.control.conductor import Logs
-from kerasx.control.run import Run
+from kerasx.fitting.run import Run
+from kerasx.state.inventory import Snapshot
 
 
 @register
@@ -35,7 +34,7 @@ class PatienceStopping(Monitoring):
 
     best_epoch: int | None
     stopped_epoch: int | None
-    _best_weights: list[Any] | None
+    _best_weights: Snapshot | None
 
     def __init__(
         self,
@@ -53,10 +52,10 @@ class PatienceStopping(Monitoring):
         self.initial_patience = _checks.integer("initial_patience", initial_patience, at_least=1)
         self.patience_increase = _checks.number("patience_increase", patience_increase, at_least=1)
         self.restore_best_weights = _checks.boolean("restore_best_weights", restore_best_weights)
-        self._set_aside: tuple[int, list[Any]] | None = None
-        self._reset()
+        self._set_aside: tuple[int, Snapshot] | None = None
+        self.reset_state()
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {
             "rule": self._rule.get_state(),
             "best_epoch": self.best_epoch,
@@ -64,37 +63,36 @@ class PatienceStopping(Monitoring):
             "best_weights": self._best_weights,
         }
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self._rule.set_state(state["rule"])
         self.best_epoch, self.stopped_epoch = state["best_epoch"], state["stopped_epoch"]
         self._best_weights = state["best_weights"]
 
     def on_train_end(self, logs: Logs = None) -> None:
         if self._best_weights is not None and self.best_epoch is not None:
-            last = self._snapshot()
-            _state.assign(self.model.weights, self._best_weights)
-            self._set_aside = _state.fingerprint(self.model), last
+            last = self._run.inventory.snapshot()
+            self._run.inventory.show(self._best_weights)
+            self._set_aside = _variables.fingerprint(self.model), last
             self._say(self.best_epoch - 1, "restores this epoch's weights, the best")
 
-    def _reopen(self) -> None:
-        """Undoes the restoring when a fit continues, so that 3 + 3 epochs equal 6."""
+    def _reopen(self, run: Run) -> None:
         set_aside, self._set_aside = self._set_aside, None
-        continues = Run.of(self.model).fit["initial_epoch"] and set_aside and self._is_bound()
-        if continues and set_aside and set_aside[0] == _state.fingerprint(self.model):
-            _state.assign(self.model.weights, set_aside[1])
+        continues = run.call["initial_epoch"] and self._host in (None, run.model)
+        if continues and set_aside and set_aside[0] == _variables.fingerprint(run.model):
+            run.inventory.show(set_aside[1])  # So that 3 + 3 epochs equal 6.
 
-    def _reset(self) -> None:
+    def reset_state(self) -> None:
         self._rule = rules.Patience(
             self.prop_decrease, initial=self.initial_patience, increase=self.patience_increase
         )
         self.best_epoch = self.stopped_epoch = self._best_weights = None
 
-    def _on_cost(self, cost: float, epoch: int, logs: dict[str, Any]) -> None:
+    def _on_cost(self, cost: float, epoch: int, logs: State) -> None:
         improved, stop = self._rule.update(cost)
         if improved:
             self.best_epoch = epoch + 1
             if self.restore_best_weights:
-                self._best_weights = self._snapshot()
+                self._best_weights = self._run.inventory.snapshot()
         if stop:
             self.model.stop_training = True
             self.stopped_epoch = epoch + 1

@@ -1,25 +1,25 @@
 """Exact resume."""
 
-import contextlib
-import itertools
 import os
-import signal
-import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from kerasx import _checks, _files, _state
+from kerasx import _checks, _files, _optimizers
 from kerasx._config import register
-from kerasx._private import models
+from kerasx._patching import patched
+from kerasx._types import Logs, State
 from kerasx.backends import backend
-from kerasx.callbacks.resume_folder import Folder, encode
-from kerasx.control import keeping
-from kerasx.control.callback import Callback
-from kerasx.control.conductor import Logs, Stage, end_epoch
-from kerasx.control.run import close_abandoned
+from kerasx.fitting import order, sigterm
+from kerasx.fitting.call import Call, with_split_made
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.dispatcher import replay
+from kerasx.state import identity
+from kerasx.state.callbacks import CallbackStates, can_keep
+from kerasx.state.folder import Folder, encode
+from kerasx.state.inventory import Part
 
 _MEMBER = "member-"
 
@@ -43,8 +43,11 @@ class Resume(Callback):
         verbose: 1 prints where a run is taken up, even if `fit` is silent.
     """
 
-    _stage = Stage.LAST
+    _TRANSIENT = (*Callback._TRANSIENT, "_call", "_saved")
+    _stage = order.Stage.LAST
     _only_watches = True
+    _call: Call | None = None
+    _saved: State | None = None
 
     def __init__(
         self,
@@ -57,28 +60,28 @@ class Resume(Callback):
     ) -> None:
         super().__init__()
         self.directory = _files.local_path("directory", directory)
-        self.callbacks = self._brings = keras.tree.flatten(callbacks)
+        self.callbacks = keras.tree.flatten(callbacks)
         for callback in self.callbacks:
-            if not isinstance(callback, keras.callbacks.Callback) or not keeping.can_keep(callback):
+            if not isinstance(callback, keras.callbacks.Callback) or not can_keep(callback):
                 _checks.refuse("callbacks", "callbacks with `get_state` and `set_state`", callback)
         self.every = _checks.integer("every", every, at_least=1)
         self.keep = _checks.integer("keep", keep, at_least=1)
         self.verbose = _checks.boolean("verbose", verbose)
         self._folder = Folder(self.directory)
-        self._terminated = False
+        self._sigterm = sigterm.Notice()
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        self._exit_if_terminated()
+        self._sigterm.exit_if_received()
 
     def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        self._exit_if_terminated()
+        self._sigterm.exit_if_received()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         # Deferred twice, to come after whatever other deferred actions defer in their turn.
         self._run.defer(lambda: self._run.defer(lambda: self._end_epoch(epoch, logs or {})))
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self._exit_if_terminated()
+        self._sigterm.exit_if_received()
 
     def _for_member(self, index: int) -> "Resume":
         """The callback for one member of an ensemble that is trained in sequence."""
@@ -89,99 +92,93 @@ class Resume(Callback):
             directory, self.callbacks, every=self.every, keep=self.keep, verbose=self.verbose
         )
 
-    def _begin(self) -> None:
-        run = self._run
-        for other in run.callbacks:
+    def _callbacks(self) -> order.Callbacks:
+        return self.callbacks
+
+    def _before_fit(self, call: Call) -> None:
+        """Takes the folder, and has `fit` begin after the newest save."""
+        if (self._folder.path / f"{_MEMBER}0" / "kerasx.lock").exists():
+            raise ValueError(f"{self.directory} holds a run of `fit_sequentially`, not of `fit`.")
+        for other in order.flatten(call["callbacks"]):
             if isinstance(other, Resume | keras.callbacks.BackupAndRestore) and other is not self:
                 raise ValueError(
                     f"Resume cannot share a `fit` with another {type(other).__name__}."
                 )
-        if (self._folder.path / f"{_MEMBER}0" / "kerasx.lock").exists():
-            raise ValueError(f"{self.directory} holds a run of `fit_sequentially`, not of `fit`.")
+        if backend.is_chief(call.model):
+            _files.check_writable("directory", os.path.join(self.directory, "kerasx.lock"))
+            call.cleanup.enter_context(self._folder.locked())
+        call.cleanup.enter_context(self._sigterm.listening())
+        call.cleanup.enter_context(patched(self, _call=call, _saved=self._folder.read_newest()))
+        epochs = self._saved["epochs"] if self._saved else 0
+        if len(set(found := backend.from_workers(call.model, epochs))) > 1:
+            raise ValueError(
+                f"The workers found saves of {found} epochs in {self.directory}. It must be one "
+                "folder that all of them can read."
+            )
+        if self._saved:
+            if epochs < call["initial_epoch"]:
+                rule = f"at most the {epochs} epochs saved in {self.directory}"
+                _checks.refuse("initial_epoch", rule, call["initial_epoch"])
+            call.epoch = max(epochs, call["epochs"]) if self._saved["stopped"] else epochs
+
+    def _check(self) -> None:
+        run = self._run
+        if self._call is not run.call:
+            raise RuntimeError(
+                "Resume chooses the epoch at which `fit` begins, so it cannot work in a loop of "
+                "your own. In `fit`, list it in `callbacks` or keep it as an attribute of one."
+            )
         run.build()
-        for name, optimizer in _state.optimizers_of(self.model).items():
+        for name, optimizer in _optimizers.optimizers_of(self.model).items():
             if name and not optimizer.built:
                 raise ValueError(
                     f"Resume cannot restore the optimizer `{name}` until it is built. Call "
                     f"`{name}.build(variables)` before `fit`."
                 )
-        if run.is_chief:
-            _files.check_writable("directory", os.path.join(self.directory, "kerasx.lock"))
-            run.cleanup.enter_context(self._folder.locked())
-        run.cleanup.enter_context(self._catching_sigterm())
-        self._history: list[tuple[int, dict[str, Any]]] = []
+        run.inventory.parts["history"] = Part(run.history.copy, run.history.extend)
+        run.inventory.parts["shuffles"] = run.call
+        run.inventory.save("global_seed", "shuffles")  # Makes the seed, in every run at this point.
+        if self._saved:
+            tied = len(self._saved["model"]) == len(self.model.variables)
+            if found := identity.difference(self._saved["identity"], self._describe(), tied):
+                raise ValueError(
+                    f"{self.directory} holds a run with a different {found}. Use another folder."
+                )
         run.defer(self._restore)
 
-    def _variables(self) -> dict[str, list[keras.Variable]]:
-        return {
-            "model": self.model.variables,
-            "optimizers": _state.optimizer_variables(self.model),
-            "global_seed": [models.global_seed_state()],
-        }
+    def _describe(self) -> dict[str, list[str]]:
+        return identity.identity(self.model, CallbackStates(self._run.callbacks))
 
-    def _end_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
-        run, done = self._run, epoch + 1
-        self._history.append((epoch, {name: _storable(value) for name, value in logs.items()}))
-        ending = self.model.stop_training or done >= run.fit["epochs"] or self._terminated
+    def _end_epoch(self, epoch: int, logs: State) -> None:
+        run, done, stopped = self._run, epoch + 1, bool(self.model.stop_training)
+        run.history.append((epoch, {name: _storable(value) for name, value in logs.items()}))
+        ending = stopped or done >= run.call["epochs"] or self._sigterm.received
         if run.is_chief and (ending or done % self.every == 0):
-            state = {
-                "epochs": done,
-                "stopped": bool(self.model.stop_training),
-                "identity": self._identity_now,
-                "settings": self._settings,
-                "variables": self._variables(),
-                "callbacks": keeping.get_states(run.callbacks),
-                "shuffles": run.fit.shuffles,
-                "history": self._history,
-            }
+            about = {"identity": self._describe(), "settings": self._settings}
+            state = run.inventory.save() | about | {"epochs": done, "stopped": stopped}
             self._folder.write(done, state, self.keep)
-        self._exit_if_terminated()
+        self._sigterm.exit_if_received()
 
     def _restore(self) -> None:
-        run, model = self._run, self.model
-        self._identity_now = keeping.identity(model, run.callbacks)
-        self._settings = keeping.settings(model, run.callbacks, run.fit)
-        state = self._folder.read_newest()
-        found = backend.from_workers(model, state["epochs"] if state else 0)
-        if len(set(found)) > 1:
-            raise ValueError(
-                f"The workers found saves of {found} epochs in {self.directory}. It must be one "
-                "folder that all of them can read."
-            )
+        run, state, self._saved = self._run, self._saved, None
+        self._settings = identity.settings(self.model, with_split_made(run.call.arguments))
         if state is None:
-            self._variables()  # Makes the global seed at the moment when a resumed run would.
             return
-        self._check_fits(state)
-        for name, variables in self._variables().items():
-            _state.assign(variables, state["variables"][name])
-        keeping.set_states(run.callbacks, state["callbacks"])
-        run.fit.shuffles = state["shuffles"]
-        self._history = state["history"]
-        self._replay_history()
-        model.stop_training = state["stopped"]
-        first = max(state["epochs"], run.fit["epochs"]) if state["stopped"] else state["epochs"]
-        run.cleanup.enter_context(run.fit.starting_at(first))
-        if self.verbose or run.fit["verbose"]:
-            left = "" if first < run.fit["epochs"] else " Nothing is left to train."
+        self._warn_of_changes(state)
+        run.inventory.restore(state)
+        for callback in run.callbacks:
+            if isinstance(callback, keras.callbacks.History):
+                callback.history.clear()
+                replay(callback, run)
+        self.model.stop_training = state["stopped"]
+        if self.verbose or run.call["verbose"]:
+            left = "" if run.call.epoch < run.call["epochs"] else " Nothing is left to train."
             run.say(f"Resuming from {self.directory} after epoch {state['epochs']}.{left}")
 
-    def _check_fits(self, state: dict[str, Any]) -> None:
-        for part, now in self._identity_now.items():
-            saved = state["identity"][part]
-            if saved != now:
-                raise ValueError(
-                    f"{self.directory} holds a run with a different {part}: "
-                    f"{_difference(part, saved, now)}. Use another folder."
-                )
-        if state["epochs"] < self._run.fit["initial_epoch"]:
-            rule = f"at most the {state['epochs']} epochs saved in {self.directory}"
-            _checks.refuse("initial_epoch", rule, self._run.fit["initial_epoch"])
-        changed = [
-            f"{name} was {before} and is {self._settings[name]}"
-            for name, before in state["settings"].items()
-            if self._settings.get(name, before) != before
-        ]
-        if changed:
+    def _warn_of_changes(self, state: State) -> None:
+        settings = [(n, old, self._settings.get(n, old)) for n, old in state["settings"].items()]
+        settings += self._run.states.changes(state["callbacks"])
+        if changed := [f"{n} was {old} and is {new}" for n, old, new in settings if old != new]:
             rate = any("learning_rate" in change for change in changed)
             warnings.warn(
                 f"The run in {self.directory} goes on with other settings: {'; '.join(changed)}. "
@@ -189,43 +186,6 @@ class Resume(Callback):
                 + "For a new run, use another folder.",
                 stacklevel=2,
             )
-
-    def _replay_history(self) -> None:
-        """Gives History, and a CSVLogger that has just emptied its file, the earlier epochs."""
-        for callback in self._run.callbacks:
-            is_csv = isinstance(callback, keras.callbacks.CSVLogger) and not callback.append
-            if isinstance(callback, keras.callbacks.History):
-                callback.history.clear()
-            elif not is_csv:
-                continue
-            for epoch, logs in self._history:
-                end_epoch(callback, epoch, dict(logs), self._run)
-
-    @contextlib.contextmanager
-    def _catching_sigterm(self) -> Iterator[None]:
-        def note(number: int, frame: Any) -> None:
-            # Only a note: Keras has bare `except` clauses that would swallow an exit raised here.
-            self._terminated = True
-            close_abandoned()
-            if not self._run.is_open:
-                signal.raise_signal(number)
-            elif callable(previous):
-                previous(number, frame)
-
-        self._terminated = False
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        previous = signal.signal(signal.SIGTERM, note)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
-
-    def _exit_if_terminated(self) -> None:
-        if self._terminated:
-            self._terminated = False
-            raise SystemExit(128 + signal.SIGTERM)
 
 
 def _storable(value: Any) -> Any:
@@ -235,12 +195,3 @@ def _storable(value: Any) -> Any:
     except TypeError:
         return repr(value)
     return value
-
-
-def _difference(part: str, saved: list[str], now: list[str]) -> str:
-    if part == "set of callbacks":
-        gone, new = (sorted(set(a) - set(b)) for a, b in ((saved, now), (now, saved)))
-        return f"the folder alone has {gone}, and this run alone has {new}"
-    pairs = itertools.zip_longest(saved, now, fillvalue="nothing")
-    before, after = next(pair for pair in pairs if pair[0] != pair[1])
-    return f"it has {before} where this one has {after}"

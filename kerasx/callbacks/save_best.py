@@ -2,12 +2,12 @@
 
 import os
 import string
-from typing import Any
 
 from kerasx import _checks, _files
 from kerasx._config import register
+from kerasx._types import State
+from kerasx.callbacks.monitoring import Monitoring
 from kerasx.control import rules
-from kerasx.control.callback import Monitoring
 
 
 @register
@@ -44,24 +44,25 @@ class SaveBest(Monitoring):
             self._fields = {f for _, f, _, _ in string.Formatter().parse(self.filepath)} - {None}
         except ValueError:
             _checks.refuse("filepath", "a path whose braces enclose fields", filepath)
-        self._reset()
+        self.reset_state()
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"rule": self._rule.get_state(), "best_epoch": self.best_epoch}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self._rule.set_state(state["rule"])
         self.best_epoch = state["best_epoch"]
 
-    def _reset(self) -> None:
+    def reset_state(self) -> None:
         self._rule = rules.Best()
         self.best_epoch = None
 
-    def _begin(self) -> None:
+    def _check(self) -> None:
+        super()._check()
         if self._run.is_chief:
             _files.check_writable("filepath", self.filepath)
 
-    def _on_cost(self, cost: float, epoch: int, logs: dict[str, Any]) -> None:
+    def _on_cost(self, cost: float, epoch: int, logs: State) -> None:
         fields = logs | {"epoch": epoch + 1}
         if not self._fields <= set(fields):
             _checks.refuse("filepath", f"a path with fields from {sorted(fields)}", self.filepath)

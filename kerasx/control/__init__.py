@@ -1,1 +1,1 @@
-"""What the callbacks stand on: monitors, rules, steering and the run that they share."""
+"""Monitors and rules: decisions from a metric, in plain Python."""

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from kerasx import _checks
-from kerasx._private import models
+from kerasx._keras import models
 
 _LOWER = re.compile(
     r"(^|_)(loss|error|err|mae|mape|mse|msle|rmse|crossentropy|perplexity|distance|divergence)(_|$)"
@@ -51,9 +51,12 @@ class Monitor:
     def _sign(self, model: keras.Model) -> int:
         if self.mode != "auto":
             return 1 if self.mode == "min" else -1
-        higher = models.is_better_when_higher(model, self.name)
-        if higher is not None:
-            return -1 if higher else 1
+        # The compiled metrics are listed as one, which holds them all.
+        metrics = [m for held in model.metrics for m in (*getattr(held, "metrics", ()), held)]
+        for metric in sorted(metrics, key=lambda metric: -len(metric.name)):
+            higher = models.is_better_when_higher(metric)
+            if higher is not None and f"_{self.name}".endswith(f"_{metric.name}"):
+                return -1 if higher else 1
         if _LOWER.search(self.name.lower()):
             return 1
         if _HIGHER.search(self.name.lower()):

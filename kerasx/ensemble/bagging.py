@@ -3,13 +3,13 @@
 That lets all members share one pass over the data.
 """
 
-from typing import Any
-
 import keras
 import numpy as np
 from keras import ops
 
-from kerasx.data import Batches
+from kerasx._types import Arguments, Function, Nested, Tensor
+from kerasx.data import Batches, class_weights
+from kerasx.fitting.call import with_split_made
 
 _INPUTS, _DRAWS = "bagged_inputs", "bagged_draws"
 
@@ -20,50 +20,49 @@ def draws(seed: int, member: int, size: int) -> np.ndarray:
     return np.bincount(generator.randint(size, size=size), minlength=size).astype("float32")
 
 
-def for_all(arguments: dict[str, Any], seed: int, count: int) -> dict[str, Any]:
+def for_all(arguments: Arguments, seed: int, count: int) -> Arguments:
     """The arguments of `fit`, with every member's draws travelling beside the inputs."""
 
-    def attach(x: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
+    def attach(x: Nested, y: Nested, weights: Nested) -> tuple[Nested, Nested, Nested]:
         counts = np.stack([draws(seed, member, _size(x)) for member in range(count)], axis=1)
         return {_INPUTS: x, _DRAWS: counts}, y, weights
 
     return _changed(arguments, attach)
 
 
-def for_one(arguments: dict[str, Any], seed: int, member: int) -> dict[str, Any]:
+def for_one(arguments: Arguments, seed: int, member: int) -> Arguments:
     """The arguments of `fit`, with one member's draws in the sample weights."""
     class_weight = arguments.get("class_weight")
 
-    def attach(x: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
+    def attach(x: Nested, y: Nested, weights: Nested) -> tuple[Nested, Nested, Nested]:
         if class_weight:  # Keras refuses it beside sample weights.
-            classes = np.argmax(y, -1) if y.ndim > 1 and y.shape[-1] > 1 else np.round(y).ravel()
-            weights = np.array([class_weight.get(int(c), 1.0) for c in classes], "float32")
+            weights = class_weights(np.asarray(y), class_weight)
         weights = weighted(weights, draws(seed, member, _size(x)))
         return x, y, keras.tree.map_structure(ops.convert_to_numpy, weights)
 
     return _changed(arguments, attach) | {"class_weight": None}
 
 
-def split(x: Any) -> tuple[Any, Any]:
+def split(x: Nested) -> tuple[Nested, Nested]:
     """A batch's inputs, and its draws if it has any."""
     return (x[_INPUTS], x[_DRAWS]) if isinstance(x, dict) and _DRAWS in x else (x, None)
 
 
-def weighted(weights: Any, counts: Any) -> Any:
+def weighted(weights: Nested, counts: Tensor) -> Nested:
     """Sample weights of any structure and rank, times one member's draws."""
 
-    def times(weight: Any) -> Any:
+    def times(weight: Nested) -> Nested:
         shape = (-1,) + (1,) * (len(weight.shape) - 1)
         return ops.cast(weight, "float32") * ops.reshape(counts, shape)
 
     return counts if weights is None else keras.tree.map_structure(times, weights)
 
 
-def _size(x: Any) -> int:
+def _size(x: Nested) -> int:
     return len(keras.tree.flatten(x)[0])
 
 
-def _changed(arguments: dict[str, Any], change: Any) -> dict[str, Any]:
+def _changed(arguments: Arguments, change: Function) -> Arguments:
     data = arguments.get("x")
     if isinstance(data, Batches):
         arrays = change(*keras.utils.unpack_x_y_sample_weight(data.arrays))
@@ -74,13 +73,5 @@ def _changed(arguments: dict[str, Any], change: Any) -> dict[str, Any]:
             "Bagging needs arrays or `kerasx.data.batches`, since it must know each example again "
             f"in every epoch. Received: x={data!r:.200}"
         )
-    arrays = data, arguments.get("y"), arguments.get("sample_weight")
-    if arguments.get("validation_split") and arguments.get("validation_data") is None:
-        cut = int(_size(data) * (1 - arguments["validation_split"]))  # Where Keras cuts.
-        arrays, held_out = (_rows(arrays, rows) for rows in (slice(cut), slice(cut, None)))
-        arguments = arguments | {"validation_split": 0.0, "validation_data": held_out}
-    return arguments | dict(zip(("x", "y", "sample_weight"), change(*arrays), strict=True))
-
-
-def _rows(arrays: Any, rows: slice) -> Any:
-    return keras.tree.map_structure(lambda array: None if array is None else array[rows], arrays)
+    arguments, names = with_split_made(arguments), ("x", "y", "sample_weight")
+    return arguments | dict(zip(names, change(*map(arguments.get, names)), strict=True))

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from kerasx import _checks
-from kerasx._private import models
+from kerasx._keras import models
 
 NAMES = ("mean", "probabilities", "vote")
 _TINY = 1e-7

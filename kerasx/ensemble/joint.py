@@ -6,16 +6,16 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _state
-from kerasx._private import models
+from kerasx import _models, _variables
+from kerasx._keras import models
 from kerasx.backends import backend
-from kerasx.backends.base import Piece
+from kerasx.backends.base import StepHook
 from kerasx.ensemble import bagging
 from kerasx.training.losses import examples_in
 from kerasx.training.phase import Phase, run_phases
 
 
-def train(ensemble: keras.Model, data: Any, gate: Piece | None) -> list[Any]:
+def train(ensemble: keras.Model, data: Any, gate: StepHook | None) -> list[Any]:
     """Updates every member that has not stopped, and returns the members' outputs."""
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
     x, draws = bagging.split(x)
@@ -34,9 +34,9 @@ def test(members: Sequence[keras.Model], data: Any) -> list[Any]:
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
     outputs = []
     for member in members:
-        outputs.append(models.call(member, x, training=False))
-        loss = models.compute_loss(member, x, y, outputs[-1], weights, training=False)
-        models.loss_tracker(member).update_state(loss, sample_weight=examples_in(x))
+        outputs.append(_models.call(member, x, training=False))
+        loss = _models.compute_loss(member, x, y, outputs[-1], weights, training=False)
+        _models.loss_tracker(member).update_state(loss, sample_weight=examples_in(x))
         member.compute_metrics(x, y, outputs[-1], weights)
     return outputs
 
@@ -45,14 +45,14 @@ def _train_one(member: keras.Model, data: Any, enabled: Any) -> Any:
     x, y, weights = data
 
     def forward() -> tuple[list[Any], Any]:
-        output = models.call(member, x, training=True)
-        loss = models.compute_loss(member, x, y, output, weights, training=True)
+        output = _models.call(member, x, training=True)
+        loss = _models.compute_loss(member, x, y, output, weights, training=True)
         return [loss], (output, [models.mask_of(head) for head in keras.tree.flatten(output)])
 
     # A stopped member's forward pass must not move its statistics.
     side_effects = [] if enabled is None else _moved_by_calls(member)
     before = [backend.read(variable) for variable in side_effects]
-    phase = Phase(member.trainable_weights, member.optimizer, models.loss_tracker(member), enabled)
+    phase = Phase(member.trainable_weights, member.optimizer, _models.loss_tracker(member), enabled)
     output, masks = run_phases(member, [phase], forward, examples_in(x))
     for variable, value in zip(side_effects, before, strict=True):
         variable.assign(ops.where(enabled, variable.value, value))
@@ -65,5 +65,5 @@ def _train_one(member: keras.Model, data: Any, enabled: Any) -> Any:
 
 def _moved_by_calls(member: keras.Model) -> list[keras.Variable]:
     layers = [layer for layer in models.all_layers(member) if layer.trainable]
-    statistics = [w for layer in layers for w in models.own_weights(layer) if not w.trainable]
-    return _state.unique([*statistics, *_state.without(member.variables, member.weights)])
+    statistics = [w for layer in layers for w in _models.own_weights(layer) if not w.trainable]
+    return _variables.unique([*statistics, *_variables.without(member.variables, member.weights)])

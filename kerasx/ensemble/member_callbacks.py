@@ -1,32 +1,30 @@
 """Each member's own callbacks and logs, during joint training."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 
-from kerasx import _checks, _state
+from kerasx import _checks, _models, _variables
 from kerasx._patching import patched
-from kerasx._private import models
-from kerasx.backends.base import Piece
+from kerasx._types import Logs, State
+from kerasx.backends.base import StepHook
 from kerasx.callbacks.resume import Resume
-from kerasx.control import keeping
-from kerasx.control.callback import Callback
-from kerasx.control.conductor import Conductor, Logs, Stage, flatten
-from kerasx.control.run import Run
 from kerasx.ensemble.members import call_factory
-from kerasx.training import driving
-
-Callbacks = list[keras.callbacks.Callback]
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.dispatcher import Dispatcher
+from kerasx.fitting.order import Callbacks, Stage, flatten
+from kerasx.fitting.run import Run
+from kerasx.state.callbacks import CallbackStates
+from kerasx.training import steps
 
 
 def split(callbacks: Any) -> tuple[Callbacks, list[Any]]:
     """The callbacks among the `callbacks` of `fit`, and the factories."""
     entries = list(flatten(callbacks))
     shared = [entry for entry in entries if isinstance(entry, keras.callbacks.Callback)]
-    factories = _state.without(entries, shared)
+    factories = _variables.without(entries, shared)
     if not all(map(callable, factories)):
         _checks.refuse("callbacks", "callbacks, and functions that make a member's", callbacks)
     return shared, factories
@@ -59,12 +57,12 @@ def check_own_files(per_member: Sequence[Callbacks]) -> None:
                     )
 
 
-class Gate(Piece):
+class Gate(StepHook):
     """Tells the compiled step which members still train."""
 
     def __init__(self, ensemble: keras.Model) -> None:
         self._ensemble = ensemble
-        self.variables = [_state.new_variable(1.0) for _ in ensemble.members]
+        self.variables = [_variables.new_variable(1.0) for _ in ensemble.members]
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
         return patched(self._ensemble, _gate=self)
@@ -78,108 +76,106 @@ class Members(Callback):
     def __init__(self, callbacks: Sequence[Callbacks]) -> None:
         super().__init__()
         everything = [callback for own in callbacks for callback in own]
-        if len(_state.unique(everything)) < len(everything):
+        if len(_variables.unique(everything)) < len(everything):
             raise ValueError("A factory in `callbacks` must make new callbacks on each call.")
         if any(isinstance(callback, Resume) for callback in everything):
             raise ValueError("Give Resume to the ensemble's `fit` itself, not through a factory.")
         check_own_files(callbacks)
         self.callbacks = callbacks
-        self._conductors: list[Conductor] = []
+        self._gate: Gate
+        self._dispatchers: list[Dispatcher] = []
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {
             "stopped": list(self._stopped),
-            "callbacks": [keeping.get_states(c.callbacks) for c in self._conductors],
-            "histories": [c.model.history.history for c in self._conductors],
-            "epochs": [c.model.history.epoch for c in self._conductors],
+            "callbacks": [states.get_state() for states in self._states],
+            "histories": [c.model.history.history for c in self._dispatchers],
+            "epochs": [c.model.history.epoch for c in self._dispatchers],
         }
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        for index, conductor in enumerate(self._conductors):
-            keeping.set_states(conductor.callbacks, state["callbacks"][index])
-            history = conductor.model.history
+    def set_state(self, state: State) -> None:
+        for index, dispatcher in enumerate(self._dispatchers):
+            self._states[index].set_state(state["callbacks"][index])
+            history = dispatcher.model.history
             history.history, history.epoch = state["histories"][index], state["epochs"][index]
-            conductor.model.stop_training = state["stopped"][index]
+            dispatcher.model.stop_training = state["stopped"][index]
         self._note_stops()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._training: list[dict[str, Any]] | None = None
-        self._validation: list[dict[str, Any]] | None = None
-        self._active = [i for i, _ in enumerate(self._conductors) if not self._stopped[i]]
+        self._training: list[State] | None = None
+        self._validation: list[State] | None = None
+        self._active = [i for i, _ in enumerate(self._dispatchers) if not self._stopped[i]]
         self._forward("on_epoch_begin", epoch, logs)
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        self._training = self._results(bool(self._conductors))
+        self._training = self._results(bool(self._dispatchers))
         self._forward("on_test_begin", logs)
 
     def on_test_end(self, logs: Logs = None) -> None:
-        self._validation = self._results(bool(self._conductors))
+        self._validation = self._results(bool(self._dispatchers))
         for index in self._active:
-            self._conductors[index].on_test_end(dict(self._validation[index]))
+            self._dispatchers[index].on_test_end(dict(self._validation[index]))
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
-        for index, own in enumerate(self._training or self._results(bool(self._conductors))):
+        for index, own in enumerate(self._training or self._results(bool(self._dispatchers))):
             logs[f"member_{index}_loss"] = own["loss"]
             if self._validation is not None:
                 logs[f"val_member_{index}_loss"] = self._validation[index]["loss"]
                 own |= {f"val_{name}": value for name, value in self._validation[index].items()}
             if index in self._active:
-                self._conductors[index].on_epoch_end(epoch, own)
+                self._dispatchers[index].on_epoch_end(epoch, own)
         self._note_stops()
 
     def on_train_end(self, logs: Logs = None) -> None:
-        for conductor in self._conductors:
-            conductor.on_train_end()
+        for dispatcher in self._dispatchers:
+            dispatcher.on_train_end()
 
     def _identity(self) -> Iterator[str]:
-        for index, conductor in enumerate(self._conductors):
-            yield from (f"[{index}]: {name}" for name in keeping.kept(conductor.callbacks))
+        for index, dispatcher in enumerate(self._dispatchers):
+            yield from (
+                f"[{index}]: {name}" for name in CallbackStates(dispatcher.callbacks).identity()
+            )
 
-    def _bind(self) -> Sequence[Piece]:
-        return [Gate(self.model)] if any(self.callbacks) else []
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
+        self._gate = self._gate if keep else Gate(self.model)
+        return [self._gate] if any(self.callbacks) else []
 
-    def _reset(self) -> None:
+    def reset_state(self) -> None:
         self._stopped = [False] * len(self.model.members)
 
-    def _reopen(self) -> None:
-        self._conductors = []
-        if not any(self.callbacks):
-            return
+    def _reopen(self, run: Run) -> None:
+        self._dispatchers = []
         for member, callbacks in zip(self.model.members, self.callbacks, strict=True):
-            member.history = keras.callbacks.History()
-            conductor = Conductor([*callbacks, member.history], steers=False)
-            conductor.set_model(member)
-            conductor.set_params(self.params)
-            conductor.open()
-            self._conductors.append(conductor)
+            if any(self.callbacks):
+                run.cleanup.enter_context(steps.driven(member))
+                member.history = keras.callbacks.History()
+                self._dispatchers.append(dispatcher := Dispatcher([*callbacks, member.history]))
+                dispatcher.set_model(member)
+                dispatcher.set_params(self.params)
+                dispatcher.open(run.call, run)
 
-    def _begin(self) -> None:
-        run = self._run
-        run.quiet += ("member_", "val_member_", "learning_rate_member_")
-        for conductor, stopped in zip(self._conductors, self._stopped, strict=False):
-            assert conductor.run is not None
-            run.cleanup.enter_context(driving.driven(conductor.model))
-            run.cleanup.callback(conductor.run.close)
-            conductor.model.stop_training = stopped
-            conductor.on_train_begin()
-            # One steering for all, so that the ensemble's and a member's factors multiply.
-            run.pieces += conductor.run.pieces
-            run.defer(functools.partial(self._share_steering, conductor.run))
+    def _check(self) -> None:
+        self._run.quiet += ("member_", "val_member_", "learning_rate_member_")
+        for dispatcher in self._dispatchers:
+            dispatcher.join()
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        for dispatcher, stopped in zip(self._dispatchers, self._stopped, strict=False):
+            dispatcher.model.stop_training = stopped
+            dispatcher.begin()
+        self._states = [each.run.states for each in self._dispatchers if each.run]
         self._note_stops()
-
-    def _share_steering(self, own: Run) -> None:
-        own.steering = self._run.steering
 
     def _forward(self, hook: str, *args: Any) -> None:
         for index in self._active:
-            getattr(self._conductors[index], hook)(*args)
+            getattr(self._dispatchers[index], hook)(*args)
 
-    def _results(self, with_metrics: bool) -> list[dict[str, Any]]:
-        def results(member: keras.Model) -> dict[str, Any]:
+    def _results(self, with_metrics: bool) -> list[State]:
+        def results(member: keras.Model) -> State:
             if with_metrics:
                 return member.get_metrics_result()
-            return {"loss": models.loss_tracker(member).result()}
+            return {"loss": _models.loss_tracker(member).result()}
 
         return [
             {name: _plain(value) for name, value in results(member).items()}
@@ -187,9 +183,9 @@ class Members(Callback):
         ]
 
     def _note_stops(self) -> None:
-        if self._conductors:
-            self._stopped = [bool(c.model.stop_training) for c in self._conductors]
-            _state.assign(self._pieces[0].variables, [float(not s) for s in self._stopped])
+        if self._dispatchers:
+            self._stopped = [bool(c.model.stop_training) for c in self._dispatchers]
+            _variables.assign(self._gate.variables, [float(not s) for s in self._stopped])
             self.model.stop_training |= all(self._stopped)
 
 
@@ -206,10 +202,10 @@ class WatchedMembers(Members):
         results = self._results(True)
         for index in self._active:
             if not self._stopped[index]:
-                self._conductors[index].on_train_batch_end(batch, results[index])
+                self._dispatchers[index].on_train_batch_end(batch, results[index])
         self._note_stops()
 
 
 def _plain(value: Any) -> Any:
-    array = _state.to_numpy(value)
+    array = _variables.to_numpy(value)
     return array.item() if array.ndim == 0 else array

@@ -8,10 +8,8 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _state
-from kerasx._private import models
-from kerasx._private import optimizers as private_optimizers
-from kerasx.backends import backend
+from kerasx import _checks, _models, _optimizers, _variables
+from kerasx._keras import optimizers as private_optimizers
 
 
 def label(members: Sequence[keras.Model], index: int) -> str:
@@ -48,7 +46,7 @@ def gather(members: Any, count: int | None, seed: int | None) -> list[keras.Mode
                     "needs trainable weights of its own."
                 )
     if all(hasattr(member, "inputs") for member in members):
-        check_outputs(members, [models.input_structure(member)[1] for member in members])
+        check_outputs(members, [_models.graph(member)[1] for member in members])
     return list(members)
 
 
@@ -65,22 +63,6 @@ def check_outputs(members: Sequence[keras.Model], outputs: Sequence[Any]) -> Non
             )
 
 
-def clone(model: keras.Model, weights: Sequence[Any]) -> keras.Model:
-    """An uncompiled model like `model`, with `weights`."""
-    known = {type(layer).__name__: type(layer) for layer in models.all_layers(model)}
-    known = {name: cls for name, cls in known.items() if not cls.__module__.startswith("keras.")}
-    with backend.scope(model), keras.saving.custom_object_scope(known):
-        if type(model) in (keras.Sequential, models.Functional):
-            copy = keras.models.clone_model(model, recursive=True)
-        else:
-            config = keras.saving.serialize_keras_object(model) | {"compile_config": None}
-            copy = keras.saving.deserialize_keras_object(config)
-        if not copy.built:
-            copy.build_from_config(model.get_build_config())
-    _state.assign(copy.weights, weights)
-    return copy
-
-
 def optimizers(given: Any, members: Sequence[keras.Model]) -> list[keras.Optimizer]:
     """An optimizer for each member, from the `optimizer` of `compile`."""
     if isinstance(given, list | tuple):
@@ -93,8 +75,8 @@ def optimizers(given: Any, members: Sequence[keras.Model]) -> list[keras.Optimiz
         each = [private_optimizers.clone(given) for _ in members]
     else:
         each = [call_factory(given, i) if callable(given) else given for i in range(len(members))]
-    made = [_state.make_optimizer("optimizer", optimizer) for optimizer in each]
-    if _state.share_parts(made):
+    made = [_optimizers.make_optimizer("optimizer", optimizer) for optimizer in each]
+    if _optimizers.share_parts(made):
         raise ValueError(
             "Members cannot share an optimizer: a factory must make a new one each time."
         )
@@ -119,7 +101,7 @@ def _build(builder: Callable[..., Any], count: int, seed: int | None) -> list[An
     finally:
         random.setstate(state)
     ready = [member for member in built if isinstance(member, keras.Model) and member.weights]
-    if len(set(map(_state.fingerprint, ready))) < len(_state.unique(ready)):
+    if len(set(map(_variables.fingerprint, ready))) < len(_variables.unique(ready)):
         warnings.warn(
             "The builder gave members with equal weights, as it does if it sets a seed itself. "
             "Unless dropout or bagging tells them apart, they will stay equal.",

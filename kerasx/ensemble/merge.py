@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _state
-from kerasx._private import models
+from kerasx import _models, _variables
+from kerasx._keras import models
 from kerasx.ensemble.members import label
 
 # Independent starts give about 0, and a shared one well over 0.5 even after long training.
@@ -38,21 +38,21 @@ def average_layers(members: Sequence[keras.Model], names: Sequence[str]) -> None
     """Gives the named layers of every member the mean of their weights."""
     groups = [named_weights(members, name) for name in names]
     merged = [weight for group in groups for weight in group[0]]
-    if groups and not _state.without(members[0].trainable_weights, merged):
+    if groups and not _variables.without(members[0].trainable_weights, merged):
         check_shared_start(members)
     for group in groups:
         values = mean(group)
         for weights in group:
-            _state.assign(weights, values)
+            _variables.assign(weights, values)
 
 
 def mean(groups: Sequence[Sequence[keras.Variable]]) -> list[np.ndarray]:
     """The mean of each weight over the groups. One that is not a float is the first group's."""
     means = []
     for same in zip(*groups, strict=True):
-        first = _state.to_numpy(same[0])
-        if _state.is_float(same[0]):
-            total = sum(_state.to_numpy(weight).astype("float64") for weight in same)
+        first = _variables.to_numpy(same[0])
+        if _variables.is_float(same[0]):
+            total = sum(_variables.to_numpy(weight).astype("float64") for weight in same)
             first = np.asarray(total / len(same)).astype(first.dtype)
         means.append(first)
     return means
@@ -61,11 +61,11 @@ def mean(groups: Sequence[Sequence[keras.Variable]]) -> list[np.ndarray]:
 def check_same_architecture(members: Sequence[keras.Model]) -> None:
     def describe(layer: keras.Layer) -> str:
         activation = getattr(getattr(layer, "activation", None), "__name__", "")
-        shapes = [tuple(weight.shape) for weight in models.own_weights(layer)]
+        shapes = [tuple(weight.shape) for weight in _models.own_weights(layer)]
         return f"{type(layer).__name__}({activation}) {shapes}"
 
     layers = [
-        [describe(layer) for layer in models.all_layers(member)[1:] if models.own_weights(layer)]
+        [describe(layer) for layer in models.all_layers(member)[1:] if _models.own_weights(layer)]
         for member in members
     ]
     _check_same(members, layers, "architecture")
@@ -90,7 +90,7 @@ def likeness(a: keras.Model, b: keras.Model) -> float:
         return 1.0  # With no hidden units there is nothing to permute.
     correlations, sizes = [], []
     for pair in pairs:
-        x, y = (_state.to_numpy(weight).astype("float64") for weight in pair)
+        x, y = (_variables.to_numpy(weight).astype("float64") for weight in pair)
         # What all units of a layer have in common says nothing of their order.
         x, y = (z - z.mean(axis=-1 if z.shape[-1] > 1 else None, keepdims=True) for z in (x, y))
         scale = np.linalg.norm(x) * np.linalg.norm(y)

@@ -2,17 +2,18 @@
 
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
 from keras.callbacks import History
 
-from kerasx import _checks, _state
+from kerasx import _checks, _models, _variables
 from kerasx._config import register
+from kerasx._keras import losses as private_losses
+from kerasx._keras import models
+from kerasx._keras import optimizers as private_optimizers
 from kerasx._patching import patched
-from kerasx._private import models
-from kerasx._private import optimizers as private_optimizers
 from kerasx.backends import backend
 from kerasx.control.monitor import Monitor
 from kerasx.ensemble import bagging as resampling
@@ -20,9 +21,12 @@ from kerasx.ensemble import joint, member_callbacks, merge
 from kerasx.ensemble import members as making
 from kerasx.ensemble.combine import Combiner, stack
 from kerasx.ensemble.soup import Soup
-from kerasx.training import driving, losses
-from kerasx.training.model import Model, named_arguments
-from kerasx.training.trainer import Trainer, scaled_if_needed, watches_batches
+from kerasx.fitting.call import named_arguments
+from kerasx.fitting.order import watches_batches
+from kerasx.state.inventory import Inventory
+from kerasx.training import losses, steps
+from kerasx.training.model import Model
+from kerasx.training.trainer import Trainer, scaled_if_needed
 
 
 @register
@@ -44,6 +48,7 @@ class Ensemble(Trainer):
     """
 
     _gate = None
+    _apart = False
 
     def __init__(
         self,
@@ -73,7 +78,7 @@ class Ensemble(Trainer):
                 _checks.refuse("shared_start", "False unless the members are built", shared_start)
             merge.check_same_architecture(members)
             for member in members[1:]:
-                _state.assign(member.weights, _state.snapshot(members[0].weights))
+                Inventory(member).show(Inventory(members[0]).snapshot())
         if hasattr(members[0], "output_names"):
             self.output_names = members[0].output_names
         # A plain object, so that Keras does not look inside for things to track or save.
@@ -232,13 +237,13 @@ class Ensemble(Trainer):
         return keras.tree.map_structure(lambda h: h.std(axis=0), self.predict_members(x, **kwargs))
 
     def call(self, inputs: Any, training: bool = False) -> Any:
-        outputs = [models.call(member, inputs, training) for member in self.members]
-        return stack(outputs, axis=1) if hasattr(self, "_apart") else self._combiner(outputs)
+        outputs = [_models.call(member, inputs, training) for member in self.members]
+        return stack(outputs, axis=1) if self._apart else self._combiner(outputs)
 
     @property
     def metrics_variables(self) -> list[keras.Variable]:
         members = [variable for member in self.members for variable in member.metrics_variables]
-        return _state.unique([*super().metrics_variables, *members])
+        return _variables.unique([*super().metrics_variables, *members])
 
     def reset_metrics(self) -> None:
         super().reset_metrics()
@@ -283,12 +288,9 @@ class Ensemble(Trainer):
         member = self.members[index]
         if self.bagging:
             arguments = resampling.for_one(arguments, self.seed or 0, index)
-        steps = self._steps_for(arguments["callbacks"], arguments)
-        with (
-            driving.driven(member),
-            patched(member, steps_per_execution=steps, _most_steps=self._most_steps),
-        ):
-            return member.fit(**driving.for_this_worker(member, arguments))
+        count = self._steps_for(arguments["callbacks"], arguments)
+        with steps.driven(member, count, self._most_steps):
+            return member.fit(**arguments)
 
     def _soup(self, batch_norm_data: Any, force: bool) -> Soup:
         soup = Soup(self.members, batch_norm_data, force)
@@ -306,12 +308,12 @@ class Ensemble(Trainer):
                     "ensemble again."
                 )
         backend.check(self, self.optimizer.optimizers)
-        if all(map(models.is_ready, [self, *self.members])):
+        if all(map(_models.is_ready, [self, *self.members])):
             return
         x, y, weights = keras.utils.unpack_x_y_sample_weight(get_batch())
         x = resampling.split(x)[0]
         with backend.scope(self):
-            outputs = [models.output_spec(member, x) for member in self.members]
+            outputs = [_models.output_spec(member, x) for member in self.members]
             making.check_outputs(self.members, outputs)
             for model in (*self.members, self):
                 models.build(model, (x, y, weights))
@@ -329,7 +331,7 @@ class Ensemble(Trainer):
         x = resampling.split(x)[0]
         combined = self._combiner(outputs, as_members=True)
         loss = self.compute_loss(x, y, combined, weights, training)
-        models.loss_tracker(self).update_state(loss, sample_weight=losses.examples_in(x))
+        _models.loss_tracker(self).update_state(loss, sample_weight=losses.examples_in(x))
         return self.compute_metrics(x, y, combined, weights)
 
     def compute_loss(
@@ -345,7 +347,7 @@ class Ensemble(Trainer):
         It has no regularizers. With no compiled loss, it is the first member's `compute_loss`.
         """
         if self._kept.compiled["loss"] is None:
-            return models.compute_loss(
+            return _models.compute_loss(
                 self.members[0], x, y, y_pred, sample_weight, training=training
             )
-        return models.compiled_loss(self, y, y_pred, sample_weight)
+        return cast(keras.Loss, private_losses.compiled(self))(y, y_pred, sample_weight)

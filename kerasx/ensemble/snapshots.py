@@ -1,14 +1,12 @@
 """Members from one run (Huang et al. 2017)."""
 
-from typing import Any
-
 import keras
 
-from kerasx import _checks, _state
+from kerasx import _checks
 from kerasx._config import register
-from kerasx.control.callback import Callback
-from kerasx.control.conductor import Logs
-from kerasx.ensemble.members import clone
+from kerasx._types import Logs, State
+from kerasx.fitting.callback import Callback
+from kerasx.state.inventory import Inventory, Snapshot
 
 
 @register
@@ -24,13 +22,13 @@ class Snapshots(Callback):
     """
 
     epochs: list[int]
-    _weights: list[list[Any]]
+    _weights: list[Snapshot]
 
     def __init__(self, every: int, keep: int | None = None) -> None:
         super().__init__()
         self.every = _checks.integer("every", every, at_least=1)
         self.keep = None if keep is None else _checks.integer("keep", keep, at_least=1)
-        self._reset()
+        self.reset_state()
 
     def members(self) -> list[keras.Model]:
         """A new model for each snapshot, oldest first."""
@@ -38,19 +36,19 @@ class Snapshots(Callback):
             raise ValueError(
                 f"There is no snapshot yet: the first is taken after epoch {self.every}."
             )
-        return [clone(self.model, weights) for weights in self._weights]
+        return list(map(Inventory(self.model).copy, self._weights))
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"epochs": self.epochs, "weights": self._weights}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self.epochs, self._weights = state["epochs"], state["weights"]
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if (epoch + 1) % self.every == 0:
             latest = slice(-(self.keep or 0), None)
             self.epochs = [*self.epochs, epoch + 1][latest]
-            self._weights = [*self._weights, _state.snapshot(self.model.weights)][latest]
+            self._weights = [*self._weights, self._run.inventory.snapshot()][latest]
 
-    def _reset(self) -> None:
+    def reset_state(self) -> None:
         self.epochs, self._weights = [], []

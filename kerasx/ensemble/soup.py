@@ -6,12 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _state
-from kerasx.control import batch_norm
 from kerasx.control.monitor import Monitor
 from kerasx.ensemble import merge
-from kerasx.ensemble.members import clone
-from kerasx.training import driving
+from kerasx.state import batch_norm
+from kerasx.state.inventory import Inventory
+from kerasx.training import steps
 
 
 class Soup:
@@ -22,13 +21,14 @@ class Soup:
         if not force:
             merge.check_shared_start(members)
         self.members, self.batch_norm_data = members, batch_norm_data
-        self.model = clone(members[0], _state.snapshot(members[0].weights))
+        first = Inventory(members[0])
+        self.model = first.copy(first.snapshot())
         if batch_norm_data is not None:
             batch_norm.check_data("batch_norm_data", batch_norm_data)
             batch_norm.check_fits("batch_norm_data", self.model, batch_norm_data)
 
     def mix(self, chosen: Sequence[int]) -> keras.Model:
-        _state.assign(self.model.weights, merge.mean([self.members[i].weights for i in chosen]))
+        Inventory(self.model).show(merge.mean([self.members[i].weights for i in chosen]))
         if self.batch_norm_data is not None:
             batch_norm.recompute(self.model, self.batch_norm_data)
         return self.model
@@ -45,7 +45,7 @@ class Soup:
                 raise judge.missing(logs)
             return judge.cost(logs, model)
 
-        with driving.driven(self.model):
+        with steps.driven(self.model):
             alone = np.nan_to_num([cost([i]) for i in range(len(self.members))], nan=np.inf)
             first, *others = np.argsort(alone, kind="stable").tolist()
             chosen, best = [first], alone[first]

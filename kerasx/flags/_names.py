@@ -22,7 +22,8 @@ _STOCK_CALLBACKS = (
 
 
 def _subclasses(base: type, module: ModuleType, names: Collection[str]) -> dict[str, type]:
-    found = {name: getattr(module, name) for name in names if name != "MultiOptimizer"}
+    left_out = ("Callback", "MultiOptimizer", "Schedule")
+    found = {name: getattr(module, name) for name in names if name not in left_out}
     return {
         name: value
         for name, value in found.items()

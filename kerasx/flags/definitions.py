@@ -7,8 +7,9 @@ from absl import flags
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import distribute
+from kerasx._config import describe
 from kerasx.flags import _names, parsing
-from kerasx.schedules.base import check_schedule, describe
+from kerasx.schedules.base import check_schedule
 
 # So that --help lists a flag under the script that defines it.
 flags.disclaim_key_flags()

@@ -5,15 +5,18 @@ import math
 import os
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasx import _checks, _files, _state
+from kerasx import _checks, _files, _variables
 from kerasx._config import register
-from kerasx.control.callback import Callback
-from kerasx.control.conductor import Logs, Stage
+from kerasx._patching import patched
+from kerasx._types import Logs
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.order import Stage
 from kerasx.gan import scores
 from kerasx.gan.model import AlternatingGAN
 
@@ -33,7 +36,7 @@ class _Sampling(Callback):
             _checks.refuse("labels", "an array of labels", labels)
         self.every = _checks.integer("every", every, at_least=1)
 
-    def _begin(self) -> None:
+    def _check(self) -> None:
         if not isinstance(self.model, AlternatingGAN):
             raise ValueError(
                 f"{type(self).__name__} needs an AlternatingGAN. Received: {self.model}"
@@ -41,7 +44,7 @@ class _Sampling(Callback):
         if self.model.conditional != (self.labels is not None):
             rule = f"given to {type(self).__name__} if, and only if, the GAN is conditional"
             _checks.refuse("labels", rule, self.labels)
-        self._check(self._generate(2))
+        self._check_samples(self._generate(2))
         self._run.occasional.update(self._logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
@@ -57,7 +60,7 @@ class _Sampling(Callback):
         labels = None if self.labels is None else self.labels[np.arange(count) % len(self.labels)]
         return self.model.generate(count, labels).astype("float32")
 
-    def _check(self, samples: np.ndarray) -> None:
+    def _check_samples(self, samples: np.ndarray) -> None:
         """Raises, before training, if such samples cannot be looked at."""
         raise NotImplementedError
 
@@ -112,7 +115,7 @@ class ParzenScore(_Sampling):
             _examples("validation_data", validation_data) if sigma is None else None
         )
 
-    def _check(self, samples: np.ndarray) -> None:
+    def _check_samples(self, samples: np.ndarray) -> None:
         _check_shape("data", self.data, samples)
         if self.validation_data is not None:
             _check_shape("validation_data", self.validation_data, samples)
@@ -152,7 +155,7 @@ class FrechetScore(_Sampling):
             _checks.refuse("features", "a model or a function", features)
         self.features = features
 
-    def _check(self, samples: np.ndarray) -> None:
+    def _check_samples(self, samples: np.ndarray) -> None:
         _check_shape("data", self.data, samples)
         self._real = self._features_of(self.data)
 
@@ -163,7 +166,7 @@ class FrechetScore(_Sampling):
         if self.features is None:
             return examples
         parts = np.array_split(examples, math.ceil(len(examples) / 256))
-        return np.concatenate([_state.to_numpy(self.features(part)) for part in parts])
+        return np.concatenate([_variables.to_numpy(self.features(part)) for part in parts])
 
 
 @register
@@ -180,6 +183,8 @@ class SampleGrid(_Sampling):
         labels: For a conditional GAN. They are repeated as needed.
         every: Writes every so many epochs.
     """
+
+    _writer: Any = None
 
     def __init__(
         self,
@@ -202,15 +207,18 @@ class SampleGrid(_Sampling):
         self.value_range = value_range
         self.tensorboard = _checks.boolean("tensorboard", tensorboard)
 
-    def _check(self, samples: np.ndarray) -> None:
+    def _check_samples(self, samples: np.ndarray) -> None:
         self._picture(samples)
         if self._run.is_chief:
             _files.check_writable("directory", os.path.join(self.directory, "samples.png"))
-            if self.tensorboard:
-                from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-                self._writer = EventFileWriter(self.directory)
-                self._run.cleanup.callback(self._writer.close)
+    def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
+        if self._run.is_chief and self.tensorboard:
+            from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+            writer = self._run.cleanup.enter_context(closing(EventFileWriter(self.directory)))
+            self._run.cleanup.enter_context(patched(self, _writer=writer))
 
     def _look(self, samples: np.ndarray, epoch: int) -> Sequence[float]:
         if self._run.is_chief:

@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _state
-from kerasx._private import models
+from kerasx import _checks, _models, _variables
+from kerasx._keras import models
 
 
 def check_networks(generator: Any, discriminator: Any) -> None:
@@ -30,9 +30,9 @@ def check_trainable(gan: Any) -> None:
                 "True: the trainer holds each network still while the other learns."
             )
     own = generator.trainable_weights
-    if len(_state.without(own, discriminator.trainable_weights)) < len(own):
+    if _variables.overlap(own, discriminator.trainable_weights):
         raise ValueError("The generator and the discriminator share trainable weights.")
-    for weight in _state.without(gan.trainable_weights, own + discriminator.trainable_weights):
+    for weight in _variables.without(gan.trainable_weights, own + discriminator.trainable_weights):
         raise ValueError(
             f"The weight '{weight.path}' is in neither network, so nothing would train it. Move "
             "its layer into the generator or the discriminator, or set its `trainable` to False."
@@ -61,8 +61,8 @@ def _call(name: str, gan: Any, x: Any, labels: Any, what: str) -> Any:
         return getattr(gan, name)(getattr(gan, f"{name}_inputs")(x, labels, False))
 
     try:
-        return models.output_spec(run, x, labels)
-    except (ValueError, TypeError) as error:
+        return _models.output_spec(run, x, labels)
+    except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"The {name} does not take {what}: {error}") from error
 
 

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _checks, _state
+from kerasx import _checks, _models, _optimizers, _variables
 from kerasx._config import register
-from kerasx._private import models
+from kerasx._keras import models
 from kerasx.backends import backend
 from kerasx.gan import checks, losses
 from kerasx.gan import penalties as known_penalties
@@ -52,6 +52,8 @@ class AlternatingGAN(Trainer):
         seed: Decides the noise.
         **kwargs: For `keras.Model`, such as `name`.
     """
+
+    _checked: tuple[object, bool] | None = None
 
     def __init__(
         self,
@@ -160,9 +162,9 @@ class AlternatingGAN(Trainer):
             for name, given in zip(
                 _NETWORKS, (generator_optimizer, discriminator_optimizer), strict=True
             ):
-                optimizer = _state.make_optimizer(f"{name}_optimizer", given)
+                optimizer = _optimizers.make_optimizer(f"{name}_optimizer", given)
                 parts[name] = scaled_if_needed(optimizer, self)
-        if _state.share_parts(parts.values()):
+        if _optimizers.share_parts(parts.values()):
             raise ValueError(
                 "`generator_optimizer` and `discriminator_optimizer` are the same object, but each "
                 "network needs its own state. Make two, or pass a factory."
@@ -182,7 +184,7 @@ class AlternatingGAN(Trainer):
         return self.optimizer.optimizers[1]
 
     def call(self, inputs: Any, training: bool = False) -> Any:
-        return models.call(self.generator, inputs, training)
+        return _models.call(self.generator, inputs, training)
 
     def generate(self, count: int, labels: Any = None, seed: int | None = None) -> np.ndarray:
         """Returns `count` examples. The same seed gives the same noise.
@@ -205,7 +207,7 @@ class AlternatingGAN(Trainer):
             some = (
                 None if labels is None else ops.convert_to_tensor(np.asarray(labels)[start:][:size])
             )
-            parts.append(_state.to_numpy(self(self.generator_inputs(noise, some, False))))
+            parts.append(_variables.to_numpy(self(self.generator_inputs(noise, some, False))))
         return np.concatenate(parts)
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
@@ -217,7 +219,9 @@ class AlternatingGAN(Trainer):
     def metrics(self) -> list[keras.Metric]:
         ours = [self._discriminator_loss, self._generator_loss, self._real_accuracy]
         ours += [self._fake_accuracy, self._test_batches]
-        return _state.without(_state.unique([*ours, *super().metrics]), [models.loss_tracker(self)])
+        return _variables.without(
+            _variables.unique([*ours, *super().metrics]), [_models.loss_tracker(self)]
+        )
 
     def get_metrics_result(self) -> dict[str, Any]:
         return {k: v for k, v in super().get_metrics_result().items() if k != "test_batches"}
@@ -247,7 +251,7 @@ class AlternatingGAN(Trainer):
     def compile_from_config(self, config: dict[str, Any]) -> None:
         AlternatingGAN.compile(self, **keras.saving.deserialize_keras_object(config))
 
-    def _own_callbacks(self) -> list[keras.callbacks.Callback]:
+    def _callbacks(self) -> list[keras.callbacks.Callback]:
         return [PlanKeeper(self._plan)]
 
     def _build_optimizers(self) -> None:
@@ -262,7 +266,7 @@ class AlternatingGAN(Trainer):
         real, labels, _ = self._unpack(get_batch())
         if not isinstance(real, keras.KerasTensor):
             raise ValueError(f"A GAN's examples must be one array. Received: {real}")
-        if (signature := (real.shape[1:], labels is None)) != getattr(self, "_checked", None):
+        if (signature := (real.shape[1:], labels is None)) != self._checked:
             with backend.scope(self):
                 checks.check_shapes(self, real, labels)
             self._checked = signature

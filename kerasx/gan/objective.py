@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from kerasx import _state
-from kerasx._private import models
+from kerasx import _models, _variables
+from kerasx._keras import models
 from kerasx.gan import penalties
 from kerasx.gan.noise import Stream
 
@@ -31,7 +31,7 @@ def _held_still(network: keras.Model) -> Iterator[None]:
     """Discards what calling `network` does to its weights. Its dropout still moves on."""
     with keras.StatelessScope(initialize_variables=False) as scope:
         yield
-    for seed in _state.without(network.variables, network.weights):
+    for seed in _variables.without(network.variables, network.weights):
         if (value := scope.get_current_value(seed)) is not None:
             seed.assign(value)
 
@@ -97,8 +97,8 @@ class Objective:
         inputs = getattr(self.gan, f"{name}_inputs")(x, labels, training)
         if still or (self.learners and name not in self.learners):
             with _held_still(network):
-                return models.call(network, inputs, training=True)
-        output = models.call(network, inputs, training)
+                return _models.call(network, inputs, training=True)
+        output = _models.call(network, inputs, training)
         self._regularizers[name].append(
             sum(ops.sum(ops.cast(x, "float32")) for x in network.losses)
         )

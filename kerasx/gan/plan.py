@@ -7,10 +7,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _checks, _state
+from kerasx import _checks, _variables
+from kerasx._types import Logs
 from kerasx.backends import backend
-from kerasx.control.callback import Callback
-from kerasx.control.conductor import Logs, Stage
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.order import Stage
 
 Action = Callable[[], None]
 
@@ -66,13 +67,13 @@ class PlanKeeper(Callback):
         super().__init__()
         self.plan = plan
 
-    def _begin(self) -> None:
+    def _check(self) -> None:
         self._run.occasional.add("generator_loss")
         self._check_length(self.params["steps"])
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self.plan.batch.assign(0)
-        self._before = _state.to_numpy(self.plan.generator_batches).item()
+        self._before = _variables.to_numpy(self.plan.generator_batches).item()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if logs and math.isnan(logs.get("generator_loss", 0)):
@@ -81,8 +82,8 @@ class PlanKeeper(Callback):
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
         if not self.model.stop_training:
-            self._check_length(_state.to_numpy(self.plan.batch).item())
-        if _state.to_numpy(self.plan.generator_batches) == self._before:
+            self._check_length(_variables.to_numpy(self.plan.batch).item())
+        if _variables.to_numpy(self.plan.generator_batches) == self._before:
             logs.pop("generator_loss", None)
         self.plan.epochs.assign_add(1)
 

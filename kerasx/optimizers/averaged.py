@@ -7,10 +7,9 @@ import keras
 
 from kerasx import _checks
 from kerasx._config import register
-from kerasx._private import optimizers as private
-from kerasx.backends.base import Variables
-from kerasx.control import average
+from kerasx._types import Variables
 from kerasx.optimizers.wrapper import Wrapper
+from kerasx.step import average
 
 
 @register
@@ -57,19 +56,17 @@ class Averaged(Wrapper):
         if self.built:
             self._average.overwrite_weights()
 
-    @property
-    def variables(self) -> list[keras.Variable]:
-        averages = self._average.variables if self.built else []
-        return [*private.own_variables(self), *averages, *self.inner_optimizer.variables]
+    def _extra_variables(self) -> Variables:
+        return self._average.variables if self.built else ()
 
     def _build(self, variables: Variables) -> None:
         uniform = self.decay is None
         weighting = (
             average.uniform if uniform else average.exponential(self.decay or 0, self.warmup)
         )
-        self._average = average.Average(variables, weighting, self._leaves(), self.period)
+        self._average = average.Average(variables, weighting, self.period)
 
     def _updating(self, variables: Variables) -> contextlib.AbstractContextManager[None]:
         steps = keras.ops.max(keras.ops.stack([leaf.iterations + 0 for leaf in self._leaves()]))
         self._average.active.assign(keras.ops.cast(steps >= self.start, self._average.active.dtype))
-        return self._average.step()
+        return average.stepping(self._leaves(), self._average.update)

@@ -5,12 +5,12 @@ from typing import Any
 
 import keras
 
-from kerasx import _state
-from kerasx._private import optimizers as private
-from kerasx.backends.base import Variables
+from kerasx import _optimizers, _variables
+from kerasx._keras import optimizers as private
+from kerasx._types import Variables
 
 
-class Group(keras.Optimizer):
+class Group(_optimizers.Several, keras.Optimizer):
     """The optimizers of a trainer, which applies each by itself.
 
     As `model.optimizer`, it has Keras save their state and carry it on JAX, and has stock rate
@@ -33,7 +33,7 @@ class Group(keras.Optimizer):
         return [variable for part in self.optimizers for variable in part.variables]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        _state.assign(self.variables, weights)
+        _variables.assign(self.variables, weights)
 
     def save_own_variables(self, store: Any) -> None:
         """Keras reaches the parts through `optimizers`, and each saves its own."""
@@ -52,8 +52,8 @@ class Group(keras.Optimizer):
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        leaves = list(_state.leaves(self).values())
-        rates = [_state.to_numpy(leaf.learning_rate).item() for leaf in leaves]
+        leaves = list(_optimizers.leaves(self).values())
+        rates = [_variables.to_numpy(leaf.learning_rate).item() for leaf in leaves]
         for leaf, rate in zip(leaves, rates, strict=True):
             leaf.learning_rate = value * (rate / rates[0] if rates[0] else 1)
 

@@ -8,11 +8,10 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
-from kerasx._private import optimizers as private
+from kerasx._types import Variables
 from kerasx.backends import backend
-from kerasx.backends.base import Variables
-from kerasx.control.average import stepping
 from kerasx.optimizers.wrapper import Wrapper
+from kerasx.step.average import stepping
 
 
 @register
@@ -46,7 +45,7 @@ class Lookahead(Wrapper):
 
     @contextlib.contextmanager
     def _updating(self, variables: Variables) -> Iterator[None]:
-        pairs = [(v, self._slow[private.index_of(self, v)]) for v in variables]
+        pairs = [(v, self._slow[self._index[id(v)]]) for v in variables]
         # Each period begins with fast == slow. Copying then, not at build, also follows weights
         # that were loaded or restored in between.
         begins = self._steps.value % self.sync_period == 0

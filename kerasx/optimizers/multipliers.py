@@ -8,19 +8,19 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _state
+from kerasx import _checks, _variables
 from kerasx._config import register
-from kerasx._private import models
-from kerasx._private import optimizers as private
+from kerasx._keras import models
+from kerasx._keras import optimizers as private
+from kerasx._types import Variables
 from kerasx.backends import backend
-from kerasx.backends.base import Variables
 from kerasx.optimizers.wrapper import Wrapper
 
 
 def _matches(key: Any, variable: keras.Variable) -> bool:
     if isinstance(key, str):
         return re.search(f"(^|/)({key})(/|$)", variable.path) is not None
-    return not _state.without([variable], getattr(key, "weights", [key]))
+    return not _variables.without([variable], getattr(key, "weights", [key]))
 
 
 @register
@@ -71,7 +71,9 @@ class RateMultipliers(Wrapper):
         if self._factors is None or not self.built:
             raise ValueError("The optimizer is not built: pass `model.trainable_variables`.")
         rates = {
-            id(variable): float(_state.to_numpy(keras.ops.convert_to_tensor(leaf.learning_rate)))
+            id(variable): float(
+                _variables.to_numpy(keras.ops.convert_to_tensor(leaf.learning_rate))
+            )
             for leaf in self._leaves()
             for variable in private.trained_variables(leaf)
         }
@@ -118,7 +120,7 @@ class RateMultipliers(Wrapper):
         scaled = [
             (variable, backend.read(variable), self._factors[index], self._constraints[index])
             for variable in variables
-            if self._factors[index := private.index_of(self, variable)] != 1
+            if self._factors[index := self._index[id(variable)]] != 1
         ]
         try:
             for variable, *_ in scaled:

@@ -6,11 +6,11 @@ from typing import Any
 
 import keras
 
-from kerasx import _state
+from kerasx import _optimizers, _variables
 from kerasx._config import Configurable
-from kerasx._private import optimizers as private
+from kerasx._keras import optimizers as private
+from kerasx._types import Variables
 from kerasx.backends import backend
-from kerasx.backends.base import Variables
 
 
 class Wrapper(Configurable, keras.Optimizer):
@@ -18,7 +18,7 @@ class Wrapper(Configurable, keras.Optimizer):
 
     def __init__(self, optimizer: Any, name: str | None) -> None:
         super().__init__(learning_rate=0.0, name=name)
-        self.inner_optimizer = _state.make_optimizer("optimizer", optimizer)
+        self.inner_optimizer = _optimizers.make_optimizer("optimizer", optimizer)
 
     @property
     def optimizer(self) -> keras.Optimizer:
@@ -29,6 +29,7 @@ class Wrapper(Configurable, keras.Optimizer):
             variables = list(variables)
             if not self.inner_optimizer.built:
                 self.inner_optimizer.build(variables)
+            self._index = {id(variable): index for index, variable in enumerate(variables)}
             self._build(variables)
             super().build(variables)
 
@@ -41,10 +42,10 @@ class Wrapper(Configurable, keras.Optimizer):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        return [*private.own_variables(self), *self.inner_optimizer.variables]
+        return [*super().variables, *self._extra_variables(), *self.inner_optimizer.variables]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        _state.assign(self.variables, weights)
+        _variables.assign(self.variables, weights)
 
     @property
     def iterations(self) -> Any:
@@ -78,7 +79,11 @@ class Wrapper(Configurable, keras.Optimizer):
         self.inner_optimizer.finalize_variable_values(var_list)
 
     def _leaves(self) -> list[keras.Optimizer]:
-        return list(_state.leaves(self).values())
+        return list(_optimizers.leaves(self).values())
+
+    def _extra_variables(self) -> Variables:
+        """The wrapper's variables that did not come from `add_variable`."""
+        return ()
 
     def _build(self, variables: Variables) -> None:
         """Makes the wrapper's own variables."""

@@ -1,5 +1,6 @@
 """Schedules: pure functions of the step, for a learning rate or any other hyperparameter."""
 
+from kerasx.schedules.base import Schedule
 from kerasx.schedules.combinators import PerEpoch, Product, Sequential, Shifted
 from kerasx.schedules.custom import LambdaLR
 from kerasx.schedules.decay import (
@@ -30,6 +31,7 @@ __all__ = [
     "PiecewiseLR",
     "PolynomialLR",
     "Product",
+    "Schedule",
     "Sequential",
     "Shifted",
     "StepLR",

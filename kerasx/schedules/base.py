@@ -9,13 +9,19 @@ from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import _checks
-from kerasx._config import Configurable
+from kerasx._config import Configurable, register
+from kerasx._types import Tensor
 
 
+@register
 class Schedule(Configurable, LearningRateSchedule):
-    """A pure function of the step. Subclasses implement `_value`."""
+    """A pure function of the step. Derive from it, and implement `call`.
 
-    def __call__(self, step: Any) -> Any:
+    It then takes any kind of step, and works in combinators, plots and `Anneal`. Keep each
+    constructor argument in an attribute of its name, and `get_config` and `repr` follow.
+    """
+
+    def __call__(self, step: Tensor) -> Tensor:
         """Returns the value at `step`.
 
         Args:
@@ -24,19 +30,19 @@ class Schedule(Configurable, LearningRateSchedule):
         Returns:
             A tensor of the shape of `step`: float32, or float64 if that is Keras's `floatx`.
         """
-        return self._value(as_step(step))
+        return as_float(self.call(as_step(step)))
 
-    def _value(self, step: Any) -> Any:
-        """Maps an int32 or int64 tensor of any shape to a float tensor of that shape."""
-        raise NotImplementedError
+    def call(self, step: Tensor) -> Tensor:
+        """Override to give the values, with elementwise functions of `keras.ops`.
 
-    def __repr__(self) -> str:
-        shown = [
-            f"{parameter.name}={describe(value)}"
-            for parameter, value in self._arguments()
-            if value != parameter.default
-        ]
-        return f"{type(self).__name__}({', '.join(shown)})"
+        Args:
+            step: An int32 or int64 tensor of any shape. Compare it as it is, and cast it for
+                arithmetic: float32 loses steps past 2**24.
+
+        Returns:
+            A tensor of that shape.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement `call(step)`.")
 
 
 def check_schedule(name: str, value: Any) -> float | LearningRateSchedule:
@@ -62,16 +68,6 @@ def evaluate(schedule: float | LearningRateSchedule, step: Any) -> Any:
     each = ops.map if keras.backend.backend() == "torch" else ops.vectorized_map
     values = each(lambda one: as_float(schedule(one)), ops.reshape(step, (-1,)))
     return ops.reshape(values, ops.shape(step))
-
-
-def describe(value: Any) -> str:
-    """Returns `repr(value)`, except that stock schedules, which have none, read as calls too."""
-    if isinstance(value, list):
-        return f"[{', '.join(map(describe, value))}]"
-    if isinstance(value, LearningRateSchedule) and type(value).__module__.startswith("keras."):
-        shown = [f"{name}={item!r}" for name, item in value.get_config().items() if name != "name"]
-        return f"{type(value).__name__}({', '.join(shown)})"
-    return repr(value)
 
 
 def as_step(step: Any) -> Any:

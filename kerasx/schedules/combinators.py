@@ -9,6 +9,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import _checks
 from kerasx._config import register
+from kerasx._types import Tensor
 from kerasx.schedules import _pieces
 from kerasx.schedules.base import Schedule, check_schedule, evaluate
 
@@ -28,7 +29,7 @@ class PerEpoch(Schedule):
         self.schedule = check_schedule("schedule", schedule)
         self.steps_per_epoch = _checks.integer("steps_per_epoch", steps_per_epoch, at_least=1)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         return evaluate(self.schedule, step // self.steps_per_epoch)
 
 
@@ -48,7 +49,7 @@ class Shifted(Schedule):
         self.schedule = check_schedule("schedule", schedule)
         self.steps = _checks.integer("steps", steps, at_least=1 - 2**31)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         if self.steps < 0:
             return evaluate(self.schedule, ops.maximum(step + self.steps, 0))
         # The sum stops at the end of the step's type, where it would turn negative.
@@ -76,7 +77,7 @@ class Sequential(Schedule):
             rule = f"{len(self.schedules) - 1} steps, one fewer than `schedules`"
             _checks.refuse("milestones", rule, milestones)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         rate = None
         ends = [*self.milestones, None]
         for schedule, start, end in zip(self.schedules, [0, *self.milestones], ends, strict=True):
@@ -105,7 +106,7 @@ class Product(Schedule):
     ) -> None:
         self.schedules = _check_schedules([schedules, *more] if more else schedules)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         first, *others = (evaluate(schedule, step) for schedule in self.schedules)
         return math.prod(others, start=first)
 

@@ -8,6 +8,7 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
+from kerasx._types import Tensor
 from kerasx.schedules import _formula, _recording
 from kerasx.schedules.base import Schedule, as_float
 
@@ -39,7 +40,7 @@ class LambdaLR(Schedule):
         self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
         self.lr_lambda = check_function("lr_lambda", lr_lambda)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         return self.learning_rate * call_function(self.lr_lambda, step)
 
 

@@ -1,11 +1,10 @@
 """Schedules that fall smoothly."""
 
-from typing import Any
-
 from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
+from kerasx._types import Tensor
 from kerasx.schedules import _pieces
 from kerasx.schedules.base import Schedule, as_float
 
@@ -25,7 +24,7 @@ class ExponentialLR(Schedule):
         self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
         self.gamma = _checks.number("gamma", gamma, above=0, at_most=1)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         return self.learning_rate * _pieces.power(self.gamma, step)
 
 
@@ -44,7 +43,7 @@ class NaturalExpLR(Schedule):
         self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
         self.gamma = _checks.number("gamma", gamma, at_least=0)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         return self.learning_rate * ops.exp(-self.gamma * as_float(step))
 
 
@@ -63,7 +62,7 @@ class InverseTimeLR(Schedule):
         self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
         self.gamma = _checks.number("gamma", gamma, at_least=0)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         return self.learning_rate / (1 + self.gamma * as_float(step))
 
 
@@ -96,7 +95,7 @@ class PolynomialLR(Schedule):
         self.power = _checks.number("power", power, above=0)
         self.cycle = _checks.boolean("cycle", cycle)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         if self.cycle:
             to_go = as_float(-step % self.decay_steps)
             left = ops.where(step > 0, to_go / ops.maximum(as_float(step) + to_go, 1.0), 1.0)
@@ -132,6 +131,6 @@ class LinearLR(Schedule):
         self.start_factor = _checks.number("start_factor", start_factor, at_least=0, at_most=1)
         self.end_factor = _checks.number("end_factor", end_factor, at_least=0, at_most=1)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         factor = _pieces.ramp(step, 0, self.total_steps, self.start_factor, self.end_factor)
         return self.learning_rate * factor

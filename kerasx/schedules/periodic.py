@@ -8,6 +8,7 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
+from kerasx._types import Tensor
 from kerasx.schedules import _pieces
 from kerasx.schedules.base import Schedule, as_float
 from kerasx.schedules.custom import call_function, check_function
@@ -30,7 +31,7 @@ class CosineAnnealingLR(Schedule):
         self.T_max = _checks.integer("T_max", T_max, at_least=1)
         self.eta_min = _checks.number("eta_min", eta_min, at_least=0, at_most=self.learning_rate)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         place = step % self.T_max
         from_trough = ops.where(step // self.T_max % 2 > 0, place, self.T_max - place)
         height = _pieces.half_cosine(as_float(from_trough) / self.T_max)
@@ -59,7 +60,7 @@ class CosineWarmRestartsLR(Schedule):
         self.T_mult = _checks.integer("T_mult", T_mult, at_least=1)
         self.eta_min = _checks.number("eta_min", eta_min, at_least=0, at_most=self.learning_rate)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         if self.T_mult == 1:
             left = as_float(self.T_0 - step % self.T_0) / self.T_0
         else:
@@ -133,7 +134,7 @@ class CyclicLR(Schedule):
         first = 1 if self.scale_mode == "cycle" else 0
         self.scale_fn = None if scale_fn is None else check_function("scale_fn", scale_fn, first)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         cycles, place = step // self._period, step % self._period
         height = ops.minimum(
             as_float(place) / self.step_size_up,

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
+from kerasx._types import Tensor
 from kerasx.schedules import _pieces
 from kerasx.schedules.base import Schedule, as_float
 
@@ -32,7 +32,7 @@ class PiecewiseLR(Schedule):
             rule = f"{len(self.boundaries) + 1} rates, one more than `boundaries`"
             _checks.refuse("values", rule, values)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         return ops.take(as_float(self.values), _pieces.count_reached(step, self.boundaries))
 
 
@@ -53,7 +53,7 @@ class MultiStepLR(Schedule):
         self.milestones = _pieces.check_boundaries("milestones", milestones)
         self.gamma = _checks.number("gamma", gamma, above=0, at_most=1)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         rates = [self.learning_rate * self.gamma**cuts for cuts in range(len(self.milestones) + 1)]
         return ops.take(as_float(rates), _pieces.count_reached(step, self.milestones))
 
@@ -75,5 +75,5 @@ class StepLR(Schedule):
         self.step_size = _checks.integer("step_size", step_size, at_least=1)
         self.gamma = _checks.number("gamma", gamma, above=0, at_most=1)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         return self.learning_rate * _pieces.power(self.gamma, step // self.step_size)

@@ -1,13 +1,13 @@
 """Schedules that rise before they fall."""
 
 import itertools
-from typing import Any
 
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import _checks
 from kerasx._config import register
+from kerasx._types import Tensor
 from kerasx.schedules import _pieces
 from kerasx.schedules.base import Schedule, as_float, check_schedule, evaluate
 
@@ -38,7 +38,7 @@ class LinearWarmup(Schedule):
         self.start_lr = _checks.number("start_lr", start_lr, at_least=0)
         self.end_lr = _checks.number("end_lr", end_lr, at_least=self.start_lr)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         return ops.where(
             step < self.warmup_steps,
             _pieces.ramp(step, 0, self.warmup_steps, self.start_lr, self.end_lr),
@@ -63,7 +63,7 @@ class NoamLR(Schedule):
         self.warmup_steps = _checks.integer("warmup_steps", warmup_steps, at_least=1)
         self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         falling = as_float(ops.maximum(step, 1)) ** -0.5
         rising = as_float(step) * self.warmup_steps**-1.5
         return self.learning_rate * self.d_model**-0.5 * ops.minimum(falling, rising)
@@ -111,7 +111,7 @@ class WarmupStableDecay(Schedule):
             "anneal_strategy", anneal_strategy, ("linear", "cos", "sqrt")
         )
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         start = self.warmup_steps + self.stable_steps
         done, left = _pieces.progress(step, start, start + self.decay_steps)
         if self.anneal_strategy == "cos":
@@ -170,7 +170,7 @@ class OneCycleLR(Schedule):
         )
         self.anneal_strategy = _checks.choice("anneal_strategy", anneal_strategy, ("cos", "linear"))
 
-    def _value(self, step: Any) -> Any:
+    def call(self, step: Tensor) -> Tensor:
         initial = self.max_learning_rate / self.divide_factor
         peak = self.phase_pct * self.total_steps - 1
         points = [(0.0, initial), (peak, self.max_learning_rate)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kerasx._private import models
+from kerasx._keras import losses
 from kerasx.backends import backend
 
 
@@ -16,7 +16,7 @@ def examples_in(batch: Any) -> Any:
 
 def share_between_replicas(model: keras.Model) -> None:
     """Wraps the losses that `model` has just been compiled with."""
-    models.wrap_losses(model, _shared)
+    losses.wrap(model, _shared)
 
 
 def _shared(loss: keras.Loss, track: Callable[..., None] | None) -> Callable[..., Any]:

@@ -1,26 +1,17 @@
 """A `keras.Model` that is right on any number of replicas."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from kerasx import _checks, _state
+from kerasx import _checks, _models, _optimizers
 from kerasx._config import register
-from kerasx._private import models
+from kerasx._keras import models
 from kerasx.backends import backend
-from kerasx.training import driving, losses
+from kerasx.training import losses, steps
 
 _Building: Any = type("Building", (), models.build_hooks(lambda model, get: model._prepare(get)))
-
-
-def named_arguments(method: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
-    """The arguments of a call of one of `keras.Model`'s methods, all by name."""
-    bound = inspect.signature(method).bind(None, *args, **kwargs).arguments
-    return {name: bound[name] for name in bound if name not in ("self", "kwargs")} | bound.get(
-        "kwargs", {}
-    )
 
 
 def _is_graph(args: Any, kwargs: Any) -> bool:
@@ -33,10 +24,11 @@ class Model(_Building, keras.Model):
 
     Use it as `keras.Model` is used: `Model(inputs, outputs)`, or subclass it. Write any
     `compute_loss` or `train_step` as for one device, with the loss a mean over the examples at
-    hand. Under gradient accumulation, schedules count updates.
+    hand. Under gradient accumulation, schedules count updates. Of several workers, only the chief
+    prints and writes files.
     """
 
-    _counts_updates = True
+    _most_steps: int | None = None  # It is `Driven`.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is Model and _is_graph(args, kwargs):
@@ -66,14 +58,14 @@ class Model(_Building, keras.Model):
                 )
         with backend.scope(model):
             if type(model) in (keras.Sequential, models.Functional) and hasattr(model, "inputs"):
-                return Model(*models.input_structure(model), name=model.name)
+                return Model(*_models.graph(model), name=model.name)
             return Adopted(model)
 
     def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`. `optimizer` may be a factory, called in the model's scope."""
         with backend.scope(self):
             if optimizer is not None:
-                optimizer = _state.make_optimizer("optimizer", optimizer)
+                optimizer = _optimizers.make_optimizer("optimizer", optimizer)
                 backend.check(self, [optimizer])
             super().compile(optimizer, *args, **kwargs)
         losses.share_between_replicas(self)
@@ -86,30 +78,15 @@ class Model(_Building, keras.Model):
         if self.optimizer is not None and self.built:
             self.optimizer.build(self.trainable_variables)
 
-    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """As `keras.Model.fit`. Of several workers, only the chief prints and writes files."""
-        arguments = named_arguments(keras.Model.fit, args, kwargs)
-        return super().fit(**driving.for_this_worker(self, arguments))
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = named_arguments(keras.Model.evaluate, args, kwargs)
-        quiet = {} if backend.is_chief(self) else {"verbose": 0}
-        return super().evaluate(**arguments | quiet)
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = named_arguments(keras.Model.predict, args, kwargs)
-        quiet = {} if backend.is_chief(self) else {"verbose": 0}
-        return super().predict(**arguments | quiet)
-
     def make_train_function(self, force: bool = False) -> None:
-        driving.make_train_function(self, force)
+        steps.make_train_function(self, force)
 
     def make_test_function(self, force: bool = False) -> None:
-        driving.make_test_function(self, force)
+        steps.make_test_function(self, force)
 
     def _prepare(self, get_batch: Callable[[], Any]) -> None:
         """Builds and checks ahead of `fit` or `evaluate`. `get_batch()` is a symbolic batch."""
-        driving.prepare(self, get_batch)
+        steps.prepare(self, get_batch)
 
 
 @register
@@ -130,7 +107,7 @@ class Adopted(Model):
         self.built = model.built
 
     def call(self, inputs: Any, training: bool = False) -> Any:
-        return models.call(self.model, inputs, training)
+        return _models.call(self.model, inputs, training)
 
     def get_config(self) -> dict[str, Any]:
         return {"model": keras.saving.serialize_keras_object(self.model), "name": self.name}

@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
+from kerasx._types import Variables
 from kerasx.backends import backend
-from kerasx.backends.base import Variables
 
 
 @dataclasses.dataclass

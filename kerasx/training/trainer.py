@@ -1,5 +1,6 @@
 """The base of models that train several networks in one step."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -7,14 +8,13 @@ from typing import Any
 import keras
 
 from kerasx import _checks
+from kerasx._keras import models
 from kerasx._patching import patched
-from kerasx._private import models
 from kerasx.backends import backend
-from kerasx.control.conductor import flatten, is_stock
+from kerasx.fitting.call import named_arguments
+from kerasx.fitting.order import flatten, watches_batches
 from kerasx.optimizers.group import Group
-from kerasx.training.model import Model, named_arguments
-
-_BATCH_HOOKS = [name for name in vars(keras.callbacks.Callback) if "batch" in name]
+from kerasx.training.model import Model
 
 
 class Trainer(Model):
@@ -24,8 +24,6 @@ class Trainer(Model):
     """
 
     steps_per_execution: int
-    # With steps_per_execution="auto", the most that it may come to.
-    _most_steps: int | None = None
 
     def train_step(self, *args: Any) -> Any:
         """One batch of training. It takes `data`, or on JAX `state, data`, as Keras's does."""
@@ -42,7 +40,7 @@ class Trainer(Model):
         if (steps := self._steps_for(listed, arguments)) != self.steps_per_execution:
             self.steps_per_execution = steps
             self.train_function = self.test_function = None
-        return super().fit(**arguments | {"callbacks": [*self._own_callbacks(), *listed]})
+        return super().fit(**arguments | {"callbacks": listed})
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         arguments = named_arguments(keras.Model.evaluate, args, kwargs)
@@ -65,9 +63,6 @@ class Trainer(Model):
     def _test(self, data: Any) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _own_callbacks(self) -> list[keras.callbacks.Callback]:
-        return []
-
     def _compile_group(
         self,
         parts: Mapping[str, keras.Optimizer],
@@ -81,8 +76,6 @@ class Trainer(Model):
         self._asked_jit = jit_compile
         if not self._most_steps:
             _checks.integer("steps_per_execution", steps_per_execution, at_least=1)
-        if jit_compile == "auto" and not run_eagerly and backend.prefers_xla(self):
-            jit_compile = models.supports_xla(self)
         Model.compile(
             self,
             lambda: Group(parts),
@@ -92,6 +85,9 @@ class Trainer(Model):
             auto_scale_loss=False,
             **kwargs,
         )
+        if jit_compile == "auto" and not run_eagerly and backend.prefers_xla(self):
+            with warnings.catch_warnings(action="ignore"):  # Keras declines where XLA cannot run.
+                self.jit_compile = True
 
     def _serialized_settings(self, **settings: Any) -> dict[str, Any]:
         """The compile config: `settings`, and how steps are run, as the user asked for it."""
@@ -119,17 +115,3 @@ def scaled_if_needed(optimizer: keras.Optimizer, network: keras.Model) -> keras.
     if half and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return keras.optimizers.LossScaleOptimizer(optimizer)
     return optimizer
-
-
-def watches_batches(callback: keras.callbacks.Callback) -> bool:
-    """Whether the callback would notice several steps being run in one call."""
-    if type(callback).__module__.startswith("kerasx."):
-        return hasattr(callback, "_watches_batches")
-    if is_stock(callback):
-        frequencies = [getattr(callback, name, "epoch") for name in ("save_freq", "update_freq")]
-        return any(frequency != "epoch" for frequency in frequencies)
-    plain = keras.callbacks.Callback
-    return any(
-        getattr(getattr(callback, hook), "__func__", None) is not getattr(plain, hook)
-        for hook in _BATCH_HOOKS
-    )

@@ -36,7 +36,9 @@ every = pytest.mark.parametrize("schedule", EXAMPLES, ids=lambda one: type(one).
 
 
 def test_examples_cover_the_package():
-    assert [type(schedule).__name__ for schedule in EXAMPLES] == s.__all__
+    assert [type(schedule).__name__ for schedule in EXAMPLES] == [
+        n for n in s.__all__ if n != "Schedule"
+    ]
 
 
 @every

@@ -7,7 +7,7 @@ import pytest
 
 import kerasx
 from kerasx.backends import backend
-from kerasx.control.run import Run
+from kerasx.fitting.run import Run
 from tests import jobs
 from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, mlp, regression
 

@@ -6,26 +6,32 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx import _state
+from kerasx import _models, _optimizers
+from kerasx._keras import models
+from kerasx._keras import optimizers as private_optimizers
 from kerasx._patching import patched, together
-from kerasx._private import models
-from kerasx._private import optimizers as private_optimizers
 from kerasx.backends import backend
-from kerasx.control.conductor import flatten, without_writers
-from kerasx.control.rates import own_rate
+from kerasx.fitting.call import Call
+from kerasx.step.rates import own_rate
 
 
 def make_train_function(model: keras.Model, force: bool = False) -> None:
+    if (call := Call.current()) is not None and call.name == "fit" and call.model is model:
+        _ = call.iterator  # Raises unless Keras has let `prepare` make its checks.
     if model.train_function is not None and not force:
         return
     function = backend.make_function(model, training=True)
     accumulating = [
         leaf
-        for root in _state.optimizers_of(model).values()
-        for leaf in _state.leaves(root).values()
+        for root in _optimizers.optimizers_of(model).values()
+        for leaf in _optimizers.leaves(root).values()
         if leaf.gradient_accumulation_steps
+        and isinstance(private_optimizers.rate_source(leaf), LearningRateSchedule)
     ]
+    for leaf in accumulating:
+        private_optimizers.check_takes_rate(leaf)
 
     def counting_updates(*args: Any) -> Any:
         # Stock optimizers call their schedule with the number of micro-batches.
@@ -48,29 +54,21 @@ def make_test_function(model: keras.Model, force: bool = False) -> None:
 
 def prepare(model: keras.Model, get_batch: Callable[[], Any]) -> None:
     """Builds what stock Keras would, without its attempt to average the replicas' batches."""
-    backend.check(model, list(_state.optimizers_of(model).values()))
-    if backend.builds_before_training(model) and not models.is_ready(model):
+    backend.check(model, list(_optimizers.optimizers_of(model).values()))
+    if backend.builds_before_training(model) and not _models.is_ready(model):
         with backend.scope(model):
             models.build(model, get_batch())
 
 
-def for_this_worker(model: keras.Model, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `fit`, with no printing or files except on the chief."""
-    private_optimizers.prepare_saving()
-    if backend.is_chief(model):
-        return arguments
-    return arguments | {
-        "verbose": 0,
-        "callbacks": without_writers(flatten(arguments.get("callbacks"))),
-    }
-
-
 @contextlib.contextmanager
-def driven(model: keras.Model) -> Iterator[None]:
+def driven(
+    model: keras.Model, steps: int | None = None, most_steps: int | None = None
+) -> Iterator[None]:
     """A context in which a stock model trains and evaluates as a `kerasx.Model` does."""
     with patched(
         model,
-        _counts_updates=True,
+        _most_steps=most_steps,
+        steps_per_execution=steps or model.steps_per_execution,
         train_function=None,
         test_function=None,
         make_train_function=functools.partial(make_train_function, model),

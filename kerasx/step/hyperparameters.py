@@ -6,9 +6,8 @@ from typing import Any
 
 import keras
 
-from kerasx.backends.base import Piece
-
-Context = contextlib.AbstractContextManager[None]
+from kerasx._types import Context, Tensor
+from kerasx.backends.base import StepHook
 
 
 class Knob(keras.Variable):
@@ -35,7 +34,7 @@ def _is_zero(value: Any) -> bool:
     return isinstance(value, int | float) and value == 0
 
 
-class Drive(Piece):
+class ScheduledValue(StepHook):
     """Keeps a variable at the value of a schedule.
 
     Args:
@@ -47,7 +46,7 @@ class Drive(Piece):
     def __init__(
         self,
         variable: keras.Variable,
-        value: Callable[[], Any] | None,
+        value: Callable[[], Tensor] | None,
         install: Callable[[], Context] = contextlib.nullcontext,
     ) -> None:
         self.variables, self._value, self._install = [variable], value, install
@@ -55,7 +54,7 @@ class Drive(Piece):
     def installed(self) -> Context:
         return self._install()
 
-    def set(self, value: Any) -> None:
+    def set(self, value: Tensor) -> None:
         variable = self.variables[0]
         value = keras.ops.cast(value, variable.dtype)
         variable.assign(keras.ops.broadcast_to(value, tuple(variable.shape)))

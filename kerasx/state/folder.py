@@ -15,11 +15,15 @@ import keras
 import ml_dtypes
 import numpy as np
 
-from kerasx import _files, _state
+from kerasx import _files, _variables
+from kerasx._types import State
+from kerasx.state.callbacks import ABOUT
 
 VERSION = 1
 _SAVE = re.compile(r"epoch-(\d{6,})\.zip")
 _ARRAY = "__array__"
+# The parts of the inventory that stand together under "variables".
+_VARIABLES = ("model", "optimizers", "global_seed")
 # One piece is written while the checksum of the next is taken.
 _PIECE = 2**22
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, NotImplementedError, OSError)
@@ -55,9 +59,11 @@ class Folder:
         matches = [(_SAVE.fullmatch(path.name), path) for path in self.path.glob("epoch-*.zip")]
         return dict(sorted(((int(m[1]), path) for m, path in matches if m), reverse=True))
 
-    def write(self, epochs: int, state: dict[str, Any], keep: int) -> None:
+    def write(self, epochs: int, state: State, keep: int) -> None:
         """Adds a save, and only then deletes the oldest."""
         path = self.path / f"epoch-{epochs:06d}.zip"
+        state = dict(state)
+        state["variables"] = {name: state.pop(name) for name in _VARIABLES}
         try:
             with (
                 _files.replacing(path) as partial,
@@ -76,7 +82,7 @@ class Folder:
         for old in [path for count, path in self.saves().items() if count <= epochs][keep:]:
             old.unlink()
 
-    def read_newest(self) -> dict[str, Any] | None:
+    def read_newest(self) -> State | None:
         """The newest state that can be read whole, or None if nothing was ever saved."""
         damaged = []
         for path in self.saves().values():
@@ -98,13 +104,25 @@ class Folder:
                     f"Resuming from {path}, since later saves are damaged: {'; '.join(damaged)}"
                 )
                 warnings.warn(message, stacklevel=2)
-            return state
+            return _with_todays_parts(state)
         if damaged:
             raise ValueError(
                 f"No save in {self.path} can be read: {'; '.join(damaged)}. "
                 "To start over, delete them or name another folder."
             )
         return None
+
+
+def _with_todays_parts(state: State) -> State:
+    """The first release kept the callbacks' settings among the others, under their labels."""
+    if ABOUT not in state["callbacks"]:
+        about: State = {label: {"settings": {}} for label in state["callbacks"]}
+        state["callbacks"][ABOUT] = about
+        for key, value in state["settings"].items():
+            label, _, name = key.rpartition(" ")
+            if label in about:
+                about[label]["settings"][name] = value
+    return state | state["variables"]
 
 
 def encode(value: Any, archive: zipfile.ZipFile | None) -> Any:
@@ -125,14 +143,14 @@ def encode(value: Any, archive: zipfile.ZipFile | None) -> Any:
         )
     if archive is None:
         return None
-    array = value if is_array else _state.to_numpy(value)
+    array = value if is_array else _variables.to_numpy(value)
     name = f"arrays/{len(archive.filelist)}"
     dtype = array.dtype.str if array.dtype.kind in "SU" else array.dtype.name
     if array.dtype.hasobject:  # The text that a string variable holds.
         array = array.astype(bytes)
         dtype = array.dtype.str
     with archive.open(name, "w", force_zip64=True) as entry:
-        content = _state.to_bytes(array)
+        content = _variables.to_bytes(array)
         for start in range(0, len(content), _PIECE):
             entry.write(content[start : start + _PIECE])
     return {_ARRAY: name, "dtype": dtype, "shape": list(array.shape)}

@@ -1,62 +1,57 @@
 """Callbacks that multiply the rate by a function of the step or the epoch."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
 
-import keras
 from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
-from kerasx.backends.base import Piece
-from kerasx.control import rates
-from kerasx.control.callback import Callback, check_optimizer_choice
-from kerasx.control.conductor import Logs
-
-Choice: TypeAlias = str | keras.Optimizer | None
+from kerasx._types import Logs, Tensor
+from kerasx.fitting.callback import Callback, OptimizerChoice, check_optimizer_choice
+from kerasx.step.rates import RateTerm
 
 
-class _Annealing(Callback):
+class _Decay(Callback):
     """A factor on the rate. It leaves the optimizer as it is, so it never compounds."""
 
     min_lr = 0.0
 
-    def __init__(self, optimizer: Choice) -> None:
+    def __init__(self, optimizer: OptimizerChoice) -> None:
         super().__init__()
         self.optimizer = check_optimizer_choice(optimizer)
 
-    def _factor(self, time: Any) -> Any:
+    def _factor(self, time: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _optimizers(self) -> list[keras.Optimizer]:
-        self._run.build()
-        return list(self._run.optimizers(self.optimizer).values())
+    def rate_factor(self, step: Tensor) -> Tensor:
+        return self._factor(step)
+
+    def _rate_terms(self) -> list[RateTerm]:
+        optimizers = self._run.optimizers(self.optimizer).values()
+        return [RateTerm(optimizer, self._scale, self.min_lr) for optimizer in optimizers]
 
 
-class _ByStep(_Annealing):
-    def _bind(self) -> Sequence[Piece]:
-        return [rates.Annealing(self._optimizers(), self._factor, self.min_lr)]
+class _ByEpoch(_Decay):
+    def build(self) -> None:
+        self.add_variable(1.0)
 
-
-class _ByEpoch(_Annealing):
-    def _bind(self) -> Sequence[Piece]:
-        return [rates.Setting(self._optimizers(), self.min_lr)]
+    def rate_factor(self, step: Tensor) -> Tensor:
+        return self._added[0].value
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._pieces[0].variables[0].assign(self._factor(epoch + 1))
+        self._added[0].assign(self._factor(epoch + 1))
 
 
-class _Line(_Annealing):
+class _Line(_Decay):
     def __init__(
-        self, start: int, saturate: int, decay_factor: float, *, optimizer: Choice = None
+        self, start: int, saturate: int, decay_factor: float, *, optimizer: OptimizerChoice = None
     ) -> None:
         super().__init__(optimizer)
         self.start = _checks.integer("start", start)
         self.saturate = _checks.integer("saturate", saturate, at_least=self.start)
         self.decay_factor = _checks.number("decay_factor", decay_factor, at_least=0)
 
-    def _factor(self, time: Any) -> Any:
+    def _factor(self, time: Tensor) -> Tensor:
         length = self.saturate - self.start + 1
         # Counted down from the end, so that a small `decay_factor` is reached exactly.
         left = ops.clip(ops.cast(self.saturate - time, "float32") / length, 0.0, 1.0)
@@ -64,7 +59,7 @@ class _Line(_Annealing):
 
 
 @register
-class AnnealedLearningRate(_ByStep):
+class AnnealedLearningRate(_Decay):
     """Multiplies the rate of step `t`, from 0, by `min(1, anneal_start / t)`.
 
     Args:
@@ -72,16 +67,16 @@ class AnnealedLearningRate(_ByStep):
         optimizer: One of the model's optimizers, or its name. By default all.
     """
 
-    def __init__(self, anneal_start: int, *, optimizer: Choice = None) -> None:
+    def __init__(self, anneal_start: int, *, optimizer: OptimizerChoice = None) -> None:
         super().__init__(optimizer)
         self.anneal_start = _checks.integer("anneal_start", anneal_start, at_least=1)
 
-    def _factor(self, time: Any) -> Any:
+    def _factor(self, time: Tensor) -> Tensor:
         return self.anneal_start / ops.cast(ops.maximum(time, self.anneal_start), "float32")
 
 
 @register
-class ExponentialDecay(_ByStep):
+class ExponentialDecay(_Decay):
     """Multiplies the rate of step `t`, from 0, by `decay_factor ** -t`.
 
     Args:
@@ -91,19 +86,19 @@ class ExponentialDecay(_ByStep):
     """
 
     def __init__(
-        self, decay_factor: float, min_lr: float = 0.0, *, optimizer: Choice = None
+        self, decay_factor: float, min_lr: float = 0.0, *, optimizer: OptimizerChoice = None
     ) -> None:
         super().__init__(optimizer)
         self.decay_factor = _checks.number("decay_factor", decay_factor, at_least=1)
         self.min_lr = _checks.number("min_lr", min_lr, at_least=0)
 
-    def _factor(self, time: Any) -> Any:
+    def _factor(self, time: Tensor) -> Tensor:
         # float32 cannot hold a factor this near 1, but holds its logarithm well.
         return ops.exp(ops.cast(time, "float32") * -math.log(self.decay_factor))
 
 
 @register
-class LinearDecay(_Line, _ByStep):
+class LinearDecay(_Line):
     """Multiplies the rate by a factor that falls in a line over steps, counted from 0.
 
     Args:
@@ -143,7 +138,7 @@ class OneOverEpoch(_ByEpoch):
         half_life: float | None = None,
         min_lr: float = 1e-6,
         *,
-        optimizer: Choice = None,
+        optimizer: OptimizerChoice = None,
     ) -> None:
         super().__init__(optimizer)
         self.start = _checks.integer("start", start)
@@ -151,5 +146,5 @@ class OneOverEpoch(_ByEpoch):
         self.half_life = _checks.number("half_life", half_life, above=0)
         self.min_lr = _checks.number("min_lr", min_lr, at_least=0)
 
-    def _factor(self, time: Any) -> Any:
+    def _factor(self, time: Tensor) -> Tensor:
         return self.half_life / (max(time - self.start, 0) + self.half_life)

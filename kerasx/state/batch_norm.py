@@ -6,14 +6,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _state
+from kerasx import _checks, _models, _variables
+from kerasx._keras import models
 from kerasx._patching import patched, together
-from kerasx._private import models
+from kerasx._types import Data
 
 _BATCH_SIZE = 256
 
 
-def check_data(name: str, data: Any) -> Any:
+def check_data(name: str, data: Data) -> Any:
     """Refuses data that one pass would use up, or that has no end."""
     endless = hasattr(data, "cardinality") and int(data.cardinality()) == -1
     if isinstance(data, Iterator | str) or endless or not hasattr(data, "__iter__"):
@@ -21,16 +22,16 @@ def check_data(name: str, data: Any) -> Any:
     return data
 
 
-def check_fits(name: str, model: keras.Layer, data: Any) -> None:
+def check_fits(name: str, model: keras.Layer, data: Data) -> None:
     """Refuses data that the model cannot be called on."""
     try:
         with keras.StatelessScope():
-            models.call(model, next(_inputs(data)), training=False)
+            _models.call(model, next(_inputs(data)), training=False)
     except Exception as error:
         raise ValueError(f"`{name}` must hold inputs of '{model.name}': {error!r}") from error
 
 
-def recompute(model: keras.Model, data: Any) -> None:
+def recompute(model: keras.Model, data: Data) -> None:
     """Sets each trainable BatchNorm layer's statistics to those of one pass over `data`.
 
     Args:
@@ -49,10 +50,12 @@ def recompute(model: keras.Model, data: Any) -> None:
         size = keras.tree.flatten(x)[0].shape[0]
         # With no momentum a layer assigns the batch's own moments, and the scope catches them.
         with together(patched(layer, momentum=0.0) for layer in layers), keras.StatelessScope():
-            models.call(model, x, training=True)
+            _models.call(model, x, training=True)
             for layer, moments in zip(layers, sums, strict=True):
-                mean = _state.to_numpy(layer.moving_mean).astype(float)
-                moments += size * np.stack([mean, _state.to_numpy(layer.moving_variance) + mean**2])
+                mean = _variables.to_numpy(layer.moving_mean).astype(float)
+                moments += size * np.stack(
+                    [mean, _variables.to_numpy(layer.moving_variance) + mean**2]
+                )
         total += size
     if not total:
         raise ValueError("The data for BatchNorm statistics holds no examples.")
@@ -62,7 +65,7 @@ def recompute(model: keras.Model, data: Any) -> None:
         layer.moving_variance.assign(np.maximum(square - mean**2, 0).astype("float32"))
 
 
-def _inputs(data: Any) -> Iterator[Any]:
+def _inputs(data: Data) -> Iterator[Any]:
     def inputs(batch: Any) -> Any:
         return batch[0] if isinstance(batch, tuple) else batch
 

@@ -1,0 +1,62 @@
+"""Getting between a caller and Keras's `fit`, and what that knows of its data."""
+
+import functools
+from typing import Any
+
+import keras
+
+from kerasx._keras.guard import read
+from kerasx._types import Function, Nested
+
+# Keras builds a model ahead of the first step in one of these, by backend and version.
+BUILD_METHODS = ("_maybe_symbolic_build", "_symbolic_build")
+
+
+def intercept(cls: type, name: str, around: Function) -> None:
+    """Has the public method `cls.name` run `around(method, *args, **kwargs)` in its place.
+
+    Keras wraps its methods in a traceback filter. Going inside that filter also reaches a method
+    that was bound earlier, and lets others patch and unpatch the class whenever they like.
+    """
+
+    def wrap(method: Function) -> Function:
+        return functools.wraps(method)(lambda *args, **kwargs: around(method, *args, **kwargs))
+
+    inherited = getattr(super(cls, cls), name, None)
+    for cell in getattr(inherited, "__closure__", None) or ():
+        if cell.cell_contents is getattr(inherited, "__wrapped__", cell):
+            cell.cell_contents = wrap(cell.cell_contents)
+            return
+    setattr(cls, name, wrap(getattr(cls, name)))
+
+
+def shuffles(iterator: Any) -> int | None:
+    """The counter that seeds Keras's own shuffling of an epoch iterator's data, if it has one."""
+    return getattr(_adapter(iterator), "_epoch", None)
+
+
+def set_shuffles(iterator: Any, count: int) -> None:
+    _adapter(iterator)._epoch = count
+
+
+def batch_spec(iterator: Any = None, batch: Nested = None) -> Nested:
+    """`batch`, or the first batch of an epoch iterator, as symbolic tensors."""
+    feature = "tell the shapes of the data"
+    if batch is None and keras.backend.backend() == "tensorflow":
+        # Reading a batch would advance a shuffled pipeline.
+        batch = read(iterator, "_distributed_dataset", feature).element_spec
+    elif batch is None:
+        batch = next(iter(read(_adapter(iterator), "get_numpy_iterator", feature)()))
+
+    def symbolic(leaf: Any) -> keras.KerasTensor | None:
+        if type(leaf).__name__ == "PerReplicaSpec":
+            leaf = read(leaf, "_value_specs", feature)[0]
+        if not hasattr(leaf, "dtype"):  # An optional input that is left out.
+            return None
+        return keras.KerasTensor(tuple(leaf.shape), keras.backend.standardize_dtype(leaf.dtype))
+
+    return keras.tree.map_structure(symbolic, batch)
+
+
+def _adapter(iterator: Any) -> Any:
+    return read(iterator, "data_adapter", "follow the data of `fit`")

@@ -1,0 +1,142 @@
+"""The inside of a stock model and its layers."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from kerasx._keras.fit import BUILD_METHODS, batch_spec
+from kerasx._keras.guard import changed, module, read
+from kerasx._patching import patched
+from kerasx._types import Context, Function, Nested, Tensor, Variables
+
+_RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze")
+
+try:  # Keras exports no name for the class of `keras.Model(inputs, outputs)`.
+    Functional: Any = type(keras.Model.__new__(keras.Model, None, None))
+except Exception:  # Only those who make such a model may be troubled with it.
+
+    class Functional(keras.Model):  # type: ignore[no-redef]
+        def __init__(self, *args: object, **kwargs: object) -> None:
+            raise changed("make a model from inputs and outputs", "its class was not found")
+
+
+def all_layers(model: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
+    """The model and then every layer in it. `Model.layers` would stop at a plain `Layer`."""
+    return read(model, "_flatten_layers", "find the layers of a model")(recursive=recursive)
+
+
+def ends_in_probabilities(model: keras.Layer) -> list[bool]:
+    """Whether each output comes from a sigmoid or softmax, as far as the layers show it."""
+    if hasattr(model, "outputs"):
+        return [_is_probability(output) for output in model.outputs]
+    # Without a graph, the last layer that was made is the best guess.
+    last = [x for x in all_layers(model, False)[1:] if type(x).__name__ not in _RESHAPING][-1:]
+    activation = getattr(getattr(model, "activation", None), "__name__", type(model).__name__)
+    own = activation.lower() in ("sigmoid", "softmax")
+    return [True] if own else ends_in_probabilities(last[0]) if last else [False]
+
+
+def _is_probability(tensor: keras.KerasTensor) -> bool:
+    # `get_config` shows the graph too, but not every model has a config.
+    operation, _, index = read(tensor, "_keras_history", "tell logits from probabilities")
+    if type(operation).__name__ in _RESHAPING:
+        return _is_probability(operation.input)
+    if not isinstance(operation, keras.Layer):
+        return type(operation).__name__ in ("Sigmoid", "Softmax")
+    found = ends_in_probabilities(operation)
+    return found[min(index, len(found) - 1)]
+
+
+def global_seed_state() -> keras.Variable:
+    """The state behind `keras.random` functions that are given no seed."""
+    feature = "keep the global seed"
+    seeds = module("keras.src.random.seed_generator", feature)
+    return read(seeds, "global_seed_generator", feature)().state
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Nested]:
+    """The objects that it was compiled with. `get_compile_config` needs them to be registered."""
+    feature = "keep a member's loss and metrics"
+    return read(model, "_compile_config", feature).config if model.compiled else {}
+
+
+def build(model: keras.Model, batch: Nested) -> None:
+    """Builds the layers, loss, metrics and optimizer from a symbolic batch."""
+    read(keras.Model, "_symbolic_build", "build a model before it trains")(model, data_batch=batch)
+
+
+def build_hooks(prepare: Function, bound_to: keras.Model | None = None) -> dict[str, Function]:
+    """The methods that have `prepare(model, get_batch)` run in place of Keras's own build."""
+
+    def hook(model: keras.Model, iterator: object = None, data_batch: Nested = None) -> None:
+        prepare(model, lambda: batch_spec(iterator, data_batch))
+
+    method = hook if bound_to is None else functools.partial(hook, bound_to)
+    return dict.fromkeys(BUILD_METHODS, method)
+
+
+def is_better_when_higher(metric: keras.Metric) -> bool | None:
+    """What a metric says of its direction. Most say nothing, and the caller must do without."""
+    return {"up": True, "down": False}.get(getattr(metric, "_direction", ""))
+
+
+def mask_of(tensor: Tensor) -> Tensor | None:
+    """The Keras mask that travels with a tensor."""
+    return _masking("get_keras_mask")(tensor)
+
+
+def with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:
+    """`tensor`, with a Keras mask if there is one."""
+    if mask is not None:
+        _masking("set_keras_mask")(tensor, mask)
+    return tensor
+
+
+def _masking(name: str) -> Callable[..., Tensor]:
+    return read(module("keras.src.backend.common.masking", "pass masks on"), name, "pass masks on")
+
+
+@contextlib.contextmanager
+def keeping_added_losses(model: keras.Layer) -> Iterator[None]:
+    """Puts back, on leaving, what the layers' `add_loss` and activity regularizers had recorded."""
+    lists = [read(x, "_losses", "train on several replicas") for x in all_layers(model)]
+    recorded = [list(losses) for losses in lists]
+    yield
+    for losses, before in zip(lists, recorded, strict=True):
+        losses[:] = before
+
+
+def set_arrays(variables: Variables, values: list[Tensor]) -> None:
+    """Points JAX variables at arrays, without the cost of `assign`."""
+    for variable, value in zip(variables, values, strict=True):
+        variable._value = value
+
+
+@contextlib.contextmanager
+def holding(variables: Variables, values: list[Tensor]) -> Iterator[None]:
+    """Has JAX variables hold traced values, so that code inside can read and assign them.
+
+    A `StatelessScope` will not do: the scopes that Keras opens inside it do not see its values.
+    """
+    feature = "add to the compiled step"
+    before = [read(variable, "_value", feature) for variable in variables]
+    set_arrays(variables, values)
+    try:
+        if variables and variables[-1].value is not values[-1]:
+            raise changed(feature, "a variable does not show the array that it was given")
+        yield
+    finally:
+        set_arrays(variables, before)
+
+
+def sharding_also(model: keras.Model, variables: Variables) -> Context:
+    """A context in which JAX step functions are laid out for `(state, values of variables)`."""
+    if keras.distribution.distribution() is None:
+        return contextlib.nullcontext()
+    spec = read(model, "_get_state_sharding_spec", "add to a distributed step")
+    return patched(
+        model, _get_state_sharding_spec=lambda: (spec(), [v.value.sharding for v in variables])
+    )

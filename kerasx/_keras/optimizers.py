@@ -1,0 +1,115 @@
+"""The inside of a stock optimizer."""
+
+import types
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import keras
+
+from kerasx import _checks, _optimizers, _variables
+from kerasx._keras.guard import changed, module, read
+from kerasx._patching import patched, together
+from kerasx._types import Context, Tensor
+
+_COMMUNICATING = (
+    "_apply_weight_decay",
+    "_backend_increment_gradient_accumulators",
+    "_backend_maybe_overwrite_model_variables",
+    "_backend_update_step",
+    "_overwrite_model_variables_with_average_value",
+)
+
+
+def rate_source(optimizer: keras.Optimizer) -> Any:
+    """The variable, schedule or function that the optimizer takes its rate from."""
+    return read(optimizer, "_learning_rate", "tell a schedule from a fixed learning rate")
+
+
+def schedule_of(optimizer: keras.Optimizer) -> object:
+    """As `rate_source`, for a `fit` that may have nothing of kerasx in it, and so must not fail."""
+    return getattr(optimizer, "_learning_rate", None)
+
+
+def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The variables that the optimizer was built for."""
+    return list(read(optimizer, "_trainable_variables", "tell what an optimizer trains"))
+
+
+def with_rate(optimizer: keras.Optimizer, rate: Callable[[], Tensor]) -> Context:
+    """A context in which updates use `rate()`. Of nested ones, the outermost holds.
+
+    Overriding the public `learning_rate` would miss weight decay on torch.
+    """
+    if "_get_current_learning_rate" in vars(optimizer):
+        return nullcontext()
+    return patched(optimizer, _get_current_learning_rate=rate)
+
+
+def check_takes_rate(optimizer: keras.Optimizer) -> None:
+    """Raises unless `with_rate` reaches the optimizer's `learning_rate`."""
+    rates = [1.0]
+    with patched(optimizer, _get_current_learning_rate=lambda: rates.pop() if rates else 1.0):
+        _ = optimizer.learning_rate
+    if rates:
+        raise ignores_rate(optimizer)
+
+
+def ignores_rate(optimizer: keras.Optimizer) -> RuntimeError:
+    return changed(
+        f"set the learning rate of {type(optimizer).__name__}",
+        "it does not use the rate that it is given. If the class overrides `learning_rate`, have "
+        "that start from `super().learning_rate`, and use it in each update",
+    )
+
+
+def updating_locally(optimizer: keras.Optimizer) -> Context:
+    """A context in which each replica updates its own copy, from gradients already summed.
+
+    TensorFlow's versions of these methods meet the other replicas, which sums after clipping
+    and cannot happen inside accumulation's branch. The backend-neutral versions do neither.
+    """
+    feature = "train on several replicas"
+    neutral = read(module("keras.src.optimizers.base_optimizer", feature), "BaseOptimizer", feature)
+    inherited = {
+        name: types.MethodType(getattr(neutral, name), optimizer)
+        for name in _COMMUNICATING
+        if hasattr(neutral, name)
+        and getattr(type(optimizer), name) is getattr(keras.Optimizer, name)
+    }
+    return patched(optimizer, _all_reduce_sum_gradients=lambda pairs: pairs, **inherited)
+
+
+def clone(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """An optimizer with the same settings and no state."""
+    parts, feature = _optimizers.nested(optimizer), "copy an optimizer"
+    sources = list(map(rate_source, parts))
+    # Rates pass as they are, since a user's schedule need not be serializable.
+    with together(patched(part, _learning_rate=None) for part in parts):
+        known = {type(part).__name__: type(part) for part in parts}
+        with keras.saving.custom_object_scope(known):
+            copy = type(optimizer).from_config(optimizer.get_config())
+    for old, new, source in zip(parts, _optimizers.nested(copy), sources, strict=True):
+        keras.Optimizer.exclude_from_weight_decay(new)  # Shows where Keras keeps exclusions.
+        for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
+            setattr(new, name, getattr(old, name, read(new, name, feature)))
+        if new._exclude_from_weight_decay:
+            rule = "a factory, since its exclusions from weight decay name one model's variables"
+            _checks.refuse("optimizer", rule, optimizer)
+        if len(_optimizers.nested(old)) == 1:
+            is_variable = isinstance(source, keras.Variable)
+            new.learning_rate = _variables.to_numpy(source) if is_variable else source
+    return copy
+
+
+def prepare_saving() -> None:
+    """Has Keras make now the one optimizer that it would otherwise make during each save.
+
+    In a strategy's scope, its variables wait for every worker, and only the chief saves.
+    """
+    feature = "save on one of several workers"
+    saving = module("keras.src.saving.saving_lib", feature)
+    # Keras stores the result under another key than it looks for.
+    names = read(saving, "get_attr_skipset", feature)("Optimizer")
+    store = read(saving, "global_state", feature)
+    store.set_global_attribute("saving_attr_skiplist_Optimizer", names)

@@ -1,0 +1,55 @@
+"""Asking a model, through Keras's public API, what Keras keeps to itself."""
+
+import inspect
+
+import keras
+
+from kerasx._keras import losses
+from kerasx._keras.models import all_layers
+from kerasx._types import Function, Nested, Tensor
+from kerasx._variables import without
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """The layer's weights, without those of the layers in it."""
+    return without(layer.weights, (w for x in all_layers(layer, False)[1:] for w in x.weights))
+
+
+def graph(model: keras.Model) -> tuple[Nested, Nested]:
+    """The inputs and outputs of a Functional or built Sequential model, nested as given."""
+    if not isinstance(model, keras.Sequential):
+        return model.input, model.output
+    inputs, outputs = model.inputs[0], model.outputs
+    return inputs, keras.tree.pack_sequence_as(model.compute_output_spec(inputs), outputs)
+
+
+def call(model: keras.Layer, x: Nested, training: bool) -> Nested:
+    """Calls the model, with `training` if it takes it."""
+    return model(x, **_training(model.call, training))
+
+
+def compute_loss(model: keras.Model, *batch: Nested, training: bool) -> Tensor:
+    """Calls `compute_loss(x, y, y_pred, sample_weight)`, with `training` if it takes it."""
+    return model.compute_loss(*batch, **_training(model.compute_loss, training))
+
+
+def output_spec(function: Function, *args: Nested) -> Nested:
+    """The symbolic result of any function of tensors. Layers that it calls get built."""
+    operation = keras.Operation(name="networks")
+    operation.call = function
+    return operation.compute_output_spec(*args)
+
+
+def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
+    """The metric that is logged as `loss`, once compiled, whatever a subclass lists."""
+    return next((m for m in keras.Model.metrics.fget(model) if m.name == "loss"), None)
+
+
+def is_ready(model: keras.Model) -> bool:
+    """Whether the layers, loss, metrics and optimizer are all built."""
+    parts = [*all_layers(model), losses.compiled(model), *model.metrics, model.optimizer]
+    return all(getattr(part, "built", True) for part in parts)
+
+
+def _training(method: Function, training: bool) -> dict[str, bool]:
+    return {"training": training} if "training" in inspect.signature(method).parameters else {}

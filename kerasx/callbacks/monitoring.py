@@ -1,0 +1,63 @@
+"""The base of callbacks that act on a metric."""
+
+from kerasx import _checks
+from kerasx._types import Logs, State
+from kerasx.control.monitor import Monitor
+from kerasx.fitting import order
+from kerasx.fitting.callback import Callback
+
+
+class Monitoring(Callback):
+    """A callback that acts on each value of one metric."""
+
+    def __init__(self, monitor: str, mode: str, verbose: int) -> None:
+        super().__init__()
+        self._monitor = Monitor(monitor, mode)
+        self.monitor, self.mode = monitor, mode
+        self.verbose = _checks.integer("verbose", int(verbose) if verbose in (0, 1) else verbose)
+        self._seen = False
+
+    def _check(self) -> None:
+        self._seen, run = False, self._run
+        supplied = (
+            run.call.name == "loop"
+            or run.call.has_validation
+            or any(
+                order.is_users(c) or order.stage(c) == order.Stage.MEASURE for c in run.callbacks
+            )
+        )
+        if self.monitor.startswith("val_") and not supplied:
+            raise ValueError(
+                f"{type(self).__name__} monitors {self.monitor!r}, but `fit` has no validation "
+                "data. Pass `validation_data` or `validation_split`, or monitor a training metric."
+            )
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        assert logs is not None
+        if self.monitor in logs:
+            self._read(epoch, logs)
+        else:  # A callback further down the list may yet supply it.
+            self._run.defer(lambda: self._read(epoch, logs))
+
+    def _read(self, epoch: int, logs: State) -> None:
+        if self.monitor in logs:
+            self._seen = True
+            self._on_cost(self._monitor.cost(logs, self.model), epoch, logs)
+        elif not self._seen and not self._may_lack(epoch, logs):
+            raise self._monitor.missing(logs)
+
+    def _may_lack(self, epoch: int, logs: State) -> bool:
+        if self.monitor.startswith("val_") and not self._run.call.validates(epoch):
+            return True
+        return any(
+            self.monitor.startswith(prefix) and not any(name.startswith(prefix) for name in logs)
+            for prefix in self._run.occasional
+        )
+
+    def _on_cost(self, cost: float, epoch: int, logs: State) -> None:
+        """Acts on the metric's value, which is negated if higher is better."""
+        raise NotImplementedError
+
+    def _say(self, epoch: int, message: str) -> None:
+        if self.verbose:
+            self._run.say(f"\nEpoch {epoch + 1}: {type(self).__name__} {message}.")

@@ -1,0 +1,132 @@
+"""The call of `fit`, `evaluate` or `predict` that is in progress."""
+
+import contextlib
+import contextvars
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from kerasx._keras import fit as private
+from kerasx._keras.guard import changed
+from kerasx._patching import patched
+from kerasx._types import Arguments, Data, Function, Nested
+
+_current: contextvars.ContextVar["Call | None"] = contextvars.ContextVar("call", default=None)
+_DEFAULTS = {n: p.default for n, p in inspect.signature(keras.Model.fit).parameters.items()}
+
+
+def named_arguments(method: Function, args: Any, kwargs: Arguments) -> Arguments:
+    """The arguments of a call of one of `keras.Model`'s methods, all by name."""
+    names = list(inspect.signature(method).bind(None, *args, **kwargs).arguments)[1:]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def with_split_made(arguments: Arguments) -> Arguments:
+    """The arguments of `fit`, with `validation_split` turned into `validation_data`."""
+    if not arguments.get("validation_split") or arguments.get("validation_data") is not None:
+        return arguments
+    arrays = {name: arguments.get(name) for name in ("x", "y", "sample_weight")}
+    size = keras.tree.flatten(arrays["x"])[0].shape[0]
+    cut = int(size * (1 - arguments["validation_split"]))  # Where Keras cuts.
+
+    def rows(part: slice) -> Arguments:
+        return keras.tree.map_structure(lambda a: None if a is None else a[part], arrays)
+
+    held_out = tuple(map(rows(slice(cut, None)).get, arrays))
+    return arguments | rows(slice(cut)) | {"validation_split": 0.0, "validation_data": held_out}
+
+
+class Call:
+    """What Keras tells neither its callbacks nor its data.
+
+    Attributes:
+        name: "fit", "evaluate" or "predict", or "loop" for a training loop of the user's own.
+        arguments: As the user gave them.
+        epoch: The epoch in progress, from 0. Before training, the one that will be first.
+        cleanup: Left when the call ends, in whichever way.
+    """
+
+    def __init__(self, name: str, model: keras.Model, arguments: Arguments) -> None:
+        self.name, self.model, self.arguments = name, model, arguments
+        self.epoch: int = self["initial_epoch"]
+        self.cleanup = contextlib.ExitStack()
+        self._first_build: tuple[Function, Any] | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        """An argument, or the default that it has in `fit`."""
+        return self.arguments.get(name, _DEFAULTS.get(name))
+
+    @staticmethod
+    def current() -> "Call | None":
+        """The innermost call of this thread."""
+        return _current.get()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator["Call"]:
+        with self.cleanup:
+            self.cleanup.callback(_current.reset, _current.set(self))
+            yield self
+
+    def watch_build(self) -> None:
+        """Catches the iterator of the data, which Keras shows only when it builds the model."""
+
+        def watching(build: Function) -> Function:
+            def watch(*args: Any, **kwargs: Any) -> None:
+                if self._first_build is None and kwargs.get("iterator") is not None:
+                    self._first_build = build, kwargs["iterator"]
+                build(*args, **kwargs)
+
+            return watch
+
+        methods = {name: getattr(self.model, name, None) for name in private.BUILD_METHODS}
+        watched = {name: watching(method) for name, method in methods.items() if method}
+        self.cleanup.enter_context(patched(self.model, **watched))
+
+    @property
+    def iterator(self) -> Any:
+        if self._first_build is None:
+            raise changed("build a model before it trains", "`fit` did not ask for that")
+        return self._first_build[1]
+
+    def batch(self) -> Nested:
+        """A batch of the training data, as symbolic tensors."""
+        return private.batch_spec(self.iterator)
+
+    def build_again(self) -> None:
+        """Builds what `fit` built at its start, for a model that has been compiled anew."""
+        if self._first_build is not None:
+            self._first_build[0](data_batch=self.batch())
+
+    def validates(self, epoch: int) -> bool:
+        """Whether `validation_freq` includes `epoch`."""
+        every = self["validation_freq"]
+        return epoch + 1 in every if isinstance(every, list) else (epoch + 1) % every == 0
+
+    @property
+    def has_validation(self) -> bool:
+        return self["validation_data"] is not None or bool(self["validation_split"])
+
+    def evaluate(
+        self, model: keras.Model, data: Data, size: int | None = None, steps: int | None = None
+    ) -> Arguments:
+        """The logs of `model` on `data`, by default in batches like this fit's validation."""
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        size = size or self["validation_batch_size"] or self["batch_size"]
+        return model.evaluate(x, y, size, 0, weights, steps, return_dict=True)
+
+    def get_state(self) -> int:
+        """The data's position, which between epochs is the counter behind Keras's shuffling."""
+        return private.shuffles(self.iterator) or 0
+
+    def set_state(self, state: int) -> None:
+        if private.shuffles(self.iterator) is not None:
+            private.set_shuffles(self.iterator, state)
+        elif self["shuffle"] and hasattr(keras.tree.flatten(self["x"])[0], "shape"):
+            warnings.warn(
+                f"kerasx cannot restore the order in which Keras {keras.__version__} shuffles "
+                "arrays, so the resumed run is valid but not exact. Use `kerasx.data.batches`.",
+                stacklevel=2,
+            )

@@ -1,0 +1,203 @@
+"""The base of every kerasx callback."""
+
+import contextvars
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+from kerasx import _checks, _variables
+from kerasx._config import Configurable, register
+from kerasx._types import Logs, State, Tensor
+from kerasx.backends import backend
+from kerasx.backends.base import StepHook
+from kerasx.fitting.call import Call
+from kerasx.fitting.order import Staged
+from kerasx.fitting.run import Run
+from kerasx.state.callbacks import Kept
+from kerasx.step.rates import RateTerm
+from kerasx.step.steering import AfterStep
+
+# Counts the calls of `set_model`, which is how a callback inside a user's own is noticed.
+models_set = contextvars.ContextVar("models_set", default=0)
+OptimizerChoice: TypeAlias = str | keras.Optimizer | None
+
+
+def check_optimizer_choice(value: Any) -> OptimizerChoice:
+    """Checks the `optimizer` argument that narrows a callback to one of several."""
+    if not isinstance(value, OptimizerChoice):
+        _checks.refuse("optimizer", "None, an optimizer or its name", value)
+    return value
+
+
+@register
+class Callback(Staged, Kept, Configurable, keras.callbacks.Callback):
+    """A Keras callback that can also scale the learning rate and act inside the compiled step.
+
+    Derive from it, and override any of `build`, `reset_state`, `rate_factor`, `after_step`,
+    `get_state` and `set_state`, beside Keras's usual hooks. The result composes with the other
+    callbacks, follows a model that is compiled anew, continues in a second `fit`, and is kept by
+    `Resume`. Keep each constructor argument in an attribute of its name, and `get_config` and
+    `repr` follow.
+    """
+
+    # What belongs to one model in one process, and so is left out of a pickle.
+    _TRANSIENT: tuple[str, ...] = ("_joined", "_host", "_bound", "_hooks", "_added")
+    _joined: Run | None = None
+    _host: keras.Model | None = None
+    _bound: Sequence[object] = ()
+    _hooks: Sequence[StepHook] = ()
+    _first_values: Sequence[np.ndarray] = ()
+    _endings: Sequence[int] = ()
+    _pickled: tuple[State, list[np.ndarray]] | None = None
+
+    def build(self) -> None:
+        """Override to make variables with `add_variable`. `self.model` has its weights by now."""
+
+    def add_variable(self, value: Any, dtype: str = "float32") -> keras.Variable:
+        """Makes a variable that `rate_factor` and `after_step` can use, and that `Resume` keeps.
+
+        Call it in `build`. Each replica has a copy of its own.
+
+        Args:
+            value: A number or an array. The variable returns to it when the callback starts afresh.
+            dtype: The variable's type.
+        """
+        if self._joined is None or self._bound:
+            raise RuntimeError(f"{type(self).__name__} must call `add_variable` in `build`.")
+        value = np.array(value)
+        self._added = [*self._added, _variables.new_variable(value, dtype)]
+        self._first_values = [*self._first_values, value]
+        return self._added[-1]
+
+    def reset_state(self) -> None:
+        """Override to start afresh. Each `fit` calls it, unless it continues the last."""
+
+    def rate_factor(self, step: Tensor) -> Tensor:
+        """Override to multiply the learning rate of every optimizer, inside the compiled step.
+
+        Args:
+            step: An integer tensor: how many updates the optimizer has made. Use `keras.ops`.
+
+        Returns:
+            The factor for the coming update, a scalar.
+        """
+        return 1.0
+
+    def after_step(self, updated: Tensor) -> None:
+        """Override to act after each batch, inside the compiled step.
+
+        It may be traced only once, so use `keras.ops`, and change nothing but the model's
+        weights and the variables from `add_variable`.
+
+        Args:
+            updated: A boolean tensor. It is false if the batch was only accumulated, or skipped.
+        """
+
+    def get_state(self) -> State:
+        """Override to have `Resume` keep numbers, text and arrays, in lists and dicts."""
+        return {}
+
+    def set_state(self, state: State) -> None:
+        """Override to take back the result of `get_state`, with variables as arrays."""
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        models_set.set(models_set.get() + 1)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        # A listed callback has joined by now. One inside a user's callback does so here.
+        if (run := Run.of(self.model)) is None or (run.started and run is not self._joined):
+            raise self._outside_run()
+        self._join(run)
+
+    def __getstate__(self) -> State:
+        state = {name: value for name, value in vars(self).items() if name not in self._TRANSIENT}
+        if self._bound:
+            state["_pickled"] = tuple(_variables.detached([self.get_state(), [*self._added]]))
+        return state
+
+    # What kerasx's own callbacks fill in, in the order of the calls.
+
+    def _before_fit(self, call: Call) -> None:
+        """Acts before Keras's `fit` is called."""
+
+    def _reopen(self, run: Run) -> None:
+        """Undoes what the callback did to the weights after the last fit, if this continues it."""
+
+    def _continues(self) -> bool:
+        return self._run.starts_from(self._endings)
+
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
+        """Makes the hooks for the model's present optimizers and trainable weights.
+
+        Args:
+            keep: Whether what the callback has gathered so far still counts.
+        """
+        hooks: list[StepHook] = [*self._rate_terms()] if self._overrides("rate_factor") else []
+        if self._overrides("after_step"):
+            optimizers = list(self._run.optimizers().values())
+            hooks.append(AfterStep(self._added, optimizers, self.after_step))
+        elif hooks:
+            hooks[0].variables = self._added
+        if hooks:
+            self._run.build()
+        return hooks
+
+    def _rate_terms(self) -> list[RateTerm]:
+        return [RateTerm(optimizer, self._scale) for optimizer in self._run.optimizers().values()]
+
+    def _check(self) -> None:
+        """Checks and prepares what every fit needs. No callback has opened a file yet."""
+
+    # What they share.
+
+    @property
+    def _run(self) -> Run:
+        if self._joined is None or not self._joined.is_open:
+            raise self._outside_run()
+        return self._joined
+
+    def _join(self, run: Run) -> None:
+        if run is self._joined:
+            return
+        earlier, self._joined = self._joined, run
+        run.add(self, earlier)
+        continues = self._host in (None, run.model) and self._continues()
+        pickled, self._pickled, self._endings = self._pickled, None, ()
+        if self._host is not run.model:
+            self._bound = self._added = self._first_values = ()
+            if self._overrides("build"):
+                run.build()
+            with backend.scope(run.model):
+                self.build()
+            self._host = run.model
+        self._follow(keep=continues and pickled is None)
+        if not continues:
+            _variables.assign(self._added, self._first_values)
+            self.reset_state()
+        elif pickled is not None:
+            _variables.assign(self._added, pickled[1])
+            self.set_state(pickled[0])
+        self._endings = run.endings
+        self._check()
+
+    def _follow(self, keep: bool = True) -> None:
+        """Binds anew if the model has been compiled again, or trains other weights."""
+        if list(map(id, self._bound)) != list(map(id, self._run.surroundings())):
+            with backend.scope(self._run.model):
+                self._hooks = self._bind(keep)
+            self._bound = self._run.surroundings()
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Callback, method)
+
+    def _scale(self, rate: Tensor, step: Tensor) -> Tensor:
+        return rate * keras.ops.cast(self.rate_factor(step), rate.dtype)
+
+    def _outside_run(self) -> RuntimeError:
+        return RuntimeError(
+            f"{type(self).__name__} works only while its model trains. Pass it to `fit`, or put it "
+            "in a `keras.callbacks.CallbackList(..., model=model)` and call `on_train_begin` first."
+        )

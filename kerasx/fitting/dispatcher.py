@@ -1,0 +1,234 @@
+"""Calls the callbacks of one list in the right order, and takes their run from start to end."""
+
+import contextlib
+from typing import Any
+
+import keras
+from keras.callbacks import CSVLogger, LearningRateScheduler, TensorBoard
+
+from kerasx import _optimizers, _variables
+from kerasx._keras import guard
+from kerasx._keras.optimizers import with_rate
+from kerasx._patching import together
+from kerasx._types import Function, Logs
+from kerasx.backends import backend
+from kerasx.fitting.call import Call
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.order import StandIn, arrange, without_writers
+from kerasx.fitting.run import Run
+from kerasx.state.callbacks import CallbackStates
+
+_OPEN_FILES = (CSVLogger, TensorBoard)
+_RATE_WRITERS = (LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
+
+
+class Dispatcher(StandIn):
+    """The only entry of a `CallbackList` that has a kerasx callback in it."""
+
+    def __init__(self, callbacks: Any, model: keras.Model | None = None) -> None:
+        """Give `model` if the callbacks have it already."""
+        super().__init__()
+        super().set_model(model)
+        self.callbacks = arrange(callbacks)
+        self.run: Run | None = None
+        self._updates: dict[keras.Optimizer, int] = {}
+        self._waiting: list[TensorBoard] = []
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        if not backend.is_chief(model):
+            self.callbacks = without_writers(self.callbacks)
+        # TensorBoard writes as soon as it has a model, so in a fit it waits for the checks.
+        in_fit = (call := Call.current()) is not None and call.name == "fit"
+        self._waiting = [c for c in self.callbacks if in_fit and isinstance(c, TensorBoard)]
+        for callback in _variables.without(self.callbacks, self._waiting):
+            callback.set_model(model)
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        super().set_params(params)
+        for callback in self.callbacks:
+            callback.set_params(params)
+
+    def open(self, call: Call, parent: Run | None = None) -> Run:
+        """Makes the run, and lets callbacks undo what they did to the weights after the last."""
+        self.run = run = Run(self.model, call, self.callbacks, parent)
+        for callback in self._ours():
+            callback._reopen(run)
+        return run
+
+    def join(self) -> None:
+        """Has the kerasx callbacks bind to the model, and make their checks."""
+        assert self.run is not None
+        for callback in self._ours():
+            callback._join(self.run)
+
+    def begin(self, logs: Logs = None) -> None:
+        """Calls `on_train_begin`. Loggers come last, when nothing can be refused any more."""
+        run, loggers = self.run, [c for c in self.callbacks if isinstance(c, _OPEN_FILES)]
+        for callback in _variables.without(self.callbacks, loggers):
+            callback.on_train_begin(logs)
+        if run is not None:
+            self._settle(run)
+        while self._waiting:
+            self._waiting.pop().set_model(self.model)
+        for callback in loggers:
+            callback.on_train_begin(logs)
+            if run is not None and isinstance(callback, CSVLogger) and not callback.append:
+                replay(callback, run)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if (model := self.model) is None:
+            raise ValueError("A `CallbackList` with kerasx callbacks needs `model=model`.")
+        guard.warn_if_untested(keras.__version__)
+        call, outer = Call.current(), Run.of(model)
+        if outer is not None and not outer.started:  # This list is inside a user's callback.
+            self.run = None
+            return self.begin(logs)
+        end_own_loop(model)
+        if call is None or call.name != "fit" or call.model is not model:
+            call = Call("loop", model, {"epochs": None} | (self.params or {}))
+        try:
+            self.open(call)
+            self.join()
+            self.begin(logs)
+        except BaseException:
+            end_own_loop(model)
+            raise
+
+    def _settle(self, run: Run) -> None:
+        """Restores a saved state, if a callback has one, and steers the step."""
+        run.states = CallbackStates(_variables.unique([*run.callbacks, *run.joined]))
+        run.inventory.parts["callbacks"] = run.states
+        run.run_deferred()
+        if broken := _variables.non_finite(run.model):
+            raise ValueError(
+                f"'{run.model.name}' cannot train: NaN or infinity in {', '.join(broken)}."
+            )
+        if run.root is run:
+            run.gather()
+            run.steering.rates.note_bases(None)
+            run.cleanup.enter_context(run.steered())
+            self._updates = self._count_updates(run)
+        run.started = True
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        if (run := self._running()) is None:
+            return self._forward("on_epoch_begin", epoch, logs)
+        run.call.epoch = epoch
+        for callback in self.callbacks:
+            sets_base = isinstance(callback, LearningRateScheduler)
+            with run.steering.rates.uncut() if sets_base else contextlib.nullcontext():
+                callback.on_epoch_begin(epoch, logs)
+        run.run_deferred()
+        if run.root is run:
+            if run.call.name == "fit":  # In a loop, `train_on_batch` asks for it.
+                run.model.make_train_function()
+            run.steering.rates.forget_used()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if (run := self._running()) is None:
+            return self._forward("on_epoch_end", epoch, logs)
+        logs = {} if logs is None else logs
+        self._check_steered(run)
+        run.steering.rates.note_bases()
+        used = run.logged_rates()
+        rates = {"learning_rate": next(iter(used.values()))[1]} if used else {}
+        rates |= {f"learning_rate_{name}": rate for name, rate in used.values() if len(used) > 1}
+        logs.update(rates)
+        for callback in self.callbacks:
+            # TensorBoard asks the optimizers for their rates, and would get the bases.
+            shown = used.items() if isinstance(callback, TensorBoard) else ()
+            with together(with_rate(o, rate.__float__) for o, (_, rate) in shown):
+                _end_epoch(callback, epoch, logs, run)
+            if isinstance(callback, _RATE_WRITERS):
+                logs.update(rates)  # They log the base, and ignore annealing.
+            elif isinstance(callback, Callback):
+                run.steering.rates.note_bases()
+        run.run_deferred()
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        if (run := self._running()) is None:
+            return self._forward("on_train_end", logs)
+        with contextlib.closing(run):
+            if self._updates != self._count_updates(run):  # In a loop that has no epochs.
+                self._check_steered(run)
+            run.note_ending()
+            self._forward("on_train_end", logs)
+            run.run_deferred()
+            run.note_ending()
+
+    def _ours(self) -> list[Callback]:
+        return [callback for callback in self.callbacks if isinstance(callback, Callback)]
+
+    def _running(self) -> Run | None:
+        """The run, or None for a list whose callbacks have joined that of an outer list."""
+        if not (self.run.is_open if self.run else Run.of(self.model)):
+            raise RuntimeError(
+                "These kerasx callbacks are not training a model: call `on_train_begin` first. A "
+                "`fit` of the same model, like `on_train_end`, ends a loop of your own."
+            )
+        return self.run
+
+    def _forward(self, hook: str, *args: Any, **kwargs: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, hook)(*args, **kwargs)
+
+    def _count_updates(self, run: Run) -> dict[keras.Optimizer, int]:
+        return {o: _variables.to_numpy(o.iterations).item() for o in run.optimizers().values()}
+
+    def _check_steered(self, run: Run) -> None:
+        """Notices, after the first epoch, updates that the hooks have had no part in."""
+        if run.root is not run or not run.steering.hooks or not self._updates:
+            return
+        updated, self._updates = self._updates != self._count_updates(run), {}
+        if not run.steering.has_run:
+            raise ValueError(
+                "kerasx's callbacks act inside the model's train function, which this training "
+                "did not use. Train with `fit` or `train_on_batch`, or else use kerasx's "
+                "schedules and optimizer wrappers in place of callbacks."
+            )
+        may_skip = any(
+            isinstance(o, keras.optimizers.LossScaleOptimizer | _optimizers.Several)
+            or o.gradient_accumulation_steps
+            for o in _optimizers.all_optimizers(run.model)
+        )
+        if run.model.trainable_weights and not (updated or may_skip):
+            raise ValueError(
+                f"No optimizer of '{run.model.name}' was applied in a whole epoch, so kerasx's "
+                "callbacks have nothing to steer. `train_step` must use `self.optimizer`, or an "
+                "optimizer that is kept as an attribute of the model."
+            )
+
+
+def end_own_loop(model: keras.Model) -> None:
+    """Ends the run of a user's loop that raised, and so never reached `on_train_end`."""
+    if (run := Run.of(model)) is not None and run.call.name == "loop":
+        run.close()
+
+
+def replay(callback: keras.callbacks.Callback, run: Run) -> None:
+    """Gives a logger the epochs that were complete before the run was resumed."""
+    for epoch, logs in run.history:
+        _end_epoch(callback, epoch, dict(logs), run)
+
+
+def _end_epoch(callback: keras.callbacks.Callback, epoch: int, logs: Any, run: Run) -> None:
+    """Calls `on_epoch_end`, with what the stock loggers need to show the logs well."""
+    if isinstance(callback, CSVLogger) and callback.keys is None:
+        # All columns of the run: CSVLogger alone would drop what the first epoch lacks.
+        names = set(logs) | {name for name in run.occasional if not name.endswith("_")}
+        if run.call.has_validation and not any(name.startswith("val_") for name in logs):
+            names |= {f"val_{n}" for n in names if not n.startswith(("learning_rate", "val_"))}
+        callback.keys = sorted(names)
+    if isinstance(callback, keras.callbacks.ProgbarLogger):
+        logs = {name: value for name, value in logs.items() if not name.startswith(run.quiet)}
+    callback.on_epoch_end(epoch, logs)
+
+
+def _forwarding(hook: str) -> Function:
+    return lambda self, *args, **kwargs: self._forward(hook, *args, **kwargs)
+
+
+for _hook in vars(keras.callbacks.Callback):
+    if _hook.startswith("on_") and _hook not in vars(Dispatcher):
+        setattr(Dispatcher, _hook, _forwarding(_hook))

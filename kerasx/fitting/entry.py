@@ -1,0 +1,151 @@
+"""The one way in. Importing it puts kerasx around Keras's `fit`, `evaluate` and `predict`."""
+
+import contextvars
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from keras.callbacks import CallbackList, History
+
+from kerasx import _checks, _optimizers
+from kerasx._keras import guard, optimizers
+from kerasx._keras.fit import intercept
+from kerasx._patching import patched
+from kerasx._types import Arguments, Function, Logs
+from kerasx._variables import unique
+from kerasx.backends import backend
+from kerasx.backends.base import Driven
+from kerasx.data import Batches
+from kerasx.fitting import order
+from kerasx.fitting.call import Call, named_arguments
+from kerasx.fitting.callback import Callback, models_set
+from kerasx.fitting.dispatcher import Dispatcher, end_own_loop
+
+_entering = contextvars.ContextVar[tuple[object, ...]]("entering", default=())
+
+
+def fit(model: keras.Model, *args: Any, **kwargs: Any) -> History:
+    """Trains `model`, with the arguments and the result of `keras.Model.fit`.
+
+    Around Keras's own loop it orders the callbacks, checks them before any opens a file, lets
+    `Resume` choose the first epoch, gives `kerasx.data.batches` its order, and cleans up however
+    the call ends. Once kerasx is imported, `model.fit(...)` does the very same. Either way, a
+    subclass's own `fit` and whatever else wraps Keras's run first, once.
+
+    Args:
+        model: A compiled model, stock or kerasx's.
+        *args: Those of `keras.Model.fit`.
+        **kwargs: Those of `keras.Model.fit`.
+    """
+    if not isinstance(model, keras.Model):
+        _checks.refuse("model", "a keras.Model", model)
+    if _entering.get() == (model, Call.current()):
+        raise RuntimeError("`kerasx.fit` calls `model.fit`, so that must call `super().fit`.")
+    token = _entering.set((model, Call.current()))
+    try:
+        return model.fit(*args, **kwargs)
+    finally:
+        _entering.reset(token)
+
+
+def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> History:
+    given = named_arguments(keras_fit, args, kwargs)
+    end_own_loop(model)
+    listed = list(order.flatten(given.get("callbacks")))
+    brought = list(_brought_by(model))
+    callbacks = unique([*brought, *listed])
+    with Call("fit", model, given).running() as call:
+        arguments = _for_this_worker(model, given) | _views(call)
+        if isinstance(model, Driven) or not all(map(order.is_stock, callbacks)):
+            call.watch_build()
+        ours = unique(c for callback in callbacks for c in _inside(callback, set()))
+        for callback in ours:
+            callback._before_fit(call)
+        if isinstance(call["x"], keras.utils.PyDataset):  # It may have `Batches` inside.
+            brought.append(_EpochKeeper(call))
+        if isinstance(whole := given.get("callbacks"), CallbackList):
+            call.cleanup.enter_context(patched(whole, callbacks=[*brought, *whole.callbacks]))
+        elif ours or brought or isinstance(model, Driven):
+            # As one flat list, from which Keras tells whether it may run hooks on other threads.
+            flat = [*brought, *listed]
+            arguments["callbacks"] = (
+                flat if backend.is_chief(model) else order.without_writers(flat)
+            )
+        return keras_fit(model, **arguments | {"initial_epoch": call.epoch})
+
+
+def _evaluate_or_predict(method: Function, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    given = named_arguments(method, args, kwargs)
+    with Call(method.__name__, model, given).running() as call:
+        return method(model, **_for_this_worker(model, given) | _views(call))
+
+
+def _set_model(method: Function, callbacks: CallbackList, model: keras.Model | None) -> None:
+    """Hands a list to a `Dispatcher` if a kerasx callback is in it, or shows itself only now."""
+    dispatched = list(map(type, callbacks.callbacks)) == [Dispatcher]
+    if not dispatched and any(isinstance(c, Callback) for c in order.flatten(callbacks)):
+        callbacks.callbacks, dispatched = [Dispatcher(callbacks.callbacks)], True
+    before = models_set.get()
+    method(callbacks, model)
+    if not dispatched and models_set.get() != before:
+        callbacks.callbacks = [Dispatcher(callbacks.callbacks, model)]
+
+
+class _EpochKeeper(keras.callbacks.Callback):
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._call = call
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._call.epoch = epoch
+
+
+def _brought_by(model: keras.Model) -> Iterator[keras.callbacks.Callback]:
+    """The callbacks that the model, its optimizers and their schedules need."""
+    parts = _optimizers.all_optimizers(model)
+    for part in (model, *parts, *map(optimizers.schedule_of, parts)):
+        if isinstance(part, order.BringsCallbacks):
+            yield from part._callbacks()
+
+
+def _inside(holder: object, seen: set[int]) -> Iterator[Callback]:
+    """The kerasx callbacks that `holder` is, or that a user's callback keeps as attributes."""
+    if isinstance(holder, Callback):
+        yield holder
+    elif isinstance(holder, keras.callbacks.Callback) and id(holder) not in seen:
+        seen.add(id(holder))
+        for value in vars(holder).values():
+            value = list(value.values()) if isinstance(value, dict) else value
+            for item in value if isinstance(value, list | tuple) else [value]:
+                yield from _inside(item, seen)
+
+
+def _for_this_worker(model: keras.Model, arguments: Arguments) -> Arguments:
+    quiet = isinstance(model, Driven) and not backend.is_chief(model)
+    return arguments | {"verbose": 0} if quiet else arguments
+
+
+def _views(call: Call) -> Arguments:
+    """The arguments that change so that `Batches` are read in this call's own order."""
+    changed: Arguments = {}
+    steps = "steps_per_epoch" if call.name == "fit" else "steps"
+    validation = Call("evaluate", call.model, {})
+    for data, count, reader in (
+        ("x", steps, call),
+        ("validation_data", "validation_steps", validation),
+    ):
+        if isinstance(batches := call[data], Batches):
+            changed[data], changed[count] = batches.view(reader, call[count])
+    if call.name == "fit" and "x" in changed:
+        changed |= {"shuffle": False, "class_weight": None}
+    return changed
+
+
+_self, *_parameters = inspect.signature(keras.Model.fit).parameters.values()
+fit.__signature__ = inspect.Signature([_self.replace(name="model"), *_parameters])  # type: ignore[attr-defined]
+guard.warn_if_untested(keras.__version__)
+intercept(keras.Model, "fit", _fit)
+intercept(keras.Model, "evaluate", _evaluate_or_predict)
+intercept(keras.Model, "predict", _evaluate_or_predict)
+intercept(CallbackList, "set_model", _set_model)

@@ -1,0 +1,97 @@
+"""The one rule for the order of callbacks, and what can be told of a callback from outside."""
+
+import enum
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import keras
+from keras.callbacks import CallbackList, CSVLogger, LambdaCallback, ModelCheckpoint, TensorBoard
+
+from kerasx._variables import unique
+
+Callbacks = list[keras.callbacks.Callback]
+_BATCH_HOOKS = [name for name in vars(keras.callbacks.Callback) if "batch" in name]
+
+
+class Stage(enum.IntEnum):
+    """When a callback is called."""
+
+    GUARD = enum.auto()  # Before anything can save broken weights.
+    WEIGHTS = enum.auto()  # Settles which weights the rest will see.
+    MEASURE = enum.auto()  # Adds to the logs.
+    LISTED = enum.auto()
+    LAST = enum.auto()
+
+
+class Staged:
+    """A callback that says when it is to be called, and whether it must see every batch."""
+
+    _stage = Stage.LISTED
+    _watches_batches = False
+
+
+@runtime_checkable
+class BringsCallbacks(Protocol):
+    """A callback, model, optimizer or schedule that needs further callbacks in its `fit`."""
+
+    def _callbacks(self) -> Sequence[keras.callbacks.Callback]: ...
+
+
+class StandIn(keras.callbacks.Callback):
+    """Stands in a list for other callbacks, as a `CallbackList` does."""
+
+    callbacks: Callbacks
+
+
+def flatten(callbacks: Any) -> Iterator[keras.callbacks.Callback]:
+    """The callbacks in anything that `fit` takes as `callbacks`, and those that they bring."""
+    for callback in keras.tree.flatten(callbacks or []):
+        if isinstance(callback, CallbackList | StandIn):
+            yield from flatten(callback.callbacks)
+        else:
+            yield from flatten(isinstance(callback, BringsCallbacks) and callback._callbacks())
+            yield callback
+
+
+def arrange(callbacks: Any) -> Callbacks:
+    """Sorts by stage. Within a stage the user's order holds, with one exception.
+
+    A kerasx callback passes the stock ones just ahead of it, so that a checkpoint holds this
+    epoch's cut. It passes nothing else: a user's callback may supply the metric that it monitors.
+    """
+    arranged: Callbacks = []
+    for callback in unique(flatten(callbacks)):
+        place = len(arranged)
+        while isinstance(callback, Staged) and place and is_stock(arranged[place - 1]):
+            place -= 1
+        arranged.insert(place, callback)
+    return sorted(arranged, key=stage)
+
+
+def stage(callback: keras.callbacks.Callback) -> Stage:
+    return callback._stage if isinstance(callback, Staged) else Stage.LISTED
+
+
+def is_users(callback: keras.callbacks.Callback) -> bool:
+    """Whether the callback runs the user's code, which may do anything."""
+    known = type(callback).__module__.startswith(("keras.", "kerasx."))
+    return not known or isinstance(callback, LambdaCallback)
+
+
+def is_stock(callback: keras.callbacks.Callback) -> bool:
+    return not is_users(callback) and not isinstance(callback, Staged)
+
+
+def watches_batches(callback: keras.callbacks.Callback) -> bool:
+    """Whether the callback would notice several steps being run in one call."""
+    if is_users(callback):
+        hooks = {name: getattr(getattr(callback, name), "__func__", None) for name in _BATCH_HOOKS}
+        return any(hook is not getattr(keras.callbacks.Callback, n) for n, hook in hooks.items())
+    if isinstance(callback, Staged):
+        return callback._watches_batches
+    return any(getattr(callback, name, "epoch") != "epoch" for name in ("save_freq", "update_freq"))
+
+
+def without_writers(callbacks: Iterable[keras.callbacks.Callback]) -> Callbacks:
+    """The callbacks of a worker that is not the chief. Stock ones write wherever they run."""
+    return [c for c in callbacks if not isinstance(c, CSVLogger | ModelCheckpoint | TensorBoard)]

@@ -1,0 +1,228 @@
+"""What the kerasx callbacks of one model share while it trains."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import keras
+
+from kerasx import _checks, _models, _optimizers, _variables
+from kerasx._keras import models
+from kerasx._patching import patched
+from kerasx._types import State
+from kerasx.backends import backend
+from kerasx.backends.base import Driven, StepHook
+from kerasx.fitting.call import Call
+from kerasx.fitting.order import Callbacks
+from kerasx.state.callbacks import CallbackStates
+from kerasx.state.inventory import Inventory
+from kerasx.step.average import Average
+from kerasx.step.steering import Steering
+
+if TYPE_CHECKING:
+    from kerasx.fitting.callback import Callback, OptimizerChoice
+
+
+class Run:
+    """One model's training, from `on_train_begin` to the end of its call.
+
+    An ensemble's members have runs of their own, which share the steering of the ensemble's.
+
+    Attributes:
+        callbacks: The listed callbacks of the model, in the order in which they are called.
+        joined: Its kerasx callbacks, also those inside a user's callback.
+        cleanup: Left when the run ends, in whichever way.
+        endings: Checksums of the weights that training ended with, and that `fit` returned with.
+        history: The epochs so far and their logs, if `Resume` keeps them.
+        occasional: Prefixes of log names that some epochs rightly lack.
+        quiet: Prefixes of log names that the progress bar leaves out.
+    """
+
+    states: CallbackStates
+
+    def __init__(
+        self, model: keras.Model, call: Call, callbacks: Callbacks, parent: "Run | None" = None
+    ) -> None:
+        self.model, self.call, self.callbacks = model, call, callbacks
+        self.root: Run = parent or self
+        self.is_open, self.started, self.is_chief = True, False, backend.is_chief(model)
+        self.inventory, self.cleanup = Inventory(model), contextlib.ExitStack()
+        self.joined: list[Callback] = []
+        self.endings: list[int] = []
+        self.occasional: set[str] = set()
+        self.quiet: tuple[str, ...] = ()
+        self.averages: list[Average] = parent.averages if parent else []
+        self.history: list[tuple[int, State]] = []
+        self._runs = [self]
+        self._steerings = [Steering([], [])]
+        self._deferred: list[Callable[[], None]] = []
+        self._first_weights: int | None = None
+        if parent is not None:
+            parent._runs.append(self)
+        (parent or call).cleanup.callback(self.close)
+        self.cleanup.enter_context(patched(model, _kerasx_run=self))
+
+    @staticmethod
+    def of(model: keras.Model | None) -> "Run | None":
+        return getattr(model, "_kerasx_run", None)
+
+    def add(self, callback: "Callback", earlier: "Run | None") -> None:
+        """Takes in a callback, and the trace of its last run, which may serve again."""
+        self.joined.append(callback)
+        if earlier is not None:
+            self.root._steerings.append(earlier.steering)
+            earlier.steering.rates.note_bases(warn=False)  # The user may have set a new rate.
+
+    def starts_from(self, endings: Sequence[int]) -> bool:
+        """Whether this run takes up the weights with which an earlier one ended."""
+        if not endings or not self.call["initial_epoch"]:
+            return False
+        if self._first_weights is None:
+            self._first_weights = _variables.fingerprint(self.model)
+        return self._first_weights in endings
+
+    def note_ending(self) -> None:
+        self.endings.append(_variables.fingerprint(self.model))
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            with self.cleanup, contextlib.suppress(Exception):
+                if not self.endings:  # On JAX a step that was cut short leaves no weights to read.
+                    self.note_ending()
+            # Callbacks keep their last run, which must not keep the data or the other callbacks.
+            for name in ("call", "callbacks", "joined", "inventory", "states", "_deferred"):
+                vars(self).pop(name, None)
+
+    def defer(self, action: Callable[[], None]) -> None:
+        """Runs `action` once every callback has had the current hook."""
+        self._deferred.append(action)
+
+    def run_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.pop(0)()
+
+    def say(self, message: str) -> None:
+        if self.is_chief:
+            print(message, flush=True)
+
+    def build(self, everything: bool = False) -> None:
+        """Makes the weights and optimizer slots that Keras would leave to the first step."""
+        model = self.model
+        unbuilt = any(not layer.built for layer in models.all_layers(model)[1:])
+        with backend.scope(model):
+            if everything or (not model.built and (unbuilt or not model.weights)):
+                self._build_layers(everything)
+            only = list(_optimizers.optimizers_of(model)) == [""]
+            if only and not model.optimizer.built and model.trainable_variables:
+                model.optimizer.build(model.trainable_variables)
+
+    def _build_layers(self, everything: bool) -> None:
+        name = self.model.name
+        if self.call.name == "loop":
+            if not _models.is_ready(self.model):
+                raise ValueError(
+                    f"kerasx callbacks need '{name}' built before the first step, and a loop of "
+                    "your own shows them no data. Call `test_on_batch` before `on_train_begin`."
+                )
+            return
+        batch = self.call.batch()
+        try:
+            if everything:
+                models.build(self.model, batch)
+            else:
+                self.model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        except Exception as error:
+            raise ValueError(
+                f"kerasx callbacks need the weights of '{name}' before the first step, and calling "
+                f"it on the data's inputs failed. Build all its layers before `fit`. {error}"
+            ) from error
+
+    def optimizers(self, which: "OptimizerChoice" = None) -> dict[str, keras.Optimizer]:
+        """The optimizers that update weights, by name: all, or those under one name or object."""
+        found = {
+            name: leaf
+            for attribute, root in _optimizers.optimizers_of(self.model).items()
+            for name, leaf in _optimizers.leaves(root, attribute).items()
+        }
+        if which is None:
+            return found
+        if isinstance(which, str):
+            which = which.removesuffix("_optimizer")
+            chosen = {n: o for n, o in found.items() if f"{n}_".startswith(f"{which}_")}
+            chosen = {which: found[which]} if which in found else chosen
+        else:
+            inside = _optimizers.leaves(which).values()
+            chosen = {n: o for n, o in found.items() if o in inside}
+        if not chosen:
+            _checks.refuse("optimizer", f"one of the model's optimizers: {', '.join(found)}", which)
+        return chosen
+
+    def surroundings(self) -> list[object]:
+        """What hooks are made for. Each `compile` makes a new loss tracker."""
+        model = self.model
+        return [_models.loss_tracker(model), *self.optimizers().values(), *model.trainable_weights]
+
+    @property
+    def steering(self) -> Steering:
+        return self.root._steerings[0]
+
+    def gather(self) -> None:
+        """Joins the callbacks' hooks, in the steering of an earlier run if they are the same."""
+        hooks: list[StepHook] = [h for run in self._runs for c in run.joined for h in c._hooks]
+        optimizers = list(self.optimizers().values())
+        same = [s for s in self._steerings if (s.hooks, s.optimizers) == (hooks, optimizers)]
+        with backend.scope(self.model):
+            self._steerings = same[:1] or [Steering(hooks, optimizers)]
+        self.steering.has_run = False
+
+    @contextlib.contextmanager
+    def steered(self) -> Iterator[None]:
+        """Puts the hooks in the model's train function, and again whenever that is remade."""
+        model, make = self.model, self.model.make_train_function
+        steps, bound = model.steps_per_execution, self.surroundings()
+        plain = steered = model.train_function
+
+        def make_train_function(force: bool = False) -> None:
+            nonlocal bound, plain, steered
+            if self.call.name == "loop" and any(average.swapped for average in self.averages):
+                raise RuntimeError(_TRAINING_THE_AVERAGE)
+            # A TensorFlow trace alone is blind to a change of `trainable` until it is remade.
+            traced = keras.backend.backend() == "tensorflow" and not model.run_eagerly
+            sees = force or model.train_function is None or not traced
+            if sees and list(map(id, bound)) != list(map(id, self.surroundings())):
+                if self.call.name == "fit":
+                    model.steps_per_execution = steps  # The data is already dealt out for these.
+                self._follow()
+                bound = self.surroundings()
+            make(force=force)
+            if model.train_function is not steered:
+                plain = model.train_function
+            steered = model.train_function = self.steering.function(model, plain, make)
+
+        try:
+            with patched(model, make_train_function=make_train_function):
+                yield
+        finally:
+            if model.train_function is steered:
+                model.train_function = plain
+
+    def _follow(self) -> None:
+        self.call.build_again()
+        for run in self._runs:
+            for callback in run.joined:
+                callback._follow()
+        self.gather()
+
+    def logged_rates(self) -> dict[keras.Optimizer, tuple[str, float]]:
+        """The name and the rate of the latest update, of each optimizer that is in use."""
+        optimizers = self.optimizers()
+        used = {n: o for n, o in optimizers.items() if o.built} or optimizers
+        driven = isinstance(self.model, Driven)
+        return {o: (n, self.steering.rates.used(o, driven)) for n, o in used.items()}
+
+
+_TRAINING_THE_AVERAGE = (
+    "The model holds an average of its weights, which must not be trained. Call `on_epoch_begin` "
+    "first. In mid-epoch, validate without callbacks, in `with average.averaged_weights()`."
+)

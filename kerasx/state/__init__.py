@@ -1,0 +1,1 @@
+"""What a run consists of, and the folder that keeps it."""

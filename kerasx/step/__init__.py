@@ -1,0 +1,1 @@
+"""What callbacks add to the compiled step: the rate, hyperparameters and averages."""

@@ -1,0 +1,191 @@
+"""The learning rate of a step: base x annealing factors x cuts, between floor and ceiling."""
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import keras
+from keras import ops
+from keras.optimizers.schedules import LearningRateSchedule
+
+from kerasx._keras import optimizers as private
+from kerasx._patching import together
+from kerasx._types import Context, Tensor
+from kerasx._variables import new_variable, to_numpy
+from kerasx.backends.base import StepHook
+from kerasx.step.average import stepping
+
+
+def own_rate(optimizer: keras.Optimizer, step: Tensor) -> Tensor:
+    """The optimizer's float or schedule at `step`."""
+    source = private.rate_source(optimizer)
+    if isinstance(source, LearningRateSchedule):
+        return _as_rate(source(step))
+    return _as_rate(source() if callable(source) else source)
+
+
+def _as_rate(value: Tensor) -> Tensor:
+    # Adding reads a variable, which a conversion alone may hand back as it is.
+    return ops.convert_to_tensor(value, _dtype()) + 0.0
+
+
+def _dtype() -> str:
+    return keras.backend.result_type(keras.config.floatx(), "float32")
+
+
+class RateTerm(StepHook):
+    """What one callback does to the learning rate of one optimizer: `change(rate, step)`."""
+
+    ceiling = math.inf
+
+    def __init__(
+        self, optimizer: keras.Optimizer, change: Callable[..., Tensor], floor: float = 0.0
+    ) -> None:
+        self.optimizer, self.change, self.floor = optimizer, change, floor
+
+
+class Cut(RateTerm):
+    """The product of one controller's changes to one optimizer's rate.
+
+    It acts from one place. A float rate takes it in, so that checkpoints keep it, and `product`
+    then serves only to find the base again. A schedule is multiplied by `product` in the step.
+    """
+
+    def __init__(self, optimizer: keras.Optimizer, floor: float, ceiling: float) -> None:
+        super().__init__(optimizer, self._apply, floor)
+        self.ceiling, self.product, self.base = ceiling, new_variable(1.0), math.inf
+        self.variables = [self.product]
+
+    def _apply(self, rate: Tensor, step: Tensor) -> Tensor:
+        is_float = _float_rate(self.optimizer) is not None
+        return rate if is_float else rate * ops.cast(self.product.value, rate.dtype)
+
+    def multiply(self, ratio: float) -> None:
+        for variable in (self.product, _float_rate(self.optimizer)):
+            if variable is not None:
+                variable.assign(to_numpy(variable).item() * ratio)
+
+
+def _float_rate(optimizer: keras.Optimizer) -> keras.Variable | None:
+    source = private.rate_source(optimizer)
+    return source if isinstance(source, keras.Variable) else None
+
+
+class Rates(StepHook):
+    """Has `optimizers` update at the rate that `terms` give, and records what each used."""
+
+    def __init__(self, terms: Sequence[RateTerm], optimizers: Sequence[keras.Optimizer]) -> None:
+        self._terms: dict[keras.Optimizer, list[RateTerm]] = {}
+        for term in terms:
+            private.check_takes_rate(term.optimizer)
+            self._terms.setdefault(term.optimizer, []).append(term)
+        self._used = {o: new_variable(math.nan, _dtype()) for o in optimizers}
+        self.variables = list(self._used.values())
+        self._asked: set[keras.Optimizer] = set()
+
+    def installed(self) -> Context:
+        def give(optimizer: keras.Optimizer) -> Tensor:
+            self._asked.add(optimizer)
+            return self.rate(optimizer)
+
+        return together(private.with_rate(o, functools.partial(give, o)) for o in self._terms)
+
+    def step(self) -> Context:
+        def record(used: keras.Variable, rate: Tensor, stepped: Tensor) -> None:
+            used.assign(ops.where(stepped, rate, used.value))
+
+        asked, self._asked = self._asked, set()  # Only the updates' own asking counts.
+        rates = {o: _as_rate(o.learning_rate) for o in self._used}
+        self._asked = asked
+        return together(
+            stepping([o], functools.partial(record, self._used[o], rate))
+            for o, rate in rates.items()
+        )
+
+    def rate(self, optimizer: keras.Optimizer, step: Tensor = None) -> Tensor:
+        """The rate at `step`, by default the coming one."""
+        step = ops.convert_to_tensor(optimizer.iterations if step is None else step)
+        terms = self._terms.get(optimizer, [])
+        rate = own = own_rate(optimizer, step)
+        for term in terms:
+            rate = term.change(rate, step)
+        floor = max((term.floor for term in terms), default=0.0)
+        ceiling = min((term.ceiling for term in terms), default=math.inf)
+        if floor or ceiling < math.inf:
+            # Limits hold factors in check. They never take the rate past the base itself.
+            base = ops.divide_no_nan(own, ops.cast(self._taken_in(optimizer), own.dtype))
+            rate = ops.minimum(
+                ops.maximum(rate, ops.minimum(base, floor)), ops.maximum(base, ceiling)
+            )
+        return rate
+
+    def forget_used(self) -> None:
+        for variable in self.variables:
+            variable.assign(math.nan)
+
+    def used(self, optimizer: keras.Optimizer, counts_updates: bool) -> float:
+        """The rate of the optimizer's latest update."""
+        steered = optimizer in self._terms
+        seen = to_numpy(self._used.get(optimizer, math.nan)).item()
+        if not math.isnan(seen):
+            if steered and optimizer not in self._asked:
+                raise private.ignores_rate(optimizer)
+            return seen
+        # It has rested since `forget_used`, or nothing of kerasx runs in the step.
+        if not steered and not isinstance(private.rate_source(optimizer), LearningRateSchedule):
+            return float(_as_rate(optimizer.learning_rate))
+        batches = 1 if steered or counts_updates else optimizer.gradient_accumulation_steps or 1
+        return float(self.rate(optimizer, ops.maximum(optimizer.iterations * batches - 1, 0)))
+
+    def note_bases(self, warn: bool | None = True) -> None:
+        """Drops the cuts of a float rate that someone has raised since the last call.
+
+        Args:
+            warn: Whether to say so. With None, any new base is taken as meant, and the cuts stay.
+        """
+        for rate, cuts, product in self._cut_floats():
+            base = to_numpy(rate).item() / product
+            if warn is not None and product < 1 and base > min(c.base for c in cuts) * 1.0001:
+                base = to_numpy(rate).item()
+                for cut in cuts:
+                    cut.product.assign(1.0)
+                if warn:
+                    warnings.warn(_OVERWRITTEN, stacklevel=2)
+            for cut in cuts:
+                cut.base = base
+
+    @contextlib.contextmanager
+    def uncut(self) -> Iterator[None]:
+        """Shows float rates without their cuts, to a callback that sets the base."""
+        self.note_bases()
+        scaled = [(rate, product) for rate, _, product in self._cut_floats() if product != 1]
+        for rate, product in scaled:
+            rate.assign(rate / product)
+        try:
+            yield
+        finally:
+            for rate, product in scaled:
+                rate.assign(rate * product)
+            self.note_bases(None)
+
+    def _cuts(self, optimizer: keras.Optimizer) -> list[Cut]:
+        """The cuts that the optimizer's float rate has taken in."""
+        terms = self._terms.get(optimizer, []) if _float_rate(optimizer) is not None else []
+        return [term for term in terms if isinstance(term, Cut)]
+
+    def _taken_in(self, optimizer: keras.Optimizer) -> Tensor:
+        return math.prod(cut.product.value for cut in self._cuts(optimizer))
+
+    def _cut_floats(self) -> Iterator[tuple[keras.Variable, list[Cut], float]]:
+        for optimizer in self._terms:
+            if (cuts := self._cuts(optimizer)) and (product := float(self._taken_in(optimizer))):
+                yield _float_rate(optimizer), cuts, product
+
+
+_OVERWRITTEN = (
+    "Another callback has overwritten a learning rate that a kerasx callback had cut. For cuts to "
+    "last, give the optimizer a schedule such as `kerasx.schedules.LinearWarmup`, or use "
+    "`keras.callbacks.LearningRateScheduler`."
+)

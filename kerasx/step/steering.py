@@ -1,0 +1,61 @@
+"""The one place where callbacks reach into the compiled step.
+
+The model keeps its own optimizer throughout, so a checkpoint is a plain Keras file. Only
+`model.train_function` is exchanged, for one that runs the callbacks' hooks around each step.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from kerasx._patching import together
+from kerasx._types import Context, Function, Variables
+from kerasx.backends import backend
+from kerasx.backends.base import StepHook
+from kerasx.step.average import stepping
+from kerasx.step.rates import Rates, RateTerm
+
+
+class AfterStep(StepHook):
+    """Calls `action(updated)` after each step, and carries `variables` through it."""
+
+    def __init__(
+        self, variables: Variables, optimizers: Sequence[keras.Optimizer], action: Function
+    ) -> None:
+        self.variables, self._optimizers, self._action = variables, optimizers, action
+
+    def step(self) -> Context:
+        return stepping(self._optimizers, self._action)
+
+
+class Steering(StepHook):
+    """All hooks of one run, as one. A later run with the same hooks reuses its trace."""
+
+    def __init__(self, hooks: Sequence[StepHook], optimizers: Sequence[keras.Optimizer]) -> None:
+        self.hooks, self.optimizers = hooks, optimizers
+        terms = [hook for hook in hooks if isinstance(hook, RateTerm)]
+        self.rates = Rates(terms, optimizers if hooks else ())
+        self._all = [self.rates, *hooks]
+        self.variables = [variable for hook in self._all for variable in hook.variables]
+        self.has_run = False
+        self._functions: tuple[Function, Function] | None = None
+
+    def installed(self) -> Context:
+        return together(hook.installed() for hook in self._all)
+
+    def step(self) -> Context:
+        return together(hook.step() for hook in self._all)
+
+    def function(self, model: keras.Model, plain: Function, make: Function) -> Function:
+        """What is to stand for `plain`, the train function that `make` has made for `model`."""
+        if self.hooks and (self._functions is None or self._functions[0] is not plain):
+            compiled = backend.steered_function(model, self, make)
+
+            def steered(*args: Any) -> Any:
+                self.has_run = True
+                with self.installed():
+                    return compiled(*args)
+
+            self._functions = plain, steered
+        return self._functions[1] if self._functions else plain

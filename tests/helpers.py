@@ -134,3 +134,20 @@ def assert_same_logs(a, b, tolerance=1e-5):
 
 def values(variables):
     return [np.array(ops.convert_to_numpy(variable)) for variable in variables]
+
+
+def two_counters(cls=keras.Model, **compile_args):
+    """Two weights as `counter`'s one. That of the layer "late" begins frozen."""
+    inputs = keras.Input((1,))
+    early, late = (
+        keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros", name=name)
+        for name in ("early", "late")
+    )
+    model = cls(inputs, early(inputs) + late(inputs))
+    late.trainable = False
+    model.compile(keras.optimizers.SGD(1.0), downhill, **compile_args)
+    return model
+
+
+def both(model):
+    return [model.get_layer(name).get_weights()[0].item() for name in ("early", "late")]

@@ -114,4 +114,4 @@ def test_without_matplotlib(monkeypatch):
 def test_gallery_shows_every_schedule():
     script = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "make_gallery.py"))
     shown = [type(variants[""]).__name__ for variants in script["GALLERY"]]
-    assert sorted(shown) == schedules.__all__
+    assert sorted(shown) == [n for n in schedules.__all__ if n != "Schedule"]

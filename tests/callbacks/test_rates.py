@@ -5,6 +5,7 @@ import csv
 import keras
 import numpy as np
 import pytest
+from keras import ops
 from keras.optimizers import SGD
 
 from kerasx import callbacks, schedules
@@ -252,3 +253,70 @@ def test_a_bad_target_is_refused_before_the_first_step(listed, message):
     with pytest.raises(ValueError, match=message):
         count(model, listed, 1)
     assert w(model) == 0
+
+
+class Constant(SGD):
+    @SGD.learning_rate.getter
+    def learning_rate(self):
+        return ops.convert_to_tensor(1.0)
+
+
+class Halved(SGD):
+    @SGD.learning_rate.getter
+    def learning_rate(self):
+        return super().learning_rate / 2
+
+
+class OwnUpdate(SGD):
+    def apply(self, grads, trainable_variables=None):
+        self.iterations.assign_add(1)
+
+
+def test_an_optimizer_that_ignores_its_rate_is_refused_before_it_trains():
+    model = counter(Constant(1.0))
+    with pytest.raises(RuntimeError, match="learning rate of Constant"):
+        count(model, [callbacks.ExponentialDecay(2.0)], 3)
+    assert w(model) == 0
+
+
+def test_an_update_that_never_asks_for_the_rate_is_refused():
+    with pytest.raises(RuntimeError, match="learning rate of OwnUpdate"):
+        count(counter(OwnUpdate(1.0)), [callbacks.ExponentialDecay(2.0)], 3)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "callback", "expected"),
+    [
+        (Halved, callbacks.ExponentialDecay(2.0), [2, 1, 0.5]),
+        (Constant, callbacks.StochasticWeightAveraging(9, period=1), [1, 1, 1]),
+        (Constant, callbacks.TerminateOnNonFinite(), [1, 1, 1]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*averages nothing")
+def test_an_overridden_rate_is_logged_as_used(optimizer, callback, expected):
+    assert rates(counter(optimizer(4.0)), [callback], 3) == expected
+
+
+def test_a_rate_that_is_changed_after_the_step_is_logged_as_used():
+    model = counter()
+    halve = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: setattr(
+            halve.model.optimizer, "learning_rate", halve.model.optimizer.learning_rate / 2
+        )
+    )
+    assert rates(model, [halve, callbacks.ExponentialDecay(1.0)], 3) == [1, 0.5, 0.25]
+
+
+def test_an_unsteered_schedule_under_accumulation_is_logged_as_used():
+    model = counter(SGD(schedules.ExponentialLR(1.0, 0.5), gradient_accumulation_steps=2))
+    history = count(model, [callbacks.TerminateOnNonFinite()], 1, steps=3)
+    assert history["learning_rate"] == pytest.approx([w(model)])
+
+
+def test_a_new_rate_between_fits_is_a_new_base():
+    model = counter()
+    listed = [Scores([1, 1, 1, 0, -1]), halving()]
+    count(model, listed, 3)
+    model.optimizer.learning_rate = 2.0
+    relative = keras.callbacks.LearningRateScheduler(lambda _, rate: min(rate, 3.0))
+    assert rates(model, [*listed, relative], 5, initial_epoch=3) == [2, 2]

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import resource
 import signal
 import zipfile
@@ -245,3 +246,51 @@ def test_another_experiment_on_a_finished_folder_is_pointed_out(change, named, t
     with pytest.warns(UserWarning, match=named):
         train(**change)
     assert "Nothing is left to train" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("stock", [False, True])
+def test_callbacks_of_one_class_may_change_places(stock, tmp_path):
+    def make():
+        def saver(name, monitor):
+            path = tmp_path / f"{name}.keras"
+            if stock:
+                return keras.callbacks.ModelCheckpoint(path, monitor, 0, True, mode="min")
+            return callbacks.SaveBest(path, monitor)
+
+        scores = [Scores([1, 2, 3, 4], "a_loss"), Scores([9, 8, 7, 8], "b_loss")]
+        return scores, [saver("a", "a_loss"), saver("b", "b_loss")]
+
+    for epochs, direction in ((2, 1), (4, -1)):
+        scores, savers = make()
+        count(counter(), [*scores, *savers[::direction], Resume(tmp_path / "run")], epochs)
+    assert [w(keras.saving.load_model(tmp_path / f"{name}.keras")) for name in "ab"] == [1, 3]
+
+
+def test_a_changed_callback_is_known_among_its_like(tmp_path):
+    def plateau(monitor, patience):
+        return callbacks.ReduceLROnPlateau(monitor, 0.5, patience)
+
+    scores = [Scores([1, 2, 2, 2], "a_loss"), Scores([9, 8, 7, 6], "b_loss")]
+    count(counter(), [*scores, plateau("a_loss", 5), plateau("b_loss", 0), Resume(tmp_path)], 2)
+    first, second = plateau("a_loss", 2), plateau("b_loss", 0)
+    with pytest.warns(
+        UserWarning, match=r"settings: ReduceLROnPlateau 2 patience was 5 and is 2\."
+    ):
+        count(counter(), [*scores, second, first, Resume(tmp_path)], 4)
+    assert (first.cut_epochs, second.cut_epochs) == ([4], [])
+
+
+def test_pythons_and_numpys_generators_go_on(tmp_path):
+    def draw(epoch, logs):
+        logs.update(python=random.random(), numpy=np.random.normal())
+
+    def make():
+        keras.utils.set_random_seed(1)
+        return [keras.callbacks.LambdaCallback(on_epoch_end=draw)]
+
+    def train(directory, epochs):
+        return count(counter(), [*make(), Resume(directory)], epochs)
+
+    train(tmp_path / "halves", 1)
+    assert train(tmp_path / "halves", 3) == train(tmp_path / "whole", 3)

@@ -1,0 +1,46 @@
+import pickle
+
+import cloudpickle
+import keras
+import pytest
+
+import kerasx
+from kerasx import callbacks
+from tests.helpers import assert_same_logs, assert_same_weights, mlp
+from tests.test_public import ARGUMENTS, DATA
+
+CLASSES = [cls for cls in ARGUMENTS if issubclass(cls, keras.callbacks.Callback)]
+
+
+@pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.__name__)
+def test_a_pickled_callback_goes_on_as_the_original_does(cls, tmp_path, monkeypatch):
+    def fit(model, callback, first, last):
+        arguments = {"validation_data": (DATA, DATA), "callbacks": [callback], "verbose": 0}
+        return model.fit(DATA, DATA, 1, last, initial_epoch=first, **arguments).history
+
+    monkeypatch.chdir(tmp_path)
+    arguments = ARGUMENTS[cls]() | ({"optimizer": None} if "Annealed" in cls.__name__ else {})
+    if cls.__module__.startswith("kerasx.gan"):
+        model = kerasx.gan.AlternatingGAN(mlp(outputs=4), mlp(outputs=1), 4)
+        model.compile("sgd", "sgd", jit_compile=False)
+    else:
+        model = mlp(outputs=4)
+        model.compile(keras.optimizers.SGD(0.01, momentum=0.5), "mse")
+    callback = cloudpickle.loads(cloudpickle.dumps(pickle.loads(pickle.dumps(cls(**arguments)))))
+    assert repr(callback) == repr(cls(**arguments))
+    fit(model, callback, 0, 3)
+    assert type(cloudpickle.loads(cloudpickle.dumps(callback))) is cls
+    copied, copy = pickle.loads(pickle.dumps((model, callback)))
+    assert_same_logs(fit(copied, copy, 3, 5), fit(model, callback, 3, 5), 1e-6)
+    assert_same_weights(copied, model, 1e-6)
+
+
+def test_a_callback_can_be_pickled_while_it_trains(tmp_path):
+    listed, dumps = [callbacks.PolyakAveraging(), callbacks.Resume(tmp_path)], []
+    model = mlp(outputs=4)
+    model.compile("sgd", "mse")
+    dump = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: dumps.append(pickle.dumps(listed))
+    )
+    model.fit(DATA, DATA, epochs=1, callbacks=[*listed, dump], verbose=0)
+    assert list(map(repr, pickle.loads(dumps[0]))) == list(map(repr, listed))

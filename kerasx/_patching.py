@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from kerasx._types import Context
+
 _ABSENT = object()
 
 
@@ -27,7 +29,7 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def together(contexts: Iterable[contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+def together(contexts: Iterable[Context]) -> Iterator[None]:
     """Enters each of `contexts` in turn, and leaves them in reverse."""
     with contextlib.ExitStack() as stack:
         for context in contexts:

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, Protocol, runtime_checkable
 
 import keras
 
 from kerasx._patching import patched
-from kerasx._types import Data, Function, Variables
+from kerasx._types import Context, Data, Function, Nested, Tensor, Variables
 
 
 @runtime_checkable
@@ -24,15 +24,17 @@ class StepHook:
 
     Attributes:
         variables: What it reads or writes there, beyond the model's and optimizer's own.
+        last: Whether it must see what the others do to the weights after a step.
     """
 
     variables: Variables = ()
+    last = False
 
-    def installed(self) -> AbstractContextManager[None]:
+    def installed(self) -> Context:
         """A context around each call of the compiled function, in Python."""
         return nullcontext()
 
-    def step(self) -> AbstractContextManager[None]:
+    def step(self) -> Context:
         """A context around each `train_step`, inside the compiled function, on each replica."""
         return nullcontext()
 
@@ -45,7 +47,7 @@ class SteeredStep:
     hook: StepHook
     __name__ = "steered_step"
 
-    def __call__(self, data: Any) -> Any:
+    def __call__(self, data: Nested) -> Any:
         with self.hook.step():
             return self.inner(data)
 
@@ -58,11 +60,11 @@ class Backend:
 
     # Between steps.
 
-    def scope(self, model: keras.Model) -> AbstractContextManager[Any]:
+    def scope(self, model: keras.Model) -> Context:
         """The context in which to make variables for `model`."""
         return nullcontext()
 
-    def outside_step(self) -> AbstractContextManager[Any]:
+    def outside_step(self) -> Context:
         """The context in which to make variables while a step is being traced."""
         return nullcontext()
 
@@ -105,7 +107,7 @@ class Backend:
         keras.Model.make_test_function(model, force=True)
         return model.test_function
 
-    def run_step(self, model: keras.Model, step: Function, args: Sequence[Any]) -> Any:
+    def run_step(self, model: keras.Model, step: Function, args: Sequence[Any]) -> Nested:
         """Runs `step(data)`, which assigns to variables, as `train_step(*args)` or `test_step`."""
         return step(*args)
 
@@ -113,38 +115,40 @@ class Backend:
 
     def gradients(
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]
-    ) -> tuple[list[list[Any]], Any]:
+    ) -> tuple[list[list[Tensor]], Nested]:
         """Runs `forward() -> (losses, extra)`, and differentiates each loss by its group."""
         raise NotImplementedError(f"kerasx cannot train on the {keras.backend.backend()} backend.")
 
-    def input_gradient(self, function: Function, x: Any) -> Any:
+    def input_gradient(self, function: Function, x: Nested) -> Tensor:
         """The gradient of `sum(function(x))` by `x`, itself differentiable."""
         raise NotImplementedError(f"kerasx cannot train on the {keras.backend.backend()} backend.")
 
-    def apply(self, optimizer: keras.Optimizer, grads: Sequence[Any], variables: Variables) -> None:
+    def apply(
+        self, optimizer: keras.Optimizer, grads: Sequence[Tensor], variables: Variables
+    ) -> None:
         """`optimizer.apply`."""
         optimizer.apply(grads, variables)
 
     def branch(
-        self, model: keras.Model, condition: Any, then: Function, otherwise: Function
+        self, model: keras.Model, condition: Tensor, then: Function, otherwise: Function
     ) -> None:
         """Runs one of two functions for its effect on variables, the same on all replicas."""
         (then if condition else otherwise)()
 
-    def read(self, variable: keras.Variable) -> Any:
+    def read(self, variable: keras.Variable) -> Tensor:
         """The variable's value now, which later assignments leave alone."""
         return keras.ops.convert_to_tensor(variable.value)
 
-    def move_toward(self, variables: Variables, targets: Variables, fraction: Any) -> None:
+    def move_toward(self, variables: Variables, targets: Variables, fraction: Tensor) -> None:
         """Moves each variable by `fraction` of the way to its target."""
         for variable, target in zip(variables, targets, strict=True):
             gap = keras.ops.cast(target, variable.dtype) - variable.value
             variable.assign_add(gap * keras.ops.cast(fraction, variable.dtype))
 
-    def batch_offset(self) -> Any:
+    def batch_offset(self) -> Tensor:
         """The place of this replica's first example in the global batch."""
         return 0
 
-    def rescaled_loss(self, loss: keras.Loss, value: Any, *batch: Any) -> Any:
+    def rescaled_loss(self, loss: keras.Loss, value: Tensor, *batch: Nested) -> Tensor:
         """`value = loss(*batch)`, so scaled that its mean over all examples is the global loss."""
         return value

@@ -9,7 +9,7 @@ import keras
 from kerasx import _variables
 from kerasx._keras import models, optimizers
 from kerasx._patching import patched
-from kerasx._types import Function, Variables
+from kerasx._types import Function, Nested, Tensor, Variables
 from kerasx.backends.base import Backend, StepHook
 
 
@@ -28,7 +28,7 @@ def _flat(groups: Sequence[Sequence[Any]]) -> list[Any]:
     return [item for group in groups for item in group]
 
 
-def _values(variables: Variables) -> list[Any]:
+def _values(variables: Variables) -> list[Tensor]:
     return [variable.value for variable in variables]
 
 
@@ -37,7 +37,7 @@ class Adapter(Backend):
         inner, groups = model.train_step, _groups(model)
         carried = _variables.without(_variables.unique(hook.variables), _flat(groups))
 
-        def step(both: Any, data: Any) -> Any:
+        def step(both: Nested, data: Nested) -> Any:
             with models.holding([*_flat(groups), *carried], [*_flat(both[0]), *both[1]]):
                 with hook.step():
                     logs, state = inner(tuple(map(_values, groups)), data)
@@ -55,7 +55,7 @@ class Adapter(Backend):
 
         return carrying
 
-    def run_step(self, model: keras.Model, step: Function, args: Sequence[Any]) -> Any:
+    def run_step(self, model: keras.Model, step: Function, args: Sequence[Any]) -> Nested:
         state, data = args
         groups = _groups(model, training=len(state) == 4)
         with models.holding(_flat(groups), _flat(state)):
@@ -63,7 +63,7 @@ class Adapter(Backend):
 
     def gradients(
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]
-    ) -> tuple[list[list[Any]], Any]:
+    ) -> tuple[list[list[Tensor]], Nested]:
         touched = [*model.variables, *model.metrics_variables]
 
         def pure(values: list[list[Any]]) -> Any:
@@ -80,10 +80,12 @@ class Adapter(Backend):
             for i in range(len(groups))
         ], extra
 
-    def input_gradient(self, function: Function, x: Any) -> Any:
+    def input_gradient(self, function: Function, x: Nested) -> Tensor:
         return jax.grad(lambda x: function(x).sum())(x)
 
-    def apply(self, optimizer: keras.Optimizer, grads: Sequence[Any], variables: Variables) -> None:
+    def apply(
+        self, optimizer: keras.Optimizer, grads: Sequence[Tensor], variables: Variables
+    ) -> None:
         if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             optimizer.apply(grads, variables)
             return
@@ -93,12 +95,12 @@ class Adapter(Backend):
         _variables.assign([*variables, *optimizer.variables], _flat(results))
 
     def branch(
-        self, model: keras.Model, condition: Any, then: Function, otherwise: Function
+        self, model: keras.Model, condition: Tensor, then: Function, otherwise: Function
     ) -> None:
         touched = _flat(_groups(model))
 
         def pure(function: Function) -> Function:
-            def run(values: list[Any]) -> list[Any]:
+            def run(values: list[Tensor]) -> list[Any]:
                 with models.holding(touched, values):
                     function()
                     return _values(touched)

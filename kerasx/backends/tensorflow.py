@@ -1,15 +1,14 @@
 """The adapter for TensorFlow and tf.distribute."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import nullcontext
 
 import keras
 import tensorflow as tf
 
 from kerasx import distribute
 from kerasx._keras import optimizers as private_optimizers
-from kerasx._types import Data, Function, Variables
+from kerasx._types import Context, Data, Function, Nested, Tensor, Variables
 from kerasx.backends import tensorflow_chunks, tensorflow_loop, tensorflow_replicas
 from kerasx.backends.base import Backend, StepHook
 
@@ -17,10 +16,10 @@ from kerasx.backends.base import Backend, StepHook
 class Adapter(Backend):
     steps_per_call = 32
 
-    def scope(self, model: keras.Model) -> AbstractContextManager[Any]:
+    def scope(self, model: keras.Model) -> Context:
         return nullcontext() if tf.distribute.has_strategy() else model.distribute_strategy.scope()
 
-    def outside_step(self) -> AbstractContextManager[Any]:
+    def outside_step(self) -> Context:
         return tf.init_scope()
 
     def is_chief(self, model: keras.Model) -> bool:
@@ -112,7 +111,7 @@ class Adapter(Backend):
 
     def gradients(
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]
-    ) -> tuple[list[list[Any]], Any]:
+    ) -> tuple[list[list[Tensor]], Nested]:
         with tf.GradientTape(len(groups) > 1, watch_accessed_variables=False) as tape:
             tape.watch([variable.value for group in groups for variable in group])
             losses, extra = forward()
@@ -121,24 +120,24 @@ class Adapter(Backend):
             for loss, group in zip(losses, groups, strict=True)
         ], extra
 
-    def input_gradient(self, function: Function, x: Any) -> Any:
+    def input_gradient(self, function: Function, x: Nested) -> Tensor:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(x)
             y = function(x)
         return tape.gradient(y, x)
 
     def branch(
-        self, model: keras.Model, condition: Any, then: Function, otherwise: Function
+        self, model: keras.Model, condition: Tensor, then: Function, otherwise: Function
     ) -> None:
         if model.distribute_strategy.num_replicas_in_sync > 1:
             tensorflow_replicas.branch(condition, then, otherwise)
         else:
             tf.cond(condition, then, otherwise)
 
-    def read(self, variable: keras.Variable) -> Any:
+    def read(self, variable: keras.Variable) -> Tensor:
         return tf.convert_to_tensor(variable.value)
 
-    def move_toward(self, variables: Variables, targets: Variables, fraction: Any) -> None:
+    def move_toward(self, variables: Variables, targets: Variables, fraction: Tensor) -> None:
         if tf.distribute.has_strategy():  # A raw kernel knows nothing of replicas.
             super().move_toward(variables, targets, fraction)
             return
@@ -150,8 +149,8 @@ class Adapter(Backend):
                 delta=variable.value - tf.cast(target.value, variable.dtype),
             )
 
-    def batch_offset(self) -> Any:
+    def batch_offset(self) -> Tensor:
         return tensorflow_replicas.batch_offset()
 
-    def rescaled_loss(self, loss: keras.Loss, value: Any, *batch: Any) -> Any:
+    def rescaled_loss(self, loss: keras.Loss, value: Tensor, *batch: Nested) -> Tensor:
         return tensorflow_replicas.rescaled_loss(loss, value, *batch)

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from kerasx._keras import models
+from kerasx._types import Nested, Tensor
 
 # What XLA runs faster than TensorFlow's own CPU kernels. It slows convolutions there, sixfold in
 # a loop of its own, and would give Dropout other masks than a stock fit draws.
@@ -57,7 +58,7 @@ def suits(model: keras.Model, spec: Any) -> bool:
     )
 
 
-def run(iterator: Any, step: Any, steps: int, most: int) -> tuple[Any, Any]:
+def run(iterator: Any, step: Tensor, steps: int, most: int) -> tuple[Tensor, Nested]:
     """Runs the `tf.function` `step` on up to `steps` batches, in chunks of at most `most`.
 
     Returns how many there were, and the last logs.
@@ -68,8 +69,8 @@ def run(iterator: Any, step: Any, steps: int, most: int) -> tuple[Any, Any]:
 
     @tf.function(jit_compile=True)
     @_untouched
-    def run_chunk(chunk: list[Any], length: Any, logs: Any) -> Any:
-        def body(index: Any, logs: Any) -> tuple[Any, Any]:
+    def run_chunk(chunk: list[Any], length: Tensor, logs: Nested) -> Nested:
+        def body(index: Tensor, logs: Nested) -> tuple[Tensor, Nested]:
             batch = [
                 tf.ensure_shape(stacked[index], leaf.shape)
                 for stacked, leaf in zip(chunk, tf.nest.flatten(spec), strict=True)
@@ -78,7 +79,7 @@ def run(iterator: Any, step: Any, steps: int, most: int) -> tuple[Any, Any]:
 
         return tf.while_loop(lambda index, _: index < length, body, (0, logs))[1]
 
-    def body(count: Any, coming: Any, logs: Any) -> tuple[Any, Any, Any]:
+    def body(count: Tensor, coming: tf.experimental.Optional, logs: Nested) -> tuple[Any, Any, Any]:
         chunk, length, coming = _gather(iterator, coming, steps - count, most)
         return count + length, coming, run_chunk(chunk, length, logs)
 
@@ -91,7 +92,9 @@ def run(iterator: Any, step: Any, steps: int, most: int) -> tuple[Any, Any]:
     return count, logs
 
 
-def _gather(iterator: Any, coming: Any, left: Any, most: int) -> tuple[list[Any], Any, Any]:
+def _gather(
+    iterator: Any, coming: tf.experimental.Optional, left: Tensor, most: int
+) -> tuple[list[Any], Any, Any]:
     """Stacks `coming` and the like batches after it. Returns them, their count and the next one.
 
     A chunk is padded to its full length, since XLA would compile anew for each other one.
@@ -100,17 +103,19 @@ def _gather(iterator: Any, coming: Any, left: Any, most: int) -> tuple[list[Any]
     size = sum(tf.size(leaf, tf.int64) * leaf.dtype.size for leaf in first)
     room = tf.clip_by_value(tf.cast(_MOST_BYTES // tf.maximum(size, 1), tf.int32), 1, most)
 
-    def rows(leaves: list[Any]) -> Any:
+    def rows(leaves: list[Any]) -> Tensor:
         return tf.stack([tf.shape(leaf)[0] for leaf in leaves])
 
-    def fits(length: Any, coming: Any, arrays: list[Any]) -> Any:
+    def fits(length: Tensor, coming: tf.experimental.Optional, arrays: list[Any]) -> Tensor:
         return tf.cond(
             coming.has_value() & (length < room),
             lambda: tf.reduce_all(rows(tf.nest.flatten(coming.get_value())) == rows(first)),
             lambda: False,
         )
 
-    def add(length: Any, coming: Any, arrays: list[Any]) -> tuple[Any, Any, list[Any]]:
+    def add(
+        length: Tensor, coming: tf.experimental.Optional, arrays: list[Any]
+    ) -> tuple[Any, Any, list[Any]]:
         leaves = tf.nest.flatten(coming.get_value())
         arrays = [array.write(length, leaf) for array, leaf in zip(arrays, leaves, strict=True)]
         coming = tf.cond(

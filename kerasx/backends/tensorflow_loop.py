@@ -8,14 +8,14 @@ import keras
 import tensorflow as tf
 
 from kerasx._patching import patched
-from kerasx._types import Function
+from kerasx._types import Function, Nested, Tensor
 from kerasx.backends import tensorflow_chunks
 from kerasx.backends.base import Driven
 
 _untouched = tf.autograph.experimental.do_not_convert
 
 
-def is_iterator(data: Any) -> bool:
+def is_iterator(data: Nested) -> bool:
     """Whether `data` comes from `fit` or `evaluate`. `train_on_batch` passes a generator."""
     return isinstance(data, tf.data.Iterator | tf.distribute.DistributedIterator)
 
@@ -37,7 +37,7 @@ def on_one_device(model: keras.Model, step: Function) -> Function:
     # another program could round differently.
     most = (isinstance(model, Driven) and model._most_steps) or model.steps_per_execution
 
-    def loop(iterator: Any) -> tuple[Any, Any]:
+    def loop(iterator: Any) -> tuple[Tensor, Nested]:
         if _is_plain(model, iterator) and tensorflow_chunks.suits(model, iterator.element_spec):
             return tensorflow_chunks.run(iterator, compiled, model.steps_per_execution, most)
         return run_steps(model, iterator, lambda data: strategy.run(compiled, args=(data,)))
@@ -83,17 +83,17 @@ def as_function(model: keras.Model, loop: Function) -> Function:
     return function
 
 
-def run_steps(model: keras.Model, iterator: Any, step: Function) -> tuple[Any, Any]:
+def run_steps(model: keras.Model, iterator: Any, step: Function) -> tuple[Tensor, Nested]:
     """Runs `step` on up to `steps_per_execution` batches. Returns their count and last logs."""
     # The logs' structure is unknown until the step is traced, so they travel as one vector.
     traced: dict[str, Any] = {}
 
-    def run(batch: Any) -> Any:
+    def run(batch: Nested) -> Any:
         traced.update(flat_logs(step(_without_optionals(batch))))
         pieces = [tf.reshape(tf.cast(value, tf.float64), [-1]) for value in traced.values()]
         return tf.concat([*pieces, tf.zeros([0], tf.float64)], axis=0)
 
-    def body(count: Any, more: Any, logs: Any) -> tuple[Any, Any, Any]:
+    def body(count: Tensor, more: Tensor, logs: Nested) -> tuple[Any, Any, Any]:
         batch = iterator.get_next_as_optional()
         more = batch.has_value()
         logs = tf.cond(more, lambda: run(batch.get_value()), lambda: logs)
@@ -115,7 +115,7 @@ def run_steps(model: keras.Model, iterator: Any, step: Function) -> tuple[Any, A
     return count, logs
 
 
-def flat_logs(logs: Mapping[str, Any] | None) -> dict[str, Any]:
+def flat_logs(logs: Mapping[str, Any] | None) -> dict[str, Tensor]:
     """A step's logs as tensors of fixed shape, with nested ones brought to the top as in `fit`."""
     flat: dict[str, Any] = {}
     for name, value in (logs or {}).items():
@@ -128,7 +128,7 @@ def flat_logs(logs: Mapping[str, Any] | None) -> dict[str, Any]:
     return flat
 
 
-def _without_optionals(batch: Any) -> Any:
+def _without_optionals(batch: Nested) -> Nested:
     return keras.tree.map_structure(
         lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, batch
     )

@@ -16,7 +16,7 @@ import tensorflow as tf
 from kerasx import _optimizers, _variables
 from kerasx._keras import guard, losses, models, optimizers
 from kerasx._patching import patched, together
-from kerasx._types import Function, Variables
+from kerasx._types import Context, Function, Nested, Tensor, Variables
 from kerasx.backends import tensorflow_loop
 from kerasx.backends.base import SteeredStep, StepHook
 
@@ -28,8 +28,8 @@ _untouched = tf.autograph.experimental.do_not_convert
 class _Place(NamedTuple):
     """A replica's part of the global batch."""
 
-    offset: Any
-    share: Any
+    offset: Tensor
+    share: Tensor
 
 
 class _Replica(threading.local):
@@ -46,7 +46,7 @@ def make_function(model: keras.Model, step: Function) -> Function:
     steered = step if isinstance(step, SteeredStep) else SteeredStep(step, StepHook())
 
     @_untouched
-    def on_replica(data: Any) -> dict[str, Any]:
+    def on_replica(data: Nested) -> dict[str, Tensor]:
         with (
             patched(_replica, place=_find_place(data)),
             _own_seeds(model),
@@ -57,11 +57,11 @@ def make_function(model: keras.Model, step: Function) -> Function:
             logs = tensorflow_loop.flat_logs(steered.inner(data))
             return {name: _weighted(tf.cast(value, tf.float32)) for name, value in logs.items()}
 
-    def on_all(data: Any) -> dict[str, Any]:
+    def on_all(data: Nested) -> dict[str, Tensor]:
         logs = strategy.run(on_replica, args=(data,))
         return {name: strategy.reduce("SUM", value, axis=None) for name, value in logs.items()}
 
-    def with_global_metrics(logs: dict[str, Any]) -> dict[str, Any]:
+    def with_global_metrics(logs: dict[str, Any]) -> dict[str, Tensor]:
         # A metric such as AUC is not the mean of its replicas' values.
         with strategy.scope():
             results = model.get_metrics_result()
@@ -70,13 +70,13 @@ def make_function(model: keras.Model, step: Function) -> Function:
                 results["loss"] = tf.where(own.variables[-1] > 0, results["loss"], logs["loss"])
         return {name: results.get(name, value) for name, value in logs.items()}
 
-    def steps(iterator: Any) -> tuple[Any, Any]:
+    def steps(iterator: Any) -> tuple[Tensor, Nested]:
         count, logs = tensorflow_loop.run_steps(model, iterator, on_all)
         return count, with_global_metrics(logs)
 
     loop = tensorflow_loop.as_function(model, steps)
 
-    def function(data: Any) -> Any:
+    def function(data: Nested) -> Any:
         if not tensorflow_loop.is_iterator(data):
             parts = keras.utils.pack_x_y_sample_weight(*keras.tree.lists_to_tuples(next(data)))
             batch = tf.data.Dataset.from_tensors(parts)
@@ -124,7 +124,7 @@ def check_activity_regularizers(model: keras.Model) -> None:
             return
 
 
-def branch(condition: Any, then: Function, otherwise: Function) -> None:
+def branch(condition: Tensor, then: Function, otherwise: Function) -> None:
     """Branches across replicas, since they cannot meet inside a branch that each made alone."""
     place = _replica.place
 
@@ -135,7 +135,7 @@ def branch(condition: Any, then: Function, otherwise: Function) -> None:
 
         return run
 
-    def across(strategy: Any, condition: Any, *functions: Any) -> None:
+    def across(strategy: tf.distribute.Strategy, condition: Tensor, *functions: Any) -> None:
         def each(function: Any) -> Function:
             def run() -> None:
                 strategy.extended.call_for_each_replica(lambda f: f(), args=(function,))
@@ -151,12 +151,14 @@ def branch(condition: Any, then: Function, otherwise: Function) -> None:
         context.merge_call(across, args=(condition, placed(then), placed(otherwise)))
 
 
-def batch_offset() -> Any:
+def batch_offset() -> Tensor:
     """The place of this replica's first example in the global batch."""
     return _replica.place.offset if _replica.place else 0
 
 
-def rescaled_loss(loss: keras.Loss, value: Any, y_true: Any, y_pred: Any, weights: Any) -> Any:
+def rescaled_loss(
+    loss: keras.Loss, value: Tensor, y_true: Tensor, y_pred: Tensor, weights: Nested
+) -> Tensor:
     """Corrects a loss that is a sum, or whose divisor is not proportional to the examples."""
     if _replica.place is None:
         return value
@@ -171,11 +173,11 @@ def rescaled_loss(loss: keras.Loss, value: Any, y_true: Any, y_pred: Any, weight
     return value * tf.cast(tf.math.divide_no_nan(part, _replica.place.share), value.dtype)
 
 
-def _divisor(loss: keras.Loss, y_true: Any, y_pred: Any, weights: Any) -> Any:
+def _divisor(loss: keras.Loss, y_true: Tensor, y_pred: Tensor, weights: Nested) -> Tensor:
     """What Keras divides a masked or weighted mean by, or None for a plain mean."""
     masks, call = [models.mask_of(y_pred)], loss.call
 
-    def ones(y_true: Any, y_pred: Any) -> Any:
+    def ones(y_true: Tensor, y_pred: Tensor) -> Tensor:
         values = call(y_true, y_pred)
         masks.append(models.mask_of(values))  # As `ignore_class` sets.
         return tf.ones_like(values) * (1 if masks[1] is None else tf.cast(masks[1], values.dtype))
@@ -185,28 +187,28 @@ def _divisor(loss: keras.Loss, y_true: Any, y_pred: Any, weights: Any) -> Any:
     return None if weights is None and all(mask is None for mask in masks) else count
 
 
-def _sum(values: Any) -> Any:
+def _sum(values: Any) -> Nested:
     context = tf.distribute.get_replica_context()
     if _uses_collectives(context.strategy):
         return context.all_reduce("SUM", values)
 
-    def total(strategy: Any, values: Any) -> Any:
+    def total(strategy: tf.distribute.Strategy, values: Any) -> Nested:
         return tf.nest.map_structure(lambda value: strategy.reduce("SUM", value, axis=None), values)
 
     return context.merge_call(total, args=(values,))
 
 
-def _uses_collectives(strategy: Any) -> bool:
+def _uses_collectives(strategy: tf.distribute.Strategy) -> bool:
     """Logical CPUs need none, and those of two strategies in one process collide."""
     local = isinstance(strategy, tf.distribute.MirroredStrategy)
     return not (local and all("CPU" in device for device in strategy.extended.worker_devices))
 
 
-def _replica_id() -> Any:
+def _replica_id() -> Tensor:
     return tf.distribute.get_replica_context().replica_id_in_sync_group
 
 
-def _find_place(data: Any) -> _Place:
+def _find_place(data: Nested) -> _Place:
     first = next(leaf for leaf in keras.tree.flatten(data) if leaf is not None)
     replicas = tf.range(tf.distribute.get_strategy().num_replicas_in_sync)
     own = tf.cast(tf.shape(first)[0], tf.float32)
@@ -215,7 +217,7 @@ def _find_place(data: Any) -> _Place:
     return _Place(tf.cast(offset, tf.int32), tf.math.divide_no_nan(own, tf.reduce_sum(counts)))
 
 
-def _weighted(value: Any) -> Any:
+def _weighted(value: Tensor) -> Tensor:
     """`value` times this replica's share. An empty replica's NaN counts as zero."""
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(_weighted(value.values), value.indices, value.dense_shape)
@@ -234,7 +236,7 @@ def _own_seeds(model: keras.Model) -> Iterator[None]:
         state.assign_sub(shift)
 
 
-def _own_losses(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+def _own_losses(model: keras.Model) -> Context:
     """Replicas take turns wherever they meet, and would overwrite the losses that layers add."""
     context = tf.distribute.get_replica_context()
     meet = context.merge_call
@@ -285,7 +287,7 @@ def _summing(optimizer: keras.Optimizer, dense: bool) -> Iterator[None]:
     """Has `optimizer.apply` sum the replicas' gradients first, and nowhere else."""
     apply = optimizer.apply
 
-    def sum_and_apply(grads: Sequence[Any], variables: Variables | None = None) -> Any:
+    def sum_and_apply(grads: Sequence[Tensor], variables: Variables | None = None) -> Any:
         present = [tf.convert_to_tensor(g) if dense else g for g in grads if g is not None]
         summed = iter(_sum(list(map(_weighted, present))))
         return apply([None if grad is None else next(summed) for grad in grads], variables)

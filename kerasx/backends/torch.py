@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import keras
 import torch
 
 from kerasx._keras import models
-from kerasx._types import Function, Variables
+from kerasx._types import Function, Nested, Tensor, Variables
 from kerasx.backends.base import Backend
 
 
 class Adapter(Backend):
     def gradients(
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]
-    ) -> tuple[list[list[Any]], Any]:
+    ) -> tuple[list[list[Tensor]], Nested]:
         # Spectral normalization rewrites its kernel on each call, which autograd must survive.
         rewrites = any(
             isinstance(layer, keras.layers.SpectralNormalization)
@@ -31,19 +30,21 @@ class Adapter(Backend):
             ]
         return [list(group) for group in grads], extra
 
-    def input_gradient(self, function: Function, x: Any) -> Any:
+    def input_gradient(self, function: Function, x: Nested) -> Tensor:
         with torch.enable_grad():
             x = x.detach().requires_grad_()
             return torch.autograd.grad(function(x).sum(), x, create_graph=True)[0]
 
-    def apply(self, optimizer: keras.Optimizer, grads: Sequence[Any], variables: Variables) -> None:
+    def apply(
+        self, optimizer: keras.Optimizer, grads: Sequence[Tensor], variables: Variables
+    ) -> None:
         with torch.no_grad():
             optimizer.apply(grads, variables)
 
-    def read(self, variable: keras.Variable) -> Any:
+    def read(self, variable: keras.Variable) -> Tensor:
         return variable.value.detach().clone()
 
-    def move_toward(self, variables: Variables, targets: Variables, fraction: Any) -> None:
+    def move_toward(self, variables: Variables, targets: Variables, fraction: Tensor) -> None:
         with torch.no_grad():
             for variable, target in zip(variables, targets, strict=True):
                 value = variable.value

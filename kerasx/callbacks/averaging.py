@@ -165,7 +165,7 @@ class _Averaging(Callback):
             if layer.trainable
             for weight in filter(_variables.is_float, _models.own_weights(layer))
         )
-        if not weights:
+        if not weights and not keep:
             raise ValueError(
                 f"'{self._part().name}' has no trainable layers with weights to average."
             )
@@ -186,7 +186,7 @@ class _Averaging(Callback):
             self._average = average.Average(weights, self._weighting(), self.period or 1)
         else:  # A weight that has been frozen stays: its mean is still to catch up with it.
             self._average.cover(_variables.unique([*self._average.weights, *weights]))
-        hook = AfterStep(self._average.variables, clocks, self._average.update)
+        hook = AfterStep(self._average.variables, clocks, self._average.update, last=True)
         return [] if self.period is None else [hook]
 
     def reset_state(self) -> None:

@@ -120,6 +120,7 @@ class Resume(Callback):
                 rule = f"at most the {epochs} epochs saved in {self.directory}"
                 _checks.refuse("initial_epoch", rule, call["initial_epoch"])
             call.epoch = max(epochs, call["epochs"]) if self._saved["stopped"] else epochs
+            call.must_restore = True
 
     def _check(self) -> None:
         run = self._run
@@ -144,6 +145,7 @@ class Resume(Callback):
                 raise ValueError(
                     f"{self.directory} holds a run with a different {found}. Use another folder."
                 )
+        run.call.must_restore = False
         run.defer(self._restore)
 
     def _describe(self) -> dict[str, list[str]]:

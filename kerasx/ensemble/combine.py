@@ -9,12 +9,13 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx._keras import models
+from kerasx._types import Nested, Tensor
 
 NAMES = ("mean", "probabilities", "vote")
 _TINY = 1e-7
 
 
-def stack(outputs: Sequence[Any], axis: int = 0) -> Any:
+def stack(outputs: Sequence[Nested], axis: int = 0) -> Nested:
     """The members' outputs in the structure of one, with a new axis for the member."""
     heads = zip(*map(keras.tree.flatten, outputs), strict=True)
     stacked = [ops.stack([ops.cast(x, _wide(x)) for x in head], axis) for head in heads]
@@ -25,7 +26,7 @@ class Combiner:
     """One of the ways to combine, with the members' weights."""
 
     def __init__(
-        self, how: str | Callable[[Any], Any], weights: Any, members: Sequence[keras.Model]
+        self, how: str | Callable[[Tensor], Tensor], weights: Nested, members: Sequence[keras.Model]
     ) -> None:
         self.how = how if callable(how) else _checks.choice("combine", how, NAMES)
         self.weights = None
@@ -42,7 +43,7 @@ class Combiner:
             rule = "'mean' for members that end in a softmax or sigmoid and so give no logits"
             _checks.refuse("combine", rule, how)
 
-    def __call__(self, outputs: Sequence[Any], as_members: bool = False) -> Any:
+    def __call__(self, outputs: Sequence[Nested], as_members: bool = False) -> Any:
         """The ensemble's output.
 
         Args:
@@ -64,7 +65,7 @@ class Combiner:
             combined.append(models.with_mask(result, models.mask_of(first)))
         return keras.tree.pack_sequence_as(outputs[0], combined)
 
-    def _say(self, head: Any, normalized: bool) -> Any:
+    def _say(self, head: Tensor, normalized: bool) -> Tensor:
         """What each member contributes to the mean."""
         binary = head.shape[-1] == 1
         if self.how == "vote" and binary:
@@ -75,18 +76,18 @@ class Combiner:
             return ops.sigmoid(head) if binary else ops.softmax(head, axis=-1)
         return head
 
-    def _mean(self, head: Any) -> Any:
+    def _mean(self, head: Tensor) -> Tensor:
         if self.weights is None:
             return ops.mean(head, axis=0)
         shares = np.reshape(self.weights, (-1,) + (1,) * (len(head.shape) - 1)) / sum(self.weights)
         return ops.sum(head * ops.convert_to_tensor(shares, head.dtype), axis=0)
 
 
-def _wide(x: Any) -> str:
+def _wide(x: Nested) -> str:
     return keras.backend.result_type(x.dtype, "float32")
 
 
-def _logits(probabilities: Any) -> Any:
+def _logits(probabilities: Tensor) -> Tensor:
     logits = ops.log(ops.maximum(probabilities, _TINY))
     if probabilities.shape[-1] == 1:
         return logits - ops.log(ops.maximum(1 - probabilities, _TINY))

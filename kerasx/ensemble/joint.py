@@ -8,6 +8,7 @@ from keras import ops
 
 from kerasx import _models, _variables
 from kerasx._keras import models
+from kerasx._types import Nested, Tensor
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.ensemble import bagging
@@ -15,7 +16,7 @@ from kerasx.training.losses import examples_in
 from kerasx.training.phase import Phase, run_phases
 
 
-def train(ensemble: keras.Model, data: Any, gate: StepHook | None) -> list[Any]:
+def train(ensemble: keras.Model, data: Nested, gate: StepHook | None) -> list[Nested]:
     """Updates every member that has not stopped, and returns the members' outputs."""
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
     x, draws = bagging.split(x)
@@ -29,7 +30,7 @@ def train(ensemble: keras.Model, data: Any, gate: StepHook | None) -> list[Any]:
     return outputs
 
 
-def test(members: Sequence[keras.Model], data: Any) -> list[Any]:
+def test(members: Sequence[keras.Model], data: Nested) -> list[Nested]:
     """Updates every member's loss and metrics, and returns their outputs."""
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
     outputs = []
@@ -41,7 +42,7 @@ def test(members: Sequence[keras.Model], data: Any) -> list[Any]:
     return outputs
 
 
-def _train_one(member: keras.Model, data: Any, enabled: Any) -> Any:
+def _train_one(member: keras.Model, data: Nested, enabled: Tensor) -> Nested:
     x, y, weights = data
 
     def forward() -> tuple[list[Any], Any]:

@@ -1,6 +1,5 @@
 """Each member's own callbacks and logs, during joint training."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import keras
 
 from kerasx import _checks, _models, _variables
 from kerasx._patching import patched
-from kerasx._types import Logs, State
+from kerasx._types import Context, Logs, State
 from kerasx.backends.base import StepHook
 from kerasx.callbacks.resume import Resume
 from kerasx.ensemble.members import call_factory
@@ -64,7 +63,7 @@ class Gate(StepHook):
         self._ensemble = ensemble
         self.variables = [_variables.new_variable(1.0) for _ in ensemble.members]
 
-    def installed(self) -> contextlib.AbstractContextManager[None]:
+    def installed(self) -> Context:
         return patched(self._ensemble, _gate=self)
 
 

@@ -3,13 +3,14 @@
 import inspect
 import random
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from kerasx import _checks, _models, _optimizers, _variables
 from kerasx._keras import optimizers as private_optimizers
+from kerasx._types import Function, Nested
 
 
 def label(members: Sequence[keras.Model], index: int) -> str:
@@ -17,7 +18,7 @@ def label(members: Sequence[keras.Model], index: int) -> str:
     return f"member {index} ('{members[index].name}')"
 
 
-def call_factory(factory: Callable[..., Any], index: int) -> Any:
+def call_factory(factory: Function, index: int) -> Any:
     """Calls a factory with the member's index, if it needs an argument."""
     try:
         inspect.signature(factory).bind()
@@ -50,7 +51,7 @@ def gather(members: Any, count: int | None, seed: int | None) -> list[keras.Mode
     return list(members)
 
 
-def check_outputs(members: Sequence[keras.Model], outputs: Sequence[Any]) -> None:
+def check_outputs(members: Sequence[keras.Model], outputs: Sequence[Nested]) -> None:
     shapes = [
         {path: tuple(x.shape[1:]) for path, x in keras.tree.flatten_with_path(_unwrap(output))}
         for output in outputs
@@ -90,7 +91,7 @@ def fresh_metrics(metrics: Any) -> Any:
     )
 
 
-def _build(builder: Callable[..., Any], count: int, seed: int | None) -> list[Any]:
+def _build(builder: Function, count: int, seed: int | None) -> list[Any]:
     # Keras draws the seeds of initializers and dropout from Python's generator.
     seed = random.getrandbits(64) if seed is None else seed
     state, built = random.getstate(), []
@@ -110,7 +111,7 @@ def _build(builder: Callable[..., Any], count: int, seed: int | None) -> list[An
     return built
 
 
-def _unwrap(output: Any) -> Any:
+def _unwrap(output: Nested) -> Nested:
     return output[0] if isinstance(output, list | tuple) and len(output) == 1 else output
 
 

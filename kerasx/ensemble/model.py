@@ -14,6 +14,7 @@ from kerasx._keras import losses as private_losses
 from kerasx._keras import models
 from kerasx._keras import optimizers as private_optimizers
 from kerasx._patching import patched
+from kerasx._types import Arguments, Data, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.control.monitor import Monitor
 from kerasx.ensemble import bagging as resampling
@@ -55,7 +56,7 @@ class Ensemble(Trainer):
         members: Sequence[keras.Model] | Callable[..., keras.Model],
         count: int | None = None,
         *,
-        combine: str | Callable[[Any], Any] = "mean",
+        combine: str | Callable[[Tensor], Tensor] = "mean",
         member_weights: Sequence[float] | None = None,
         merge_layers: Sequence[str] = (),
         bagging: bool = False,
@@ -194,7 +195,7 @@ class Ensemble(Trainer):
         """Averages the layers named in `merge_layers` over the members. Override it to do more."""
         merge.average_layers(self.members, self.merge_layers)
 
-    def uniform_soup(self, *, batch_norm_data: Any = None, force: bool = False) -> keras.Model:
+    def uniform_soup(self, *, batch_norm_data: Data = None, force: bool = False) -> keras.Model:
         """One plain model with the mean of the members' weights.
 
         Args:
@@ -206,11 +207,11 @@ class Ensemble(Trainer):
 
     def greedy_soup(
         self,
-        validation_data: Any,
+        validation_data: Data,
         *,
         monitor: str = "loss",
         mode: str = "auto",
-        batch_norm_data: Any = None,
+        batch_norm_data: Data = None,
         force: bool = False,
     ) -> keras.Model:
         """The best member, averaged with each next best that does not make the result worse.
@@ -225,18 +226,18 @@ class Ensemble(Trainer):
         judge = Monitor(monitor, mode)
         return self._soup(batch_norm_data, force).mix_greedily(validation_data, judge)
 
-    def predict_members(self, x: Any, **kwargs: Any) -> Any:
+    def predict_members(self, x: Nested, **kwargs: Any) -> Nested:
         """Each member's predictions, along a new first axis. Arguments are as for `predict`."""
         with patched(self, _apart=True, predict_function=getattr(self._kept, "predict", None)):
             found = self.predict(x, **kwargs)
             self._kept.predict = self.predict_function
         return keras.tree.map_structure(lambda head: np.moveaxis(head, 1, 0), found)
 
-    def predict_spread(self, x: Any, **kwargs: Any) -> Any:
+    def predict_spread(self, x: Nested, **kwargs: Any) -> Nested:
         """The standard deviation of the members' predictions. Arguments are as for `predict`."""
         return keras.tree.map_structure(lambda h: h.std(axis=0), self.predict_members(x, **kwargs))
 
-    def call(self, inputs: Any, training: bool = False) -> Any:
+    def call(self, inputs: Nested, training: bool = False) -> Nested:
         outputs = [_models.call(member, inputs, training) for member in self.members]
         return stack(outputs, axis=1) if self._apart else self._combiner(outputs)
 
@@ -282,7 +283,7 @@ class Ensemble(Trainer):
         if not isinstance(model, Model):
             losses.share_between_replicas(model)
 
-    def _fit_one(self, index: int, arguments: dict[str, Any]) -> History:
+    def _fit_one(self, index: int, arguments: Arguments) -> History:
         if not self.compiled:
             raise ValueError("You must call `compile()` before training the ensemble.")
         member = self.members[index]
@@ -292,7 +293,7 @@ class Ensemble(Trainer):
         with steps.driven(member, count, self._most_steps):
             return member.fit(**arguments)
 
-    def _soup(self, batch_norm_data: Any, force: bool) -> Soup:
+    def _soup(self, batch_norm_data: Data, force: bool) -> Soup:
         soup = Soup(self.members, batch_norm_data, force)
         if self.compiled:
             with backend.scope(self):
@@ -300,7 +301,7 @@ class Ensemble(Trainer):
             self._compile_like_member(soup.model, optimizer, self.members[0])
         return soup
 
-    def _prepare(self, get_batch: Callable[[], Any]) -> None:
+    def _prepare(self, get_batch: Callable[[], Nested]) -> None:
         for index, member in enumerate(self.members):
             if member.optimizer is not self.optimizer.optimizers[index]:
                 raise ValueError(
@@ -319,13 +320,13 @@ class Ensemble(Trainer):
                 models.build(model, (x, y, weights))
         self.built = True
 
-    def _train(self, data: Any) -> dict[str, Any]:
+    def _train(self, data: Nested) -> dict[str, Tensor]:
         return self._score(data, joint.train(self, data, self._gate), training=True)
 
-    def _test(self, data: Any) -> dict[str, Any]:
+    def _test(self, data: Nested) -> dict[str, Tensor]:
         return self._score(data, joint.test(self.members, data), training=False)
 
-    def _score(self, data: Any, outputs: list[Any], training: bool) -> dict[str, Any]:
+    def _score(self, data: Nested, outputs: list[Nested], training: bool) -> dict[str, Tensor]:
         """Updates the loss and metrics of the combined output."""
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
         x = resampling.split(x)[0]
@@ -336,12 +337,12 @@ class Ensemble(Trainer):
 
     def compute_loss(
         self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
+        x: Nested = None,
+        y: Nested = None,
+        y_pred: Tensor = None,
+        sample_weight: Nested = None,
         training: bool = True,
-    ) -> Any:
+    ) -> Tensor:
         """The loss of the combined output, which is logged but not trained on.
 
         It has no regularizers. With no compiled loss, it is the first member's `compute_loss`.

@@ -1,11 +1,11 @@
 """One model from the mean of several members' weights (Wortsman et al. 2022)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
 
+from kerasx._types import Data
 from kerasx.control.monitor import Monitor
 from kerasx.ensemble import merge
 from kerasx.state import batch_norm
@@ -16,7 +16,7 @@ from kerasx.training import steps
 class Soup:
     """A `model` like the members, in which any of them can be mixed."""
 
-    def __init__(self, members: Sequence[keras.Model], batch_norm_data: Any, force: bool) -> None:
+    def __init__(self, members: Sequence[keras.Model], batch_norm_data: Data, force: bool) -> None:
         merge.check_same_architecture(members)
         if not force:
             merge.check_shared_start(members)
@@ -33,7 +33,7 @@ class Soup:
             batch_norm.recompute(self.model, self.batch_norm_data)
         return self.model
 
-    def mix_greedily(self, validation_data: Any, judge: Monitor) -> keras.Model:
+    def mix_greedily(self, validation_data: Data, judge: Monitor) -> keras.Model:
         """From the best member on, keeps each that does not make the soup worse."""
         x, y, weights = keras.utils.unpack_x_y_sample_weight(validation_data)
 

@@ -46,12 +46,14 @@ class Call:
         name: "fit", "evaluate" or "predict", or "loop" for a training loop of the user's own.
         arguments: As the user gave them.
         epoch: The epoch in progress, from 0. Before training, the one that will be first.
+        must_restore: Whether epochs are skipped whose result is yet to be put in the model.
         cleanup: Left when the call ends, in whichever way.
     """
 
     def __init__(self, name: str, model: keras.Model, arguments: Arguments) -> None:
         self.name, self.model, self.arguments = name, model, arguments
         self.epoch: int = self["initial_epoch"]
+        self.must_restore = False
         self.cleanup = contextlib.ExitStack()
         self._first_build: tuple[Function, Any] | None = None
 

@@ -1,6 +1,7 @@
 """Calls the callbacks of one list in the right order, and takes their run from start to end."""
 
 import contextlib
+import math
 from typing import Any
 
 import keras
@@ -10,11 +11,11 @@ from kerasx import _optimizers, _variables
 from kerasx._keras import guard
 from kerasx._keras.optimizers import with_rate
 from kerasx._patching import together
-from kerasx._types import Function, Logs
+from kerasx._types import Function, Logs, Nested
 from kerasx.backends import backend
 from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import StandIn, arrange, without_writers
+from kerasx.fitting.order import StandIn, arrange, changes_after_batches, without_writers
 from kerasx.fitting.run import Run
 from kerasx.state.callbacks import CallbackStates
 
@@ -32,6 +33,8 @@ class Dispatcher(StandIn):
         self.callbacks = arrange(callbacks)
         self.run: Run | None = None
         self._updates: dict[keras.Optimizer, int] = {}
+        self._used: dict[keras.Optimizer, tuple[str, float]] = {}
+        self._last_batch = math.inf
         self._waiting: list[TensorBoard] = []
 
     def set_model(self, model: keras.Model) -> None:
@@ -109,6 +112,8 @@ class Dispatcher(StandIn):
             run.steering.rates.note_bases(None)
             run.cleanup.enter_context(run.steered())
             self._updates = self._count_updates(run)
+            if any(map(changes_after_batches, self.callbacks)):
+                self._last_batch = ((self.params or {}).get("steps") or math.inf) - 1
         run.started = True
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
@@ -125,13 +130,19 @@ class Dispatcher(StandIn):
                 run.model.make_train_function()
             run.steering.rates.forget_used()
 
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        # Where no step records the rate, it is read before a user's callback can set the next.
+        if self._last_batch <= batch and self.model is not None and self.run is not None:
+            self._used = self.run.logged_rates()
+        self._forward("on_train_batch_end", batch, logs=logs)
+
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if (run := self._running()) is None:
             return self._forward("on_epoch_end", epoch, logs)
         logs = {} if logs is None else logs
         self._check_steered(run)
         run.steering.rates.note_bases()
-        used = run.logged_rates()
+        used, self._used = self._used or run.logged_rates(), {}
         rates = {"learning_rate": next(iter(used.values()))[1]} if used else {}
         rates |= {f"learning_rate_{name}": rate for name, rate in used.values() if len(used) > 1}
         logs.update(rates)
@@ -212,7 +223,7 @@ def replay(callback: keras.callbacks.Callback, run: Run) -> None:
         _end_epoch(callback, epoch, dict(logs), run)
 
 
-def _end_epoch(callback: keras.callbacks.Callback, epoch: int, logs: Any, run: Run) -> None:
+def _end_epoch(callback: keras.callbacks.Callback, epoch: int, logs: Nested, run: Run) -> None:
     """Calls `on_epoch_end`, with what the stock loggers need to show the logs well."""
     if isinstance(callback, CSVLogger) and callback.keys is None:
         # All columns of the run: CSVLogger alone would drop what the first epoch lacks.

@@ -52,26 +52,23 @@ def fit(model: keras.Model, *args: Any, **kwargs: Any) -> History:
 def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> History:
     given = named_arguments(keras_fit, args, kwargs)
     end_own_loop(model)
-    listed = list(order.flatten(given.get("callbacks")))
-    brought = list(_brought_by(model))
-    callbacks = unique([*brought, *listed])
+    whole, brought = given.get("callbacks"), list(_brought_by(model))
+    listed = unique([*brought, *order.flatten(whole)])
+    ours = unique(callback for holder in listed for callback in _inside(holder, set()))
     with Call("fit", model, given).running() as call:
         arguments = _for_this_worker(model, given) | _views(call)
-        if isinstance(model, Driven) or not all(map(order.is_stock, callbacks)):
+        if isinstance(model, Driven) or not all(map(order.is_stock, listed)):
             call.watch_build()
-        ours = unique(c for callback in callbacks for c in _inside(callback, set()))
         for callback in ours:
             callback._before_fit(call)
-        if isinstance(call["x"], keras.utils.PyDataset):  # It may have `Batches` inside.
-            brought.append(_EpochKeeper(call))
-        if isinstance(whole := given.get("callbacks"), CallbackList):
-            call.cleanup.enter_context(patched(whole, callbacks=[*brought, *whole.callbacks]))
-        elif ours or brought or isinstance(model, Driven):
+        # A user's dataset may have `Batches` inside it.
+        keeper = [_Keeper(call)] if ours or isinstance(call["x"], keras.utils.PyDataset) else []
+        if isinstance(whole, CallbackList) and not brought:
+            call.cleanup.enter_context(patched(whole, callbacks=[*whole.callbacks, *keeper]))
+        elif keeper or isinstance(model, Driven):
             # As one flat list, from which Keras tells whether it may run hooks on other threads.
-            flat = [*brought, *listed]
-            arguments["callbacks"] = (
-                flat if backend.is_chief(model) else order.without_writers(flat)
-            )
+            here = listed if backend.is_chief(model) else order.without_writers(listed)
+            arguments["callbacks"] = [*here, *keeper]
         return keras_fit(model, **arguments | {"initial_epoch": call.epoch})
 
 
@@ -92,10 +89,19 @@ def _set_model(method: Function, callbacks: CallbackList, model: keras.Model | N
         callbacks.callbacks = [Dispatcher(callbacks.callbacks, model)]
 
 
-class _EpochKeeper(keras.callbacks.Callback):
+class _Keeper(keras.callbacks.Callback):
+    """Keeps a call up to date, also where no kerasx callback has shown itself."""
+
     def __init__(self, call: Call) -> None:
         super().__init__()
         self._call = call
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self._call.must_restore:
+            raise RuntimeError(
+                "A callback holds a `Resume`, but does not pass `set_model` and `on_train_begin` "
+                "on to it. List the `Resume` in `callbacks` itself."
+            )
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._call.epoch = epoch
@@ -109,16 +115,17 @@ def _brought_by(model: keras.Model) -> Iterator[keras.callbacks.Callback]:
             yield from part._callbacks()
 
 
-def _inside(holder: object, seen: set[int]) -> Iterator[Callback]:
+def _inside(holder: keras.callbacks.Callback, seen: set[int]) -> Iterator[Callback]:
     """The kerasx callbacks that `holder` is, or that a user's callback keeps as attributes."""
     if isinstance(holder, Callback):
         yield holder
-    elif isinstance(holder, keras.callbacks.Callback) and id(holder) not in seen:
+    elif id(holder) not in seen:
         seen.add(id(holder))
         for value in vars(holder).values():
             value = list(value.values()) if isinstance(value, dict) else value
             for item in value if isinstance(value, list | tuple) else [value]:
-                yield from _inside(item, seen)
+                if isinstance(item, keras.callbacks.Callback):
+                    yield from _inside(item, seen)
 
 
 def _for_this_worker(model: keras.Model, arguments: Arguments) -> Arguments:

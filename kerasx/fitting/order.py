@@ -85,13 +85,23 @@ def is_stock(callback: keras.callbacks.Callback) -> bool:
 def watches_batches(callback: keras.callbacks.Callback) -> bool:
     """Whether the callback would notice several steps being run in one call."""
     if is_users(callback):
-        hooks = {name: getattr(getattr(callback, name), "__func__", None) for name in _BATCH_HOOKS}
-        return any(hook is not getattr(keras.callbacks.Callback, n) for n, hook in hooks.items())
+        return _overrides(callback, _BATCH_HOOKS)
     if isinstance(callback, Staged):
         return callback._watches_batches
     return any(getattr(callback, name, "epoch") != "epoch" for name in ("save_freq", "update_freq"))
 
 
+def changes_after_batches(callback: keras.callbacks.Callback) -> bool:
+    """Whether the user's code runs after each batch, and so in step with the training."""
+    in_step = is_users(callback) and not getattr(callback, "async_safe", False)
+    return in_step and _overrides(callback, ["on_batch_end", "on_train_batch_end"])
+
+
 def without_writers(callbacks: Iterable[keras.callbacks.Callback]) -> Callbacks:
     """The callbacks of a worker that is not the chief. Stock ones write wherever they run."""
     return [c for c in callbacks if not isinstance(c, CSVLogger | ModelCheckpoint | TensorBoard)]
+
+
+def _overrides(callback: keras.callbacks.Callback, hooks: Sequence[str]) -> bool:
+    own = [getattr(getattr(callback, hook), "__func__", None) for hook in hooks]
+    return own != [getattr(keras.callbacks.Callback, hook) for hook in hooks]

@@ -14,7 +14,7 @@ import numpy as np
 from kerasx import _checks, _files, _variables
 from kerasx._config import register
 from kerasx._patching import patched
-from kerasx._types import Logs
+from kerasx._types import Data, Logs, Nested
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Stage
 from kerasx.gan import scores
@@ -28,7 +28,7 @@ class _Sampling(Callback):
     _only_watches = True
     _logs: Sequence[str] = ()
 
-    def __init__(self, count: int, labels: Any, every: int, at_least: int) -> None:
+    def __init__(self, count: int, labels: Nested, every: int, at_least: int) -> None:
         super().__init__()
         self.count = _checks.integer("count", count, at_least=at_least)
         self.labels = None if labels is None else np.asarray(labels)
@@ -68,7 +68,7 @@ class _Sampling(Callback):
         raise NotImplementedError
 
 
-def _examples(name: str, data: Any) -> np.ndarray:
+def _examples(name: str, data: Nested) -> np.ndarray:
     if not hasattr(data, "shape") or len(data.shape) < 2 or len(data) < 2:
         _checks.refuse(name, "an array of at least two examples", data)
     return np.asarray(data)
@@ -98,12 +98,12 @@ class ParzenScore(_Sampling):
 
     def __init__(
         self,
-        data: Any,
-        validation_data: Any = None,
+        data: Nested,
+        validation_data: Data = None,
         *,
         sigma: float | None = None,
         count: int = 10_000,
-        labels: Any = None,
+        labels: Nested = None,
         every: int = 1,
     ) -> None:
         super().__init__(count, labels, every, at_least=1)
@@ -111,7 +111,7 @@ class ParzenScore(_Sampling):
             _checks.refuse("sigma", "given if, and only if, `validation_data` is not", sigma)
         self.data = _examples("data", data)
         self.sigma = None if sigma is None else _checks.number("sigma", sigma, above=0)
-        self.validation_data: Any = (
+        self.validation_data: Data = (
             _examples("validation_data", validation_data) if sigma is None else None
         )
 
@@ -142,11 +142,11 @@ class FrechetScore(_Sampling):
 
     def __init__(
         self,
-        data: Any,
+        data: Nested,
         features: Any = None,
         *,
         count: int = 10_000,
-        labels: Any = None,
+        labels: Nested = None,
         every: int = 1,
     ) -> None:
         super().__init__(count, labels, every, at_least=2)
@@ -194,7 +194,7 @@ class SampleGrid(_Sampling):
         shape: Sequence[int] | None = None,
         value_range: Sequence[float] | None = None,
         tensorboard: bool = False,
-        labels: Any = None,
+        labels: Nested = None,
         every: int = 1,
     ) -> None:
         super().__init__(count, labels, every, at_least=1)

@@ -6,6 +6,7 @@ import keras
 
 from kerasx import _checks, _models, _variables
 from kerasx._keras import models
+from kerasx._types import Nested, Tensor
 
 
 def check_networks(generator: Any, discriminator: Any) -> None:
@@ -21,7 +22,7 @@ def check_networks(generator: Any, discriminator: Any) -> None:
         )
 
 
-def check_trainable(gan: Any) -> None:
+def check_trainable(gan: keras.Model) -> None:
     generator, discriminator = gan.generator, gan.discriminator
     for name, network in (("generator", generator), ("discriminator", discriminator)):
         if not network.trainable_weights:
@@ -39,7 +40,7 @@ def check_trainable(gan: Any) -> None:
         )
 
 
-def check_shapes(gan: Any, real: Any, labels: Any) -> None:
+def check_shapes(gan: keras.Model, real: Tensor, labels: Nested) -> None:
     """Calls both networks on symbolic tensors, which also builds them. `real` may be None."""
     size = None if real is None else real.shape[0]
     noise = keras.KerasTensor((size, gan.latent_dim))
@@ -56,8 +57,8 @@ def check_shapes(gan: Any, real: Any, labels: Any) -> None:
         raise ValueError("The discriminator must have one output, its logits.")
 
 
-def _call(name: str, gan: Any, x: Any, labels: Any, what: str) -> Any:
-    def run(x: Any, labels: Any) -> Any:
+def _call(name: str, gan: keras.Model, x: Nested, labels: Nested, what: str) -> Nested:
+    def run(x: Nested, labels: Nested) -> Any:
         return getattr(gan, name)(getattr(gan, f"{name}_inputs")(x, labels, False))
 
     try:

@@ -11,6 +11,7 @@ from keras import ops
 from kerasx import _checks, _models, _optimizers, _variables
 from kerasx._config import register
 from kerasx._keras import models
+from kerasx._types import Nested, Tensor
 from kerasx.backends import backend
 from kerasx.gan import checks, losses
 from kerasx.gan import penalties as known_penalties
@@ -29,7 +30,7 @@ _GENERATE_AT_ONCE = 512
 class _MeanOrNaN(keras.metrics.Mean):
     """Keras's mean of nothing is 0, which would pass for a loss."""
 
-    def result(self) -> Any:
+    def result(self) -> Tensor:
         return ops.where(self.count.value > 0, super().result(), np.nan)
 
 
@@ -90,21 +91,21 @@ class AlternatingGAN(Trainer):
                 checks.check_shapes(self, None, None)
         self.built = True
 
-    def sample_noise(self, stream: Stream) -> Any:
+    def sample_noise(self, stream: Stream) -> Tensor:
         """Override for other noise. `stream.normal(n)` and `.uniform(n)` give n per example."""
         if self.noise == "uniform":
             return 2 * stream.uniform(self.latent_dim) - 1
         return stream.normal(self.latent_dim)
 
-    def generator_inputs(self, noise: Any, labels: Any, training: bool) -> Any:
+    def generator_inputs(self, noise: Tensor, labels: Nested, training: bool) -> Nested:
         """Override to feed the generator in another way. `labels` is None unless conditional."""
         return noise if labels is None else [noise, labels]
 
-    def discriminator_inputs(self, examples: Any, labels: Any, training: bool) -> Any:
+    def discriminator_inputs(self, examples: Tensor, labels: Nested, training: bool) -> Nested:
         """Override to feed the discriminator in another way, as with augmentation if `training`."""
         return examples if labels is None else [examples, labels]
 
-    def compute_losses(self, real_logits: Any, fake_logits: Any) -> tuple[Any, Any]:
+    def compute_losses(self, real_logits: Tensor, fake_logits: Tensor) -> tuple[Tensor, Tensor]:
         """Override for other losses. Returns the discriminator's and the generator's, unreduced."""
         loss = self.loss
         function = getattr(losses, loss) if isinstance(loss, str) else loss
@@ -183,10 +184,10 @@ class AlternatingGAN(Trainer):
     def discriminator_optimizer(self) -> keras.Optimizer:
         return self.optimizer.optimizers[1]
 
-    def call(self, inputs: Any, training: bool = False) -> Any:
+    def call(self, inputs: Nested, training: bool = False) -> Nested:
         return _models.call(self.generator, inputs, training)
 
-    def generate(self, count: int, labels: Any = None, seed: int | None = None) -> np.ndarray:
+    def generate(self, count: int, labels: Nested = None, seed: int | None = None) -> np.ndarray:
         """Returns `count` examples. The same seed gives the same noise.
 
         Args:
@@ -223,7 +224,7 @@ class AlternatingGAN(Trainer):
             _variables.unique([*ours, *super().metrics]), [_models.loss_tracker(self)]
         )
 
-    def get_metrics_result(self) -> dict[str, Any]:
+    def get_metrics_result(self) -> dict[str, Tensor]:
         return {k: v for k, v in super().get_metrics_result().items() if k != "test_batches"}
 
     def get_config(self) -> dict[str, Any]:
@@ -262,7 +263,7 @@ class AlternatingGAN(Trainer):
                     optimizer.build(getattr(self, name).trainable_weights)
         self.optimizer.build([])
 
-    def _prepare(self, get_batch: Callable[[], Any]) -> None:
+    def _prepare(self, get_batch: Callable[[], Nested]) -> None:
         real, labels, _ = self._unpack(get_batch())
         if not isinstance(real, keras.KerasTensor):
             raise ValueError(f"A GAN's examples must be one array. Received: {real}")
@@ -273,7 +274,7 @@ class AlternatingGAN(Trainer):
         self._build_optimizers()
         backend.check(self, self.optimizer.optimizers)
 
-    def _unpack(self, data: Any) -> Batch:
+    def _unpack(self, data: Nested) -> Batch:
         real, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
         if self.conditional and labels is None:
             raise ValueError("A conditional GAN needs `(x, labels)` data, and there are no labels.")
@@ -292,7 +293,7 @@ class AlternatingGAN(Trainer):
     def _is_stock(self, method: str) -> bool:
         return getattr(type(self), method) is getattr(AlternatingGAN, method)
 
-    def _train(self, data: Any) -> dict[str, Any]:
+    def _train(self, data: Nested) -> dict[str, Tensor]:
         update = functools.partial(self._update, self._unpack(data))
         self._plan.run(
             self,
@@ -334,7 +335,7 @@ class AlternatingGAN(Trainer):
         for counter in counters:
             counter.assign_add(1)
 
-    def _test(self, data: Any) -> dict[str, Any]:
+    def _test(self, data: Nested) -> dict[str, Tensor]:
         batch = self._unpack(data)
         noise = self._stream(Purpose.EVALUATION, self._test_batches.total, batch)
         found, logits = Objective(self, batch, ()).compute(noise, None)
@@ -344,7 +345,7 @@ class AlternatingGAN(Trainer):
         self._test_batches.update_state(1.0)
         return self.get_metrics_result()
 
-    def _track_accuracy(self, real_logits: Any, fake_logits: Any) -> None:
+    def _track_accuracy(self, real_logits: Tensor, fake_logits: Tensor) -> None:
         border = 0.5 if self.loss == "least_squares" else 0.0
         self._real_accuracy.update_state(ops.cast(real_logits > border, "float32"))
         self._fake_accuracy.update_state(ops.cast(fake_logits <= border, "float32"))

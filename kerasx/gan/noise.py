@@ -7,9 +7,10 @@ for the whole. A hash in `keras.ops` gives the same on every backend, compiler a
 import dataclasses
 import enum
 import math
-from typing import Any
 
 from keras import ops
+
+from kerasx._types import Nested, Tensor
 
 
 class Purpose(enum.IntEnum):
@@ -22,12 +23,12 @@ class Purpose(enum.IntEnum):
     GENERATE = 5
 
 
-def _shift(x: Any, bits: int) -> Any:
+def _shift(x: Nested, bits: int) -> Tensor:
     """A right shift that brings in zeros, which signed integers lack."""
     return ops.bitwise_and(ops.right_shift(x, bits), (1 << (32 - bits)) - 1)
 
 
-def _mix(x: Any) -> Any:
+def _mix(x: Nested) -> Tensor:
     """MurmurHash3's finalizer, on int32 that wraps around."""
     x = ops.bitwise_xor(x, _shift(x, 16)) * (0x85EBCA6B - 2**32)
     x = ops.bitwise_xor(x, _shift(x, 13)) * (0xC2B2AE35 - 2**32)
@@ -40,12 +41,12 @@ class Stream:
 
     seed: int
     purpose: Purpose
-    count: Any
-    offset: Any
-    size: Any
+    count: Tensor
+    offset: Tensor
+    size: Tensor
     draws: int = 0
 
-    def uniform(self, width: int) -> Any:
+    def uniform(self, width: int) -> Tensor:
         """A `(size, width)` tensor, uniform in (0, 1). Each call gives new numbers."""
         key = ops.convert_to_tensor(0, "int32")
         for part in (self.seed, int(self.purpose), self.draws, self.count):
@@ -57,6 +58,6 @@ class Stream:
         bits = _mix(ops.expand_dims(rows, 1) + ops.expand_dims(columns, 0))
         return (ops.cast(_shift(bits, 9), "float32") + 0.5) / 2**23
 
-    def normal(self, width: int) -> Any:
+    def normal(self, width: int) -> Tensor:
         """A `(size, width)` tensor, standard normal. Each call gives new numbers."""
         return math.sqrt(2) * ops.erfinv(2 * self.uniform(width) - 1)

@@ -9,6 +9,7 @@ from keras import ops
 
 from kerasx import _models, _variables
 from kerasx._keras import models
+from kerasx._types import Nested, Tensor
 from kerasx.gan import penalties
 from kerasx.gan.noise import Stream
 
@@ -21,9 +22,9 @@ _ACROSS_THE_BATCH = (
 
 
 class Batch(NamedTuple):
-    real: Any
-    labels: Any
-    weights: Any
+    real: Tensor
+    labels: Nested
+    weights: Nested
 
 
 @contextlib.contextmanager
@@ -46,11 +47,11 @@ class Objective:
             regularizers count. With none, both run in inference mode.
     """
 
-    def __init__(self, gan: Any, batch: Batch, learners: tuple[str, ...]) -> None:
+    def __init__(self, gan: keras.Model, batch: Batch, learners: tuple[str, ...]) -> None:
         self.gan, self.batch, self.learners = gan, batch, learners
         self._regularizers: dict[str, list[Any]] = {"generator": [], "discriminator": []}
 
-    def compute(self, noise: Stream, mix: Stream | None) -> tuple[dict[str, Any], Any]:
+    def compute(self, noise: Stream, mix: Stream | None) -> tuple[dict[str, Tensor], Tensor]:
         """Returns each network's loss, and the real and fake logits. `mix` asks for penalties."""
         gan, (real, labels, weights) = self.gan, self.batch
         fake = self._call("generator", gan.sample_noise(noise), labels)
@@ -69,7 +70,7 @@ class Objective:
             losses[name] = ops.mean(loss) + sum(calls) / max(len(calls), 1)
         return losses, logits
 
-    def _logits(self, real: Any, fake: Any) -> tuple[Any, Any]:
+    def _logits(self, real: Tensor, fake: Tensor) -> tuple[Tensor, Tensor]:
         gan, labels = self.gan, self.batch.labels
         if self.learners == ("generator",) and not gan._generator_sees_real():
             logits = self._score(fake, labels)
@@ -80,8 +81,8 @@ class Objective:
             return tuple(ops.split(self._score(ops.concatenate([real, fake]), twice), 2))
         return self._score(real, labels), self._score(fake, labels)
 
-    def _penalty(self, real: Any, fake: Any, mix: Any) -> Any:
-        def score(x: Any) -> Any:
+    def _penalty(self, real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:
+        def score(x: Nested) -> Tensor:
             return _per_example(self._call("discriminator", x, self.batch.labels, still=True))
 
         return self.gan._penalty_every * sum(
@@ -89,10 +90,10 @@ class Objective:
             for name, weight in self.gan._penalties.items()
         )
 
-    def _score(self, x: Any, labels: Any) -> Any:
+    def _score(self, x: Nested, labels: Nested) -> Tensor:
         return ops.cast(self._call("discriminator", x, labels), "float32")
 
-    def _call(self, name: str, x: Any, labels: Any, still: bool = False) -> Any:
+    def _call(self, name: str, x: Nested, labels: Nested, still: bool = False) -> Nested:
         network, training = getattr(self.gan, name), bool(self.learners)
         inputs = getattr(self.gan, f"{name}_inputs")(x, labels, training)
         if still or (self.learners and name not in self.learners):
@@ -105,7 +106,7 @@ class Objective:
         return output
 
 
-def _treats_examples_apart(gan: Any) -> bool:
+def _treats_examples_apart(gan: keras.Model) -> bool:
     """Whether the discriminator surely does. Only stock layers are known, and not all do."""
     return gan._is_stock("discriminator_inputs") and all(
         type(layer).__module__.startswith("keras.")
@@ -115,11 +116,11 @@ def _treats_examples_apart(gan: Any) -> bool:
     )
 
 
-def _twice(x: Any) -> Any:
+def _twice(x: Nested) -> Tensor:
     return None if x is None else ops.concatenate([x, x])
 
 
-def _per_example(values: Any) -> Any:
+def _per_example(values: Any) -> Tensor:
     values = ops.cast(values, "float32")
     axes = tuple(range(1, len(values.shape)))
     return ops.mean(values, axes) if axes else values

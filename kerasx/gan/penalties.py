@@ -1,21 +1,21 @@
 """Penalties on the discriminator's gradient by its input, one value for each example."""
 
 from collections.abc import Callable
-from typing import Any
 
 from keras import ops
 
+from kerasx._types import Nested, Tensor
 from kerasx.backends import backend
 
-Score = Callable[[Any], Any]
+Score = Callable[[Tensor], Tensor]
 
 
-def _squared_norm(score: Score, x: Any) -> Any:
+def _squared_norm(score: Score, x: Nested) -> Tensor:
     gradient = ops.cast(backend.input_gradient(score, x), "float32")
     return ops.sum(ops.square(gradient), axis=tuple(range(1, len(x.shape))))
 
 
-def wgan_gp(score: Score, real: Any, fake: Any, mix: Any) -> Any:
+def wgan_gp(score: Score, real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:
     """`(|gradient| - 1)^2` at `mix * real + (1 - mix) * fake`."""
     mix = ops.cast(ops.reshape(mix, (-1,) + (1,) * (len(real.shape) - 1)), real.dtype)
     # The root's own gradient is infinite at zero.
@@ -23,12 +23,12 @@ def wgan_gp(score: Score, real: Any, fake: Any, mix: Any) -> Any:
     return ops.square(norm - 1)
 
 
-def r1(score: Score, real: Any, fake: Any, mix: Any) -> Any:
+def r1(score: Score, real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:
     """`|gradient|^2 / 2` at real examples."""
     return _squared_norm(score, real) / 2
 
 
-def r2(score: Score, real: Any, fake: Any, mix: Any) -> Any:
+def r2(score: Score, real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:
     """`|gradient|^2 / 2` at generated examples."""
     return _squared_norm(score, fake) / 2
 

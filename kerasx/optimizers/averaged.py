@@ -7,7 +7,7 @@ import keras
 
 from kerasx import _checks
 from kerasx._config import register
-from kerasx._types import Variables
+from kerasx._types import Context, Variables
 from kerasx.optimizers.wrapper import Wrapper
 from kerasx.step import average
 
@@ -47,7 +47,7 @@ class Averaged(Wrapper):
         if any(leaf.use_ema for leaf in self._leaves()):
             _checks.refuse("optimizer", "one without use_ema, which is a second average", optimizer)
 
-    def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
+    def averaged_weights(self) -> Context:
         """A context in which the variables hold the average. Leaving it swaps back exactly."""
         return self._average.showing(True) if self.built else contextlib.nullcontext()
 
@@ -66,7 +66,7 @@ class Averaged(Wrapper):
         )
         self._average = average.Average(variables, weighting, self.period)
 
-    def _updating(self, variables: Variables) -> contextlib.AbstractContextManager[None]:
+    def _updating(self, variables: Variables) -> Context:
         steps = keras.ops.max(keras.ops.stack([leaf.iterations + 0 for leaf in self._leaves()]))
         self._average.active.assign(keras.ops.cast(steps >= self.start, self._average.active.dtype))
         return average.stepping(self._leaves(), self._average.update)

@@ -7,7 +7,7 @@ import keras
 
 from kerasx import _optimizers, _variables
 from kerasx._keras import optimizers as private
-from kerasx._types import Variables
+from kerasx._types import Tensor, Variables
 
 
 class Group(_optimizers.Several, keras.Optimizer):
@@ -25,7 +25,7 @@ class Group(_optimizers.Several, keras.Optimizer):
     def build(self, variables: Variables) -> None:
         self.built = True  # The trainer builds each part, for its own variables.
 
-    def apply(self, grads: Sequence[Any], trainable_variables: Variables | None = None) -> None:
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> None:
         raise TypeError(f"This model has several optimizers ({', '.join(self.names)}): apply one.")
 
     @property
@@ -42,11 +42,11 @@ class Group(_optimizers.Several, keras.Optimizer):
         """See `save_own_variables`."""
 
     @property
-    def iterations(self) -> Any:
+    def iterations(self) -> Tensor:
         return self.optimizers[0].iterations
 
     @property
-    def learning_rate(self) -> Any:
+    def learning_rate(self) -> Tensor:
         """The first part's rate. Setting it keeps the ratios between the parts."""
         return self.optimizers[0].learning_rate
 

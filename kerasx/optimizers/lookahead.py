@@ -8,7 +8,7 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
-from kerasx._types import Variables
+from kerasx._types import Tensor, Variables
 from kerasx.backends import backend
 from kerasx.optimizers.wrapper import Wrapper
 from kerasx.step.average import stepping
@@ -52,7 +52,7 @@ class Lookahead(Wrapper):
         for fast, slow in pairs:
             slow.assign(ops.where(begins, backend.read(fast), slow.value))
 
-        def sync(stepped: Any) -> None:
+        def sync(stepped: Tensor) -> None:
             self._steps.assign_add(ops.cast(stepped, self._steps.dtype))
             due = ops.logical_and(stepped, self._steps.value % self.sync_period == 0)
             for fast, slow in pairs:

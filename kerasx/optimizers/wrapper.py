@@ -1,7 +1,6 @@
 """What every optimizer wrapper shares."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -9,7 +8,7 @@ import keras
 from kerasx import _optimizers, _variables
 from kerasx._config import Configurable
 from kerasx._keras import optimizers as private
-from kerasx._types import Variables
+from kerasx._types import Context, Tensor, Variables
 from kerasx.backends import backend
 
 
@@ -33,7 +32,7 @@ class Wrapper(Configurable, keras.Optimizer):
             self._build(variables)
             super().build(variables)
 
-    def apply(self, grads: Sequence[Any], trainable_variables: Variables | None = None) -> None:
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> None:
         variables = list(trainable_variables or private.trained_variables(self))
         with backend.outside_step():
             self.build(variables)
@@ -48,11 +47,11 @@ class Wrapper(Configurable, keras.Optimizer):
         _variables.assign(self.variables, weights)
 
     @property
-    def iterations(self) -> Any:
+    def iterations(self) -> Tensor:
         return self.inner_optimizer.iterations
 
     @property
-    def learning_rate(self) -> Any:
+    def learning_rate(self) -> Tensor:
         return self.inner_optimizer.learning_rate
 
     @learning_rate.setter
@@ -68,7 +67,7 @@ class Wrapper(Configurable, keras.Optimizer):
             self.inner_optimizer.loss_scale_factor = value
         super().__setattr__(name, value)
 
-    def scale_loss(self, loss: Any) -> Any:
+    def scale_loss(self, loss: Any) -> Tensor:
         return self.inner_optimizer.scale_loss(loss)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
@@ -88,6 +87,6 @@ class Wrapper(Configurable, keras.Optimizer):
     def _build(self, variables: Variables) -> None:
         """Makes the wrapper's own variables."""
 
-    def _updating(self, variables: Variables) -> AbstractContextManager[None]:
+    def _updating(self, variables: Variables) -> Context:
         """A context around the inner optimizer's update."""
         raise NotImplementedError

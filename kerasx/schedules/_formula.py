@@ -13,6 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasx._types import Tensor
 from kerasx.schedules.base import float_dtype
 
 MAX_LENGTH = 2000
@@ -67,7 +68,7 @@ def check(text: str, first_step: int) -> None:
             raise ValueError(f"it gives {value} for {step}, not a finite number of at least 0")
 
 
-def compute(text: str, step: Any) -> Any:
+def compute(text: str, step: Tensor) -> Tensor:
     """Returns the value of a checked formula at an integer tensor."""
     return _Walk(ops, step).result(text)
 
@@ -75,16 +76,16 @@ def compute(text: str, step: Any) -> Any:
 class _Walk:
     """Computes a formula with `library`, which is NumPy or keras.ops."""
 
-    def __init__(self, library: ModuleType, step: Any) -> None:
+    def __init__(self, library: ModuleType, step: Tensor) -> None:
         self._library = library
         self._step = step
 
-    def result(self, text: str) -> Any:
+    def result(self, text: str) -> Tensor:
         value = self._visit(ast.parse(text.strip(), mode="eval").body, 0)
         zeros = self._library.zeros_like(self._step, dtype=float_dtype())
         return zeros + self._cast(value, float_dtype())
 
-    def _visit(self, node: ast.expr, depth: int) -> Any:
+    def _visit(self, node: ast.expr, depth: int) -> Tensor:
         if depth > _MAX_DEPTH:
             raise ValueError(f"it nests more than {_MAX_DEPTH} deep")
         visit = functools.partial(self._visit, depth=depth + 1)
@@ -120,7 +121,7 @@ class _Walk:
             + ", ".join(sorted(FUNCTIONS))
         )
 
-    def _apply(self, operation: str, *values: Any) -> Any:
+    def _apply(self, operation: str, *values: Any) -> Tensor:
         condition = []
         if operation == "where":
             condition, values = [self._cast(values[0], "bool")], values[1:]
@@ -133,12 +134,12 @@ class _Walk:
         values = tuple(self._cast(value, dtype) for value in values)
         return getattr(self._library, operation)(*condition, *values)
 
-    def _constant(self, value: float) -> Any:
+    def _constant(self, value: float) -> Tensor:
         exact = isinstance(value, int) and value < 2**31
         array = np.asarray(value, _dtype(self._step) if exact else float_dtype())
         return array if self._library is np else ops.convert_to_tensor(array)
 
-    def _cast(self, value: Any, dtype: str) -> Any:
+    def _cast(self, value: Any, dtype: str) -> Tensor:
         return np.asarray(value, dtype) if self._library is np else ops.cast(value, dtype)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from kerasx import _checks
+from kerasx._types import Tensor
 from kerasx.schedules.base import as_float
 
 T = TypeVar("T")
@@ -31,28 +32,28 @@ def check_boundaries(name: str, values: Any) -> list[int]:
     return steps
 
 
-def last_step(step: Any) -> int:
+def last_step(step: Tensor) -> int:
     """Returns the largest step that the type of `step` holds."""
     return int(np.iinfo(ops.dtype(step)).max)
 
 
-def count_reached(step: Any, boundaries: Sequence[int]) -> Any:
+def count_reached(step: Tensor, boundaries: Sequence[int]) -> Tensor:
     """Returns how many of `boundaries` are at or before `step`."""
     marks = ops.convert_to_tensor(np.asarray(boundaries, ops.dtype(step)))
     return ops.sum(ops.cast(ops.expand_dims(step, -1) >= marks, "int32"), axis=-1)
 
 
-def power(base: float, exponent: Any) -> Any:
+def power(base: float, exponent: Tensor) -> Tensor:
     """Returns `base ** exponent`. float32 cannot hold a base near 1, but holds its logarithm."""
     return ops.exp(as_float(exponent) * math.log(base))
 
 
-def half_cosine(fraction: Any) -> Any:
+def half_cosine(fraction: Tensor) -> Tensor:
     """Returns `(1 - cos(pi * fraction)) / 2`, in a form that stays accurate near 0."""
     return ops.square(ops.sin(fraction * (math.pi / 2)))
 
 
-def progress(step: Any, start: float, end: float) -> tuple[Any, Any]:
+def progress(step: Tensor, start: float, end: float) -> tuple[Tensor, Tensor]:
     """Returns the fractions of the way from `start` to `end` that are done and left, in [0, 1].
 
     Neither is taken from the other, so each is accurate near its own zero.
@@ -63,7 +64,9 @@ def progress(step: Any, start: float, end: float) -> tuple[Any, Any]:
     return ops.clip(done / (end - start), 0.0, 1.0), ops.clip(left / (end - start), 0.0, 1.0)
 
 
-def ramp(step: Any, start: float, end: float, first: float, last: float, cos: bool = False) -> Any:
+def ramp(
+    step: Tensor, start: float, end: float, first: float, last: float, cos: bool = False
+) -> Tensor:
     """Goes from `first` at step `start` to `last` at step `end`, and is flat outside."""
     done, left = progress(step, start, end)
     if cos:

@@ -54,7 +54,7 @@ def check_schedule(name: str, value: Any) -> float | LearningRateSchedule:
     return _checks.number(name, value, at_least=0)
 
 
-def evaluate(schedule: float | LearningRateSchedule, step: Any) -> Any:
+def evaluate(schedule: float | LearningRateSchedule, step: Tensor) -> Any:
     """Returns the value of any schedule or number at `step`, as a float tensor of its shape."""
     step = as_step(step)
     if isinstance(schedule, Schedule):
@@ -70,7 +70,7 @@ def evaluate(schedule: float | LearningRateSchedule, step: Any) -> Any:
     return ops.reshape(values, ops.shape(step))
 
 
-def as_step(step: Any) -> Any:
+def as_step(step: Tensor) -> Tensor:
     """Returns `step` as an int32 or int64 tensor, since float32 loses steps past 2**24."""
     if isinstance(step, list | tuple | range):
         step = np.asarray(step)
@@ -80,7 +80,7 @@ def as_step(step: Any) -> Any:
     return ops.cast(step, "int64" if keras.backend.backend() == "tensorflow" else "int32")
 
 
-def as_float(value: Any) -> Any:
+def as_float(value: Any) -> Tensor:
     """Returns `value` as a tensor of the type in which schedules compute."""
     if isinstance(value, float | list):
         # TensorFlow's cast would round Python floats to float32 on the way.

@@ -12,7 +12,7 @@ from kerasx._types import Tensor
 from kerasx.schedules import _formula, _recording
 from kerasx.schedules.base import Schedule, as_float
 
-Function = Callable[[Any], Any]
+Function = Callable[[Tensor], Tensor]
 
 
 @register
@@ -61,7 +61,7 @@ def check_function(name: str, function: Any, first_step: int = 0) -> Function | 
     return text
 
 
-def call_function(function: Function | str, step: Any) -> Any:
+def call_function(function: Function | str, step: Tensor) -> Tensor:
     """Returns the value of a checked function at an integer tensor."""
     if isinstance(function, str):
         return _formula.compute(function, step)

@@ -1,7 +1,6 @@
 """Schedules that repeat."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from keras import ops
@@ -109,7 +108,7 @@ class CyclicLR(Schedule):
         step_size_down: int | None = None,
         mode: str = "triangular",
         exp_gamma: float = 1.0,
-        scale_fn: Callable[[Any], Any] | str | None = None,
+        scale_fn: Callable[[Tensor], Tensor] | str | None = None,
         scale_mode: str = "cycle",
     ) -> None:
         self.base_learning_rate = _checks.number(

@@ -9,7 +9,7 @@ import numpy as np
 from kerasx import _checks, _models, _variables
 from kerasx._keras import models
 from kerasx._patching import patched, together
-from kerasx._types import Data
+from kerasx._types import Data, Nested
 
 _BATCH_SIZE = 256
 
@@ -65,8 +65,8 @@ def recompute(model: keras.Model, data: Data) -> None:
         layer.moving_variance.assign(np.maximum(square - mean**2, 0).astype("float32"))
 
 
-def _inputs(data: Data) -> Iterator[Any]:
-    def inputs(batch: Any) -> Any:
+def _inputs(data: Data) -> Iterator[Nested]:
+    def inputs(batch: Nested) -> Nested:
         return batch[0] if isinstance(batch, tuple) else batch
 
     if not all(hasattr(leaf, "shape") for leaf in keras.tree.flatten(data)):

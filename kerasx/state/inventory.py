@@ -10,7 +10,7 @@ import numpy as np
 
 from kerasx import _optimizers, _variables
 from kerasx._keras import models
-from kerasx._types import State, Variables
+from kerasx._types import Nested, State, Variables
 from kerasx.backends import backend
 
 Snapshot = Sequence[np.ndarray]
@@ -28,7 +28,7 @@ class Stateful(Protocol):
 class Part(NamedTuple):
     """A part that is no object of its own."""
 
-    get_state: Callable[[], Any]
+    get_state: Callable[[], Nested]
     set_state: Callable[[Any], None]
 
 

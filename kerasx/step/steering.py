@@ -21,12 +21,16 @@ class AfterStep(StepHook):
     """Calls `action(updated)` after each step, and carries `variables` through it."""
 
     def __init__(
-        self, variables: Variables, optimizers: Sequence[keras.Optimizer], action: Function
+        self,
+        variables: Variables,
+        clocks: Sequence[keras.Optimizer],
+        action: Function,
+        last: bool = False,
     ) -> None:
-        self.variables, self._optimizers, self._action = variables, optimizers, action
+        self.variables, self._clocks, self._action, self.last = variables, clocks, action, last
 
     def step(self) -> Context:
-        return stepping(self._optimizers, self._action)
+        return stepping(self._clocks, self._action)
 
 
 class Steering(StepHook):
@@ -36,7 +40,8 @@ class Steering(StepHook):
         self.hooks, self.optimizers = hooks, optimizers
         terms = [hook for hook in hooks if isinstance(hook, RateTerm)]
         self.rates = Rates(terms, optimizers if hooks else ())
-        self._all = [self.rates, *hooks]
+        # Contexts end in reverse, so this has the hooks act after a step in the order given.
+        self._all = [self.rates, *sorted(hooks, key=lambda hook: hook.last)[::-1]]
         self.variables = [variable for hook in self._all for variable in hook.variables]
         self.has_run = False
         self._functions: tuple[Function, Function] | None = None

@@ -1,15 +1,15 @@
 """Compiled losses that come out the same however a batch is split between replicas."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 
 from kerasx._keras import losses
+from kerasx._types import Function, Nested, Tensor
 from kerasx.backends import backend
 
 
-def examples_in(batch: Any) -> Any:
+def examples_in(batch: Nested) -> Tensor:
     """The number of examples in a batch, or in this replica's part of it."""
     return keras.ops.shape(next(x for x in keras.tree.flatten(batch) if x is not None))[0]
 
@@ -19,8 +19,8 @@ def share_between_replicas(model: keras.Model) -> None:
     losses.wrap(model, _shared)
 
 
-def _shared(loss: keras.Loss, track: Callable[..., None] | None) -> Callable[..., Any]:
-    def shared(y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+def _shared(loss: keras.Loss, track: Callable[..., None] | None) -> Function:
+    def shared(y_true: Tensor, y_pred: Tensor, sample_weight: Nested = None) -> Tensor:
         value = loss(y_true, y_pred, sample_weight)
         value = backend.rescaled_loss(loss, value, y_true, y_pred, sample_weight)
         if track is not None:

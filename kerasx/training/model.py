@@ -8,6 +8,7 @@ import keras
 from kerasx import _checks, _models, _optimizers
 from kerasx._config import register
 from kerasx._keras import models
+from kerasx._types import Nested
 from kerasx.backends import backend
 from kerasx.training import losses, steps
 
@@ -84,7 +85,7 @@ class Model(_Building, keras.Model):
     def make_test_function(self, force: bool = False) -> None:
         steps.make_test_function(self, force)
 
-    def _prepare(self, get_batch: Callable[[], Any]) -> None:
+    def _prepare(self, get_batch: Callable[[], Nested]) -> None:
         """Builds and checks ahead of `fit` or `evaluate`. `get_batch()` is a symbolic batch."""
         steps.prepare(self, get_batch)
 
@@ -106,7 +107,7 @@ class Adopted(Model):
         self.model = model
         self.built = model.built
 
-    def call(self, inputs: Any, training: bool = False) -> Any:
+    def call(self, inputs: Nested, training: bool = False) -> Nested:
         return _models.call(self.model, inputs, training)
 
     def get_config(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from kerasx._types import Variables
+from kerasx._types import Nested, Tensor, Variables
 from kerasx.backends import backend
 
 
@@ -24,14 +24,14 @@ class Phase:
     variables: Variables
     optimizer: keras.Optimizer
     metric: keras.metrics.Mean
-    enabled: Any = None
+    enabled: Tensor = None
 
 
 def run_phases(
     model: keras.Model,
     phases: Sequence[Phase],
     forward: Callable[[], tuple[Sequence[Any], Any]],
-    examples: Any,
+    examples: Tensor,
 ) -> Any:
     """Makes each phase's update from one forward pass.
 
@@ -52,7 +52,7 @@ def run_phases(
     for phase, phase_grads, loss in zip(phases, grads, losses, strict=True):
         phase.metric.update_state(keras.ops.stop_gradient(loss), sample_weight=examples)
 
-        def update(phase: Phase = phase, phase_grads: Any = phase_grads) -> None:
+        def update(phase: Phase = phase, phase_grads: Nested = phase_grads) -> None:
             backend.apply(phase.optimizer, phase_grads, phase.variables)
 
         if phase.enabled is None:

@@ -12,6 +12,7 @@ from kerasx import _models, _optimizers
 from kerasx._keras import models
 from kerasx._keras import optimizers as private_optimizers
 from kerasx._patching import patched, together
+from kerasx._types import Context, Nested
 from kerasx.backends import backend
 from kerasx.fitting.call import Call
 from kerasx.step.rates import own_rate
@@ -41,7 +42,7 @@ def make_train_function(model: keras.Model, force: bool = False) -> None:
     model.train_function = counting_updates if accumulating else function
 
 
-def _rate_by_updates(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[None]:
+def _rate_by_updates(optimizer: keras.Optimizer) -> Context:
     return private_optimizers.with_rate(
         optimizer, lambda: own_rate(optimizer, optimizer.iterations)
     )
@@ -52,7 +53,7 @@ def make_test_function(model: keras.Model, force: bool = False) -> None:
         model.test_function = backend.make_function(model, training=False)
 
 
-def prepare(model: keras.Model, get_batch: Callable[[], Any]) -> None:
+def prepare(model: keras.Model, get_batch: Callable[[], Nested]) -> None:
     """Builds what stock Keras would, without its attempt to average the replicas' batches."""
     backend.check(model, list(_optimizers.optimizers_of(model).values()))
     if backend.builds_before_training(model) and not _models.is_ready(model):

@@ -10,6 +10,7 @@ import keras
 from kerasx import _checks
 from kerasx._keras import models
 from kerasx._patching import patched
+from kerasx._types import Arguments, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.fitting.call import named_arguments
 from kerasx.fitting.order import flatten, watches_batches
@@ -25,11 +26,11 @@ class Trainer(Model):
 
     steps_per_execution: int
 
-    def train_step(self, *args: Any) -> Any:
+    def train_step(self, *args: Any) -> Nested:
         """One batch of training. It takes `data`, or on JAX `state, data`, as Keras's does."""
         return backend.run_step(self, self._train, args)
 
-    def test_step(self, *args: Any) -> Any:
+    def test_step(self, *args: Any) -> Nested:
         """One batch of evaluation. It takes what `train_step` takes."""
         return backend.run_step(self, self._test, args)
 
@@ -57,10 +58,10 @@ class Trainer(Model):
         with patched(self, steps_per_execution=1) if self._most_steps else nullcontext():
             return super().predict(*args, **kwargs)
 
-    def _train(self, data: Any) -> dict[str, Any]:
+    def _train(self, data: Nested) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def _test(self, data: Any) -> dict[str, Any]:
+    def _test(self, data: Nested) -> dict[str, Tensor]:
         raise NotImplementedError
 
     def _compile_group(
@@ -99,7 +100,7 @@ class Trainer(Model):
         }
         return keras.saving.serialize_keras_object(settings | how)
 
-    def _steps_for(self, listed: Sequence[Any], arguments: dict[str, Any]) -> int:
+    def _steps_for(self, listed: Sequence[Any], arguments: Arguments) -> int:
         """Many steps a call, unless that could change what the user sees or gets."""
         if not self._most_steps:
             return self.steps_per_execution

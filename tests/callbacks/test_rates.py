@@ -297,14 +297,17 @@ def test_an_overridden_rate_is_logged_as_used(optimizer, callback, expected):
     assert rates(counter(optimizer(4.0)), [callback], 3) == expected
 
 
-def test_a_rate_that_is_changed_after_the_step_is_logged_as_used():
+@pytest.mark.parametrize(
+    "ours", [callbacks.ExponentialDecay(1.0), callbacks.TerminateOnNonFinite()]
+)
+def test_a_rate_that_is_changed_after_the_step_is_logged_as_used(ours):
     model = counter()
     halve = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: setattr(
             halve.model.optimizer, "learning_rate", halve.model.optimizer.learning_rate / 2
         )
     )
-    assert rates(model, [halve, callbacks.ExponentialDecay(1.0)], 3) == [1, 0.5, 0.25]
+    assert rates(model, [halve, ours], 3) == [1, 0.5, 0.25]
 
 
 def test_an_unsteered_schedule_under_accumulation_is_logged_as_used():

@@ -116,6 +116,20 @@ def test_it_may_change_weights_and_supply_a_metric():
     assert (history["loss"], w(model)) == ([-0.5, -2.25], (1 + 2 + 2.5 + 2.5) / 4)
 
 
+def test_after_step_runs_in_the_order_of_the_list():
+    class Change(callbacks.Callback):
+        def __init__(self, function):
+            super().__init__()
+            self.function = function
+
+        def after_step(self, updated):
+            self.model.weights[0].assign(self.function(self.model.weights[0]))
+
+    model = counter()
+    count(model, [Change(lambda x: x + 1), callbacks.PolyakAveraging(), Change(lambda x: x * 5)], 1)
+    assert w(model) == 10
+
+
 def test_a_variable_must_be_made_in_build():
     with pytest.raises(RuntimeError, match="in `build`"):
         Fading(0.5).add_variable(0.0)

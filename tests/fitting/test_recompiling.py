@@ -128,6 +128,22 @@ def test_the_steps_of_a_call_stay_those_that_the_data_is_dealt_for():
     assert both(model) == [8, 4]
 
 
+def test_a_generator_loses_no_batch_to_the_change():
+    model = two_counters(metrics=["mae"])
+    data = ((np.full((1, 1), 2.0**i, "float32"), np.zeros((1, 1), "float32")) for i in range(99))
+    listed = [callbacks.ExponentialDecay(1.0), Change(1, lambda m: thaw(m, metrics=["mae"]))]
+    model.fit(data, epochs=2, steps_per_epoch=3, callbacks=listed, shuffle=False, verbose=0)
+    assert both(model) == [63, 56]
+
+
+def test_the_only_averaged_layer_may_be_frozen():
+    model = two_counters()
+    thaw(model)
+    freeze = Change(2, lambda model: thaw(model, trainable=False))
+    count(model, [callbacks.PolyakAveraging(layer="late"), freeze], 4)
+    assert both(model) == [4, 1.5]
+
+
 def test_an_ensemble_and_its_members_callbacks_follow():
     def change(ensemble):
         for member in ensemble.members:

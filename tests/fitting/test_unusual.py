@@ -69,6 +69,14 @@ def test_a_callback_that_is_only_referred_to_does_nothing():
     assert w(model) == 3
 
 
+def test_a_resume_that_is_held_but_never_called_skips_nothing_in_silence(tmp_path):
+    count(counter(), [callbacks.Resume(tmp_path)], 2)
+    holder = keras.callbacks.Callback()
+    holder.resume = callbacks.Resume(tmp_path)
+    with pytest.raises(RuntimeError, match="does not pass"):
+        count(counter(), [holder], 2)
+
+
 class Doubled(keras.utils.PyDataset):
     def __init__(self, inner):
         super().__init__()

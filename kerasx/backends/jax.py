@@ -39,7 +39,11 @@ class Adapter(Backend):
 
         def step(both: Nested, data: Nested) -> Any:
             with models.holding([*_flat(groups), *carried], [*_flat(both[0]), *both[1]]):
-                with hook.step():
+                # A callback's `self.model` would fetch the state of the step before.
+                with (
+                    patched(model, state_sync=lambda: None, jax_state_sync=lambda: None),
+                    hook.step(),
+                ):
                     logs, state = inner(tuple(map(_values, groups)), data)
                     models.set_arrays(_flat(groups), _flat(state))
                 return logs, (tuple(map(_values, groups)), _values(carried))

@@ -117,7 +117,8 @@ class Call:
         """The logs of `model` on `data`, by default in batches like this fit's validation."""
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
         size = size or self["validation_batch_size"] or self["batch_size"]
-        return model.evaluate(x, y, size, 0, weights, steps, return_dict=True)
+        how = {"batch_size": size, "steps": steps, "verbose": 0, "return_dict": True}
+        return model.evaluate(x, y, sample_weight=weights, **how)
 
     def get_state(self) -> int:
         """The data's position, which between epochs is the counter behind Keras's shuffling."""

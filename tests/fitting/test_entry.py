@@ -75,9 +75,18 @@ def test_a_subclasss_own_fit_runs_once(fit):
         def fit(self, x, y, **kwargs):
             return super().fit(2 * x, y, **kwargs)
 
+        def evaluate(self, x=None, y=None, **kwargs):
+            return super().evaluate(x, y, **kwargs)
+
     model = counter(SGD(0.5), Doubling)
-    fit(model, *ones(), epochs=3, callbacks=control(), verbose=0)
-    assert w(model) == AVERAGE
+    fit(
+        model,
+        *ones(),
+        epochs=3,
+        callbacks=[*control(), callbacks.Evaluate({"a": ones()})],
+        verbose=0,
+    )
+    assert (w(model), -model.history.history["a_loss"][-1]) == (AVERAGE, AVERAGE)
 
 
 def test_a_fit_that_calls_kerasx_fit_is_told_what_to_call():

@@ -10,7 +10,7 @@ from keras.optimizers import SGD
 
 import kerasx
 from kerasx import callbacks, schedules
-from tests.helpers import BACKEND, Interrupt, Scores, count, counter, downhill, w
+from tests.helpers import BACKEND, Interrupt, Scores, count, counter, downhill, ones, w
 
 
 class Fading(callbacks.Callback):
@@ -31,7 +31,7 @@ class Fading(callbacks.Callback):
         return self.factor
 
     def after_step(self, updated):
-        self.factor.assign(ops.where(updated, self.factor * self.ratio, self.factor))
+        self.factor.assign(ops.where(updated, self.factor * self.ratio, self.factor.value))
         self.counts.assign_add(ops.stack([1, ops.cast(updated, "int32")]))
 
     def on_train_begin(self, logs=None):
@@ -128,6 +128,17 @@ def test_after_step_runs_in_the_order_of_the_list():
     model = counter()
     count(model, [Change(lambda x: x + 1), callbacks.PolyakAveraging(), Change(lambda x: x * 5)], 1)
     assert w(model) == 10
+
+
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_self_model_in_the_step_holds_that_steps_weights(run_eagerly):
+    class Double(callbacks.Callback):
+        def after_step(self, updated):
+            self.model.weights[0].assign(2 * self.model.weights[0])
+
+    model = counter(run_eagerly=run_eagerly)  # The last, smaller batch is traced anew.
+    model.fit(*ones(5), batch_size=2, callbacks=[Double()], verbose=0)
+    assert w(model) == 14
 
 
 def test_a_variable_must_be_made_in_build():

@@ -14,6 +14,7 @@ from benchmarks.race import Result, race
 WORKS = flags.DEFINE_list("works", None, "Which to run. By default all.")
 ROUNDS = flags.DEFINE_integer("rounds", 11, "How many timed rounds each contender gets.", 2)
 SCALE = flags.DEFINE_float("scale", 1.0, "Shortens or lengthens the rounds.", 1e-3)
+AGAINST = flags.DEFINE_string("against", None, "Another checkout, to race each first row against.")
 BACKEND = flags.DEFINE_enum("backend", "tensorflow", ["tensorflow", "jax", "torch"], "For Keras.")
 
 
@@ -43,9 +44,15 @@ def main(argv: list[str]) -> None:
     known = works(SCALE.value)
     if unknown := [*argv[1:], *(set(WORKS.value or ()) - set(known))]:
         raise app.UsageError(f"--works must be from {', '.join(known)}. Received: {unknown}")
+    if AGAINST.value and not os.path.isdir(os.path.join(AGAINST.value, "kerasx")):
+        raise app.UsageError(f"--against must be a checkout of kerasx. Received: {AGAINST.value}")
     print(f"Keras {keras.__version__} on {BACKEND.value}, {os.cpu_count()} x {platform.machine()}")
     for name in WORKS.value or known:
-        print(f"\n{table(name, race(known[name], ROUNDS.value))}", flush=True)
+        work, checkouts = known[name], None
+        if AGAINST.value:
+            first, contender = next(iter(work.items()))
+            work, checkouts = {first: contender, "other": contender}, {"other": AGAINST.value}
+        print(f"\n{table(name, race(work, ROUNDS.value, checkouts))}", flush=True)
 
 
 if __name__ == "__main__":

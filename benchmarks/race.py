@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
+from unittest import mock
 
 
 class Clock:
@@ -47,16 +48,23 @@ class Result:
         return statistics.quantiles([a / b for a, b in pairs], method="inclusive")
 
 
-def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Result]:
-    """Times `rounds` rounds of each contender, after one that compiles."""
-    context = multiprocessing.get_context("forkserver")
+def race(
+    contenders: Mapping[str, Contender], rounds: int, checkouts: Mapping[str, str] | None = None
+) -> dict[str, Result]:
+    """Times `rounds` rounds of each contender, after one that compiles.
+
+    `checkouts` gives, for some contenders, the folder from which to import another kerasx.
+    """
+    context = multiprocessing.get_context("spawn" if checkouts else "forkserver")
     context.set_forkserver_preload(["kerasx"])
     pipes, processes, reports = {}, [], {name: [] for name in contenders}
     try:
         for name, contender in contenders.items():
             pipes[name], theirs = context.Pipe()
             processes.append(context.Process(target=contender, args=(Clock(theirs),)))
-            processes[-1].start()
+            first = [checkouts[name]] if checkouts and name in checkouts else []
+            with mock.patch.object(sys, "path", [*first, *sys.path]):  # A new process takes it on.
+                processes[-1].start()
             theirs.close()  # So that a crash is an EOFError here, not a hang.
             pipes[name].send(True)
             reports[name].append(pipes[name].recv())

@@ -99,7 +99,7 @@ class _Sweep(Callback):
         self.rates, self.monitor, self.undo, self.verbose = rates, monitor, undo, verbose
         self.losses: list[float] = []
 
-    def build(self) -> None:
+    def create_variables(self) -> None:
         self._rate = self.add_variable(0.0)
 
     def rate_factor(self, step: Tensor) -> Tensor:

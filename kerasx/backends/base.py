@@ -30,6 +30,9 @@ class StepHook:
     variables: Variables = ()
     last = False
 
+    def __init__(self, variables: Variables = ()) -> None:
+        self.variables = variables
+
     def installed(self) -> Context:
         """A context around each call of the compiled function, in Python."""
         return nullcontext()

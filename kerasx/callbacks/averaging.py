@@ -82,7 +82,7 @@ class _Averaging(Callback):
                 self._average.cover(list(map(self.model.weights.__getitem__, state["weights"])))
             _variables.assign(self._average.variables, state["variables"])
             self._average.swapped = state["swapped"]
-            self._hooks = self._bind(keep=True)
+        self._rebind()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._average.show(False)
@@ -155,16 +155,19 @@ class _Averaging(Callback):
 
     def _continues(self) -> bool:
         # Not from weights that another callback put in the model as `fit` ended.
-        return self._run.starts_from(self._endings[:1])
+        return self._run.starts_from(self._final_weights[:1])
 
-    def _bind(self, keep: bool) -> Sequence[StepHook]:
-        self._run.build()
-        weights = _variables.unique(
+    def _trained(self) -> list[keras.Variable]:
+        return _variables.unique(
             weight
             for layer in models.all_layers(self._part())
             if layer.trainable
             for weight in filter(_variables.is_float, _models.own_weights(layer))
         )
+
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
+        self._run.build()
+        weights = self._trained()
         if not weights and not keep:
             raise ValueError(
                 f"'{self._part().name}' has no trainable layers with weights to average."
@@ -184,17 +187,20 @@ class _Averaging(Callback):
             )
         if not keep:
             self._average = average.Average(weights, self._weighting(), self.period or 1)
-        else:  # A weight that has been frozen stays: its mean is still to catch up with it.
+        else:  # A weight that is frozen in mid-fit stays: its mean is still to catch up with it.
             self._average.cover(_variables.unique([*self._average.weights, *weights]))
         hook = AfterStep(self._average.variables, clocks, self._average.update, last=True)
         return [] if self.period is None else [hook]
 
-    def reset_state(self) -> None:
+    def _reset(self) -> None:
         self._average.reset()
 
     def _check(self) -> None:
         name, run = type(self).__name__, self._run
         self._training = False
+        if _variables.without(self._average.weights, trained := self._trained()):
+            self._average.cover(trained)  # What was frozen before this fit keeps its value.
+            self._rebind()
         if self.log_raw and not run.call.has_validation:
             raise ValueError(f"{name} has log_raw=True, but `fit` has no validation data.")
         if self.save_path is not None and run.is_chief:

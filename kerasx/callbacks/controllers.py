@@ -45,7 +45,7 @@ class _Controller(Monitoring):
         ]
         return self._cuts
 
-    def reset_state(self) -> None:
+    def _reset(self) -> None:
         for cut in self._cuts:
             cut.product.assign(1.0)
 
@@ -123,8 +123,8 @@ class ReduceLROnPlateau(_Controller):
         super().set_state(state)
         self.cut_epochs, self._best_weights = state["cuts"], state["best_weights"]
 
-    def reset_state(self) -> None:
-        super().reset_state()
+    def _reset(self) -> None:
+        super()._reset()
         self._rule = rules.Plateau(
             self.threshold,
             self.threshold_mode == "rel",
@@ -183,8 +183,8 @@ class MonitorBasedLRAdjuster(_Controller):
         self.min_lr = _checks.number("min_lr", min_lr, at_least=0)
         self.max_lr = _checks.number("max_lr", max_lr, above=0, at_least=self.min_lr)
 
-    def reset_state(self) -> None:
-        super().reset_state()
+    def _reset(self) -> None:
+        super()._reset()
         self._rule = rules.Trend(
             self.high_trigger, self.shrink_amt, self.low_trigger, self.grow_amt
         )

@@ -32,14 +32,14 @@ class _Decay(Callback):
 
 
 class _ByEpoch(_Decay):
-    def build(self) -> None:
-        self.add_variable(1.0)
+    def create_variables(self) -> None:
+        self._now = self.add_variable(1.0)
 
     def rate_factor(self, step: Tensor) -> Tensor:
-        return self._added[0].value
+        return self._now.value
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._added[0].assign(self._factor(epoch + 1))
+        self._now.assign(self._factor(epoch + 1))
 
 
 class _Line(_Decay):

@@ -46,7 +46,7 @@ class Evaluate(Callback):
                 "A data set named 'val' would overwrite the logs of `validation_data`."
             )
         if self.every > 1:
-            self._run.occasional |= {f"{name}_" for name in self.datasets}
+            self._run.optional_logs |= {f"{name}_" for name in self.datasets}
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None

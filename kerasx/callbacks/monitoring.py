@@ -5,6 +5,7 @@ from kerasx._types import Logs, State
 from kerasx.control.monitor import Monitor
 from kerasx.fitting import order
 from kerasx.fitting.callback import Callback
+from kerasx.state.identity import loss_names
 
 
 class Monitoring(Callback):
@@ -15,10 +16,16 @@ class Monitoring(Callback):
         self._monitor = Monitor(monitor, mode)
         self.monitor, self.mode = monitor, mode
         self.verbose = _checks.integer("verbose", int(verbose) if verbose in (0, 1) else verbose)
-        self._seen = False
+        self._seen, self._loss = False, ""
+
+    def _continues(self) -> bool:
+        # The values of another loss cannot be compared with the best so far.
+        same = "loss" not in self.monitor or self._loss == loss_names(self._run.model)
+        return same and super()._continues()
 
     def _check(self) -> None:
         self._seen, run = False, self._run
+        self._loss = loss_names(run.model)
         supplied = (
             run.call.name == "loop"
             or run.call.has_validation
@@ -51,7 +58,7 @@ class Monitoring(Callback):
             return True
         return any(
             self.monitor.startswith(prefix) and not any(name.startswith(prefix) for name in logs)
-            for prefix in self._run.occasional
+            for prefix in self._run.optional_logs
         )
 
     def _on_cost(self, cost: float, epoch: int, logs: State) -> None:

@@ -1,8 +1,11 @@
 """Early stopping whose patience grows with progress."""
 
+from collections.abc import Sequence
+
 from kerasx import _checks, _variables
 from kerasx._config import register
 from kerasx._types import Logs, State
+from kerasx.backends.base import StepHook
 from kerasx.callbacks.monitoring import Monitoring
 from kerasx.control import rules
 from kerasx.fitting.run import Run
@@ -53,7 +56,7 @@ class PatienceStopping(Monitoring):
         self.patience_increase = _checks.number("patience_increase", patience_increase, at_least=1)
         self.restore_best_weights = _checks.boolean("restore_best_weights", restore_best_weights)
         self._set_aside: tuple[int, Snapshot] | None = None
-        self.reset_state()
+        self._reset()
 
     def get_state(self) -> State:
         return {
@@ -76,12 +79,19 @@ class PatienceStopping(Monitoring):
             self._say(self.best_epoch - 1, "restores this epoch's weights, the best")
 
     def _reopen(self, run: Run) -> None:
+        # A model that is compiled anew begins a new stage, from the best weights.
         set_aside, self._set_aside = self._set_aside, None
-        continues = run.call["initial_epoch"] and self._host in (None, run.model)
+        continues = run.call["initial_epoch"] and (self._host is None or self._is_bound(run))
         if continues and set_aside and set_aside[0] == _variables.fingerprint(run.model):
             run.inventory.show(set_aside[1])  # So that 3 + 3 epochs equal 6.
 
-    def reset_state(self) -> None:
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
+        if keep and self.stopped_epoch is not None:  # A new stage gets its patience anew.
+            self._rule.seen = self._rule.best_at = 0
+            self.stopped_epoch = None
+        return ()
+
+    def _reset(self) -> None:
         self._rule = rules.Patience(
             self.prop_decrease, initial=self.initial_patience, increase=self.patience_increase
         )

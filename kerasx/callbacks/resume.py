@@ -12,6 +12,7 @@ from kerasx._config import register
 from kerasx._patching import patched
 from kerasx._types import Logs, State
 from kerasx.backends import backend
+from kerasx.backends.base import StepHook
 from kerasx.fitting import order, sigterm
 from kerasx.fitting.call import Call, with_split_made
 from kerasx.fitting.callback import Callback
@@ -77,8 +78,7 @@ class Resume(Callback):
         self._sigterm.exit_if_received()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        # Deferred twice, to come after whatever other deferred actions defer in their turn.
-        self._run.defer(lambda: self._run.defer(lambda: self._end_epoch(epoch, logs or {})))
+        self._run.defer(lambda: self._end_epoch(epoch, logs or {}), last=True)
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._sigterm.exit_if_received()
@@ -122,6 +122,10 @@ class Resume(Callback):
             call.epoch = max(epochs, call["epochs"]) if self._saved["stopped"] else epochs
             call.must_restore = True
 
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
+        self._run.build()
+        return ()
+
     def _check(self) -> None:
         run = self._run
         if self._call is not run.call:
@@ -129,24 +133,22 @@ class Resume(Callback):
                 "Resume chooses the epoch at which `fit` begins, so it cannot work in a loop of "
                 "your own. In `fit`, list it in `callbacks` or keep it as an attribute of one."
             )
-        run.build()
-        for name, optimizer in _optimizers.optimizers_of(self.model).items():
-            if name and not optimizer.built:
-                raise ValueError(
-                    f"Resume cannot restore the optimizer `{name}` until it is built. Call "
-                    f"`{name}.build(variables)` before `fit`."
-                )
         run.inventory.parts["history"] = Part(run.history.copy, run.history.extend)
-        run.inventory.parts["shuffles"] = run.call
+        run.inventory.parts["shuffles"] = Part(run.call.get_shuffles, run.call.set_shuffles)
         run.inventory.save("global_seed", "shuffles")  # Makes the seed, in every run at this point.
-        if self._saved:
-            tied = len(self._saved["model"]) == len(self.model.variables)
-            if found := identity.difference(self._saved["identity"], self._describe(), tied):
-                raise ValueError(
-                    f"{self.directory} holds a run with a different {found}. Use another folder."
-                )
+        # A callback may yet compile the model anew, so this is compared with its like.
+        self._first_identity = self._describe()
+        if self._saved and "first_identity" in self._saved:
+            self._check_same(self._saved, "first_identity")
         run.call.must_restore = False
         run.defer(self._restore)
+
+    def _check_same(self, state: State, key: str) -> None:
+        tied = "first_identity" not in state and len(state["model"]) == len(self.model.variables)
+        if found := identity.difference(state[key], self._describe(), tied):
+            raise ValueError(
+                f"{self.directory} holds a run with a different {found}. Use another folder."
+            )
 
     def _describe(self) -> dict[str, list[str]]:
         return identity.identity(self.model, CallbackStates(self._run.callbacks))
@@ -156,7 +158,8 @@ class Resume(Callback):
         run.history.append((epoch, {name: _storable(value) for name, value in logs.items()}))
         ending = stopped or done >= run.call["epochs"] or self._sigterm.received
         if run.is_chief and (ending or done % self.every == 0):
-            about = {"identity": self._describe(), "settings": self._settings}
+            about: State = {"identity": self._describe(), "first_identity": self._first_identity}
+            about |= {"settings": self._settings | identity.frozen(self.model)}
             state = run.inventory.save() | about | {"epochs": done, "stopped": stopped}
             self._folder.write(done, state, self.keep)
         self._sigterm.exit_if_received()
@@ -164,8 +167,16 @@ class Resume(Callback):
     def _restore(self) -> None:
         run, state, self._saved = self._run, self._saved, None
         self._settings = identity.settings(self.model, with_split_made(run.call.arguments))
+        self._settings |= identity.frozen(self.model)
+        for name, optimizer in _optimizers.optimizers_of(self.model).items():
+            if name and not optimizer.built:
+                raise ValueError(
+                    f"Resume cannot restore the optimizer `{name}` until it is built. Call "
+                    f"`{name}.build(variables)` before `fit`."
+                )
         if state is None:
             return
+        self._check_same(state, "identity")
         self._warn_of_changes(state)
         run.inventory.restore(state)
         for callback in run.callbacks:

@@ -44,7 +44,7 @@ class SaveBest(Monitoring):
             self._fields = {f for _, f, _, _ in string.Formatter().parse(self.filepath)} - {None}
         except ValueError:
             _checks.refuse("filepath", "a path whose braces enclose fields", filepath)
-        self.reset_state()
+        self._reset()
 
     def get_state(self) -> State:
         return {"rule": self._rule.get_state(), "best_epoch": self.best_epoch}
@@ -53,7 +53,7 @@ class SaveBest(Monitoring):
         self._rule.set_state(state["rule"])
         self.best_epoch = state["best_epoch"]
 
-    def reset_state(self) -> None:
+    def _reset(self) -> None:
         self._rule = rules.Best()
         self.best_epoch = None
 

@@ -140,7 +140,7 @@ class Members(Callback):
         self._gate = self._gate if keep else Gate(self.model)
         return [self._gate] if any(self.callbacks) else []
 
-    def reset_state(self) -> None:
+    def _reset(self) -> None:
         self._stopped = [False] * len(self.model.members)
 
     def _reopen(self, run: Run) -> None:

@@ -28,7 +28,7 @@ class Snapshots(Callback):
         super().__init__()
         self.every = _checks.integer("every", every, at_least=1)
         self.keep = None if keep is None else _checks.integer("keep", keep, at_least=1)
-        self.reset_state()
+        self._reset()
 
     def members(self) -> list[keras.Model]:
         """A new model for each snapshot, oldest first."""
@@ -50,5 +50,5 @@ class Snapshots(Callback):
             self.epochs = [*self.epochs, epoch + 1][latest]
             self._weights = [*self._weights, self._run.inventory.snapshot()][latest]
 
-    def reset_state(self) -> None:
+    def _reset(self) -> None:
         self.epochs, self._weights = [], []

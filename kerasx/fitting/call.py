@@ -120,13 +120,13 @@ class Call:
         how = {"batch_size": size, "steps": steps, "verbose": 0, "return_dict": True}
         return model.evaluate(x, y, sample_weight=weights, **how)
 
-    def get_state(self) -> int:
+    def get_shuffles(self) -> int:
         """The data's position, which between epochs is the counter behind Keras's shuffling."""
         return private.shuffles(self.iterator) or 0
 
-    def set_state(self, state: int) -> None:
+    def set_shuffles(self, count: int) -> None:
         if private.shuffles(self.iterator) is not None:
-            private.set_shuffles(self.iterator, state)
+            private.set_shuffles(self.iterator, count)
         elif self["shuffle"] and hasattr(keras.tree.flatten(self["x"])[0], "shape"):
             warnings.warn(
                 f"kerasx cannot restore the order in which Keras {keras.__version__} shuffles "

@@ -7,15 +7,16 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-from kerasx import _checks, _variables
+from kerasx import _checks, _optimizers, _variables
 from kerasx._config import Configurable, register
+from kerasx._keras.models import all_layers
 from kerasx._types import Logs, State, Tensor
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.fitting.call import Call
-from kerasx.fitting.order import Staged
+from kerasx.fitting.order import Ordered, is_users
 from kerasx.fitting.run import Run
-from kerasx.state.callbacks import Kept
+from kerasx.state.callbacks import Resumable
 from kerasx.step.rates import RateTerm
 from kerasx.step.steering import AfterStep
 
@@ -32,14 +33,14 @@ def check_optimizer_choice(value: Any) -> OptimizerChoice:
 
 
 @register
-class Callback(Staged, Kept, Configurable, keras.callbacks.Callback):
+class Callback(Ordered, Resumable, Configurable, keras.callbacks.Callback):
     """A Keras callback that can also scale the learning rate and act inside the compiled step.
 
-    Derive from it, and override any of `build`, `reset_state`, `rate_factor`, `after_step`,
-    `get_state` and `set_state`, beside Keras's usual hooks. The result composes with the other
-    callbacks, follows a model that is compiled anew, continues in a second `fit`, and is kept by
-    `Resume`. Keep each constructor argument in an attribute of its name, and `get_config` and
-    `repr` follow.
+    Derive from it, and override any of `create_variables`, `reset_state`, `rate_factor`,
+    `after_step`, `get_state` and `set_state`, beside Keras's usual hooks. The result composes
+    with the other callbacks, steers a model that is compiled anew, continues in a second `fit`,
+    and is kept by `Resume`. Keep each constructor argument in an attribute of its name, and
+    `get_config` and `repr` follow.
     """
 
     # What belongs to one model in one process, and so is left out of a pickle.
@@ -49,23 +50,23 @@ class Callback(Staged, Kept, Configurable, keras.callbacks.Callback):
     _bound: Sequence[object] = ()
     _hooks: Sequence[StepHook] = ()
     _first_values: Sequence[np.ndarray] = ()
-    _endings: Sequence[int] = ()
-    _pickled: tuple[State, list[np.ndarray]] | None = None
+    _final_weights: Sequence[int] = ()
+    _pickled: State | None = None
 
-    def build(self) -> None:
-        """Override to make variables with `add_variable`. `self.model` has its weights by now."""
+    def create_variables(self) -> None:
+        """Override to call `add_variable`. It runs once for each model, when that has weights."""
 
     def add_variable(self, value: Any, dtype: str = "float32") -> keras.Variable:
         """Makes a variable that `rate_factor` and `after_step` can use, and that `Resume` keeps.
 
-        Call it in `build`. Each replica has a copy of its own.
+        Call it in `create_variables`. Each replica has a copy of its own.
 
         Args:
             value: A number or an array. The variable returns to it when the callback starts afresh.
             dtype: The variable's type.
         """
         if self._joined is None or self._bound:
-            raise RuntimeError(f"{type(self).__name__} must call `add_variable` in `build`.")
+            raise RuntimeError("`add_variable` must be called in `create_variables`.")
         value = np.array(value)
         self._added = [*self._added, _variables.new_variable(value, dtype)]
         self._first_values = [*self._first_values, value]
@@ -77,8 +78,10 @@ class Callback(Staged, Kept, Configurable, keras.callbacks.Callback):
     def rate_factor(self, step: Tensor) -> Tensor:
         """Override to multiply the learning rate of every optimizer, inside the compiled step.
 
+        It may be traced only once, so use `keras.ops`, and keep what changes in variables.
+
         Args:
-            step: An integer tensor: how many updates the optimizer has made. Use `keras.ops`.
+            step: An integer tensor: how many updates the optimizer has made.
 
         Returns:
             The factor for the coming update, a scalar.
@@ -113,10 +116,15 @@ class Callback(Staged, Kept, Configurable, keras.callbacks.Callback):
         self._join(run)
 
     def __getstate__(self) -> State:
-        state = {name: value for name, value in vars(self).items() if name not in self._TRANSIENT}
+        own = {name: value for name, value in vars(self).items() if name not in self._TRANSIENT}
         if self._bound:
-            state["_pickled"] = tuple(_variables.detached([self.get_state(), [*self._added]]))
-        return state
+            # A layer, optimizer or variable of the model must become that of the model's copy.
+            places = {id(part): index for index, part in enumerate(_parts(self.model))}
+            parts = {name: places[id(value)] for name, value in own.items() if id(value) in places}
+            state = {"own": self.get_state(), "variables": list(self._added), "parts": parts}
+            own["_pickled"] = _variables.detached(state)
+            own["_final_weights"] = self._final_weights or [_variables.fingerprint(self.model)]
+        return {name: v for name, v in own.items() if not _variables.overlap([v], self._added)}
 
     # What kerasx's own callbacks fill in, in the order of the calls.
 
@@ -127,7 +135,7 @@ class Callback(Staged, Kept, Configurable, keras.callbacks.Callback):
         """Undoes what the callback did to the weights after the last fit, if this continues it."""
 
     def _continues(self) -> bool:
-        return self._run.starts_from(self._endings)
+        return self._run.starts_from(self._final_weights)
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         """Makes the hooks for the model's present optimizers and trainable weights.
@@ -135,15 +143,10 @@ class Callback(Staged, Kept, Configurable, keras.callbacks.Callback):
         Args:
             keep: Whether what the callback has gathered so far still counts.
         """
-        hooks: list[StepHook] = [*self._rate_terms()] if self._overrides("rate_factor") else []
-        if self._overrides("after_step"):
-            optimizers = list(self._run.optimizers().values())
-            hooks.append(AfterStep(self._added, optimizers, self.after_step))
-        elif hooks:
-            hooks[0].variables = self._added
-        if hooks:
-            self._run.build()
-        return hooks
+        return ()
+
+    def _reset(self) -> None:
+        """Starts afresh. Apart from `reset_state`, which a user's subclass may override."""
 
     def _rate_terms(self) -> list[RateTerm]:
         return [RateTerm(optimizer, self._scale) for optimizer in self._run.optimizers().values()]
@@ -165,30 +168,49 @@ class Callback(Staged, Kept, Configurable, keras.callbacks.Callback):
         earlier, self._joined = self._joined, run
         run.add(self, earlier)
         continues = self._host in (None, run.model) and self._continues()
-        pickled, self._pickled, self._endings = self._pickled, None, ()
+        pickled, self._pickled, self._final_weights = self._pickled, None, ()
+        for name, index in pickled["parts"].items() if pickled else ():
+            setattr(self, name, _parts(run.model)[index])
         if self._host is not run.model:
             self._bound = self._added = self._first_values = ()
-            if self._overrides("build"):
+            if self._overrides("create_variables"):
                 run.build()
             with backend.scope(run.model):
-                self.build()
+                self.create_variables()
             self._host = run.model
-        self._follow(keep=continues and pickled is None)
+        # The last trace has the attributes of a user's callback as they were then.
+        if not self._is_bound() or (is_users(self) and self._acts_in_step()):
+            self._rebind(keep=continues and pickled is None)
         if not continues:
             _variables.assign(self._added, self._first_values)
+            self._reset()
             self.reset_state()
         elif pickled is not None:
-            _variables.assign(self._added, pickled[1])
-            self.set_state(pickled[0])
-        self._endings = run.endings
+            _variables.assign(self._added, pickled["variables"])
+            self.set_state(pickled["own"])
+        self._final_weights = run.final_weights
         self._check()
 
-    def _follow(self, keep: bool = True) -> None:
-        """Binds anew if the model has been compiled again, or trains other weights."""
-        if list(map(id, self._bound)) != list(map(id, self._run.surroundings())):
-            with backend.scope(self._run.model):
-                self._hooks = self._bind(keep)
-            self._bound = self._run.surroundings()
+    def _is_bound(self, run: Run | None = None) -> bool:
+        """False once the model has been compiled again, or trains other weights."""
+        return list(map(id, self._bound)) == list(map(id, (run or self._run).compiled_parts()))
+
+    def _rebind(self, keep: bool = True) -> None:
+        run = self._run
+        with backend.scope(run.model):
+            hooks = list(self._bind(keep))
+        if self._acts_in_step():
+            run.build()
+            held = [value for value in vars(self).values() if isinstance(value, keras.Variable)]
+            hooks.append(StepHook([*self._added, *held]))
+        if self._overrides("rate_factor"):
+            hooks += self._rate_terms()
+        if self._overrides("after_step"):
+            hooks.append(AfterStep((), list(run.optimizers().values()), self.after_step))
+        self._hooks, self._bound = hooks, run.compiled_parts()
+
+    def _acts_in_step(self) -> bool:
+        return self._overrides("rate_factor") or self._overrides("after_step")
 
     def _overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Callback, method)
@@ -201,3 +223,7 @@ class Callback(Staged, Kept, Configurable, keras.callbacks.Callback):
             f"{type(self).__name__} works only while its model trains. Pass it to `fit`, or put it "
             "in a `keras.callbacks.CallbackList(..., model=model)` and call `on_train_begin` first."
         )
+
+
+def _parts(model: keras.Model) -> list[object]:
+    return [*all_layers(model)[1:], *model.variables, *_optimizers.all_optimizers(model)]

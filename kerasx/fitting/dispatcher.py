@@ -15,7 +15,7 @@ from kerasx._types import Function, Logs, Nested
 from kerasx.backends import backend
 from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import StandIn, arrange, changes_after_batches, without_writers
+from kerasx.fitting.order import CallbackGroup, arrange, changes_after_batches, without_writers
 from kerasx.fitting.run import Run
 from kerasx.state.callbacks import CallbackStates
 
@@ -23,7 +23,7 @@ _OPEN_FILES = (CSVLogger, TensorBoard)
 _RATE_WRITERS = (LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 
 
-class Dispatcher(StandIn):
+class Dispatcher(CallbackGroup):
     """The only entry of a `CallbackList` that has a kerasx callback in it."""
 
     def __init__(self, callbacks: Any, model: keras.Model | None = None) -> None:
@@ -34,7 +34,7 @@ class Dispatcher(StandIn):
         self.run: Run | None = None
         self._updates: dict[keras.Optimizer, int] = {}
         self._used: dict[keras.Optimizer, tuple[str, float]] = {}
-        self._last_batch = math.inf
+        self._last_batch, self._in_epoch = math.inf, False
         self._waiting: list[TensorBoard] = []
 
     def set_model(self, model: keras.Model) -> None:
@@ -90,6 +90,7 @@ class Dispatcher(StandIn):
         end_own_loop(model)
         if call is None or call.name != "fit" or call.model is not model:
             call = Call("loop", model, {"epochs": None} | (self.params or {}))
+            model.stop_training = False
         try:
             self.open(call)
             self.join()
@@ -100,6 +101,8 @@ class Dispatcher(StandIn):
 
     def _settle(self, run: Run) -> None:
         """Restores a saved state, if a callback has one, and steers the step."""
+        if run.root is run:
+            run.follow()  # A callback may have compiled the model just now.
         run.states = CallbackStates(_variables.unique([*run.callbacks, *run.joined]))
         run.inventory.parts["callbacks"] = run.states
         run.run_deferred()
@@ -109,7 +112,8 @@ class Dispatcher(StandIn):
             )
         if run.root is run:
             run.gather()
-            run.steering.rates.note_bases(None)
+            run.steering.has_run = False
+            run.steering.rates.note_bases()
             run.cleanup.enter_context(run.steered())
             self._updates = self._count_updates(run)
             if any(map(changes_after_batches, self.callbacks)):
@@ -119,7 +123,7 @@ class Dispatcher(StandIn):
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if (run := self._running()) is None:
             return self._forward("on_epoch_begin", epoch, logs)
-        run.call.epoch = epoch
+        run.call.epoch, self._in_epoch = epoch, True
         for callback in self.callbacks:
             sets_base = isinstance(callback, LearningRateScheduler)
             with run.steering.rates.uncut() if sets_base else contextlib.nullcontext():
@@ -139,9 +143,11 @@ class Dispatcher(StandIn):
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if (run := self._running()) is None:
             return self._forward("on_epoch_end", epoch, logs)
-        logs = {} if logs is None else logs
+        if not self._in_epoch:
+            raise RuntimeError("kerasx callbacks need `on_epoch_begin` before each `on_epoch_end`.")
+        self._in_epoch, logs = False, {} if logs is None else logs
         self._check_steered(run)
-        run.steering.rates.note_bases()
+        run.steering.rates.drop_overwritten_cuts()
         used, self._used = self._used or run.logged_rates(), {}
         rates = {"learning_rate": next(iter(used.values()))[1]} if used else {}
         rates |= {f"learning_rate_{name}": rate for name, rate in used.values() if len(used) > 1}
@@ -154,7 +160,7 @@ class Dispatcher(StandIn):
             if isinstance(callback, _RATE_WRITERS):
                 logs.update(rates)  # They log the base, and ignore annealing.
             elif isinstance(callback, Callback):
-                run.steering.rates.note_bases()
+                run.steering.rates.drop_overwritten_cuts()
         run.run_deferred()
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -163,10 +169,10 @@ class Dispatcher(StandIn):
         with contextlib.closing(run):
             if self._updates != self._count_updates(run):  # In a loop that has no epochs.
                 self._check_steered(run)
-            run.note_ending()
+            run.note_final_weights()
             self._forward("on_train_end", logs)
             run.run_deferred()
-            run.note_ending()
+            run.note_final_weights()
 
     def _ours(self) -> list[Callback]:
         return [callback for callback in self.callbacks if isinstance(callback, Callback)]
@@ -227,7 +233,7 @@ def _end_epoch(callback: keras.callbacks.Callback, epoch: int, logs: Nested, run
     """Calls `on_epoch_end`, with what the stock loggers need to show the logs well."""
     if isinstance(callback, CSVLogger) and callback.keys is None:
         # All columns of the run: CSVLogger alone would drop what the first epoch lacks.
-        names = set(logs) | {name for name in run.occasional if not name.endswith("_")}
+        names = set(logs) | {name for name in run.optional_logs if not name.endswith("_")}
         if run.call.has_validation and not any(name.startswith("val_") for name in logs):
             names |= {f"val_{n}" for n in names if not n.startswith(("learning_rate", "val_"))}
         callback.keys = sorted(names)

@@ -23,7 +23,7 @@ class Stage(enum.IntEnum):
     LAST = enum.auto()
 
 
-class Staged:
+class Ordered:
     """A callback that says when it is to be called, and whether it must see every batch."""
 
     _stage = Stage.LISTED
@@ -37,7 +37,7 @@ class BringsCallbacks(Protocol):
     def _callbacks(self) -> Sequence[keras.callbacks.Callback]: ...
 
 
-class StandIn(keras.callbacks.Callback):
+class CallbackGroup(keras.callbacks.Callback):
     """Stands in a list for other callbacks, as a `CallbackList` does."""
 
     callbacks: Callbacks
@@ -46,7 +46,7 @@ class StandIn(keras.callbacks.Callback):
 def flatten(callbacks: Any) -> Iterator[keras.callbacks.Callback]:
     """The callbacks in anything that `fit` takes as `callbacks`, and those that they bring."""
     for callback in keras.tree.flatten(callbacks or []):
-        if isinstance(callback, CallbackList | StandIn):
+        if isinstance(callback, CallbackList | CallbackGroup):
             yield from flatten(callback.callbacks)
         else:
             yield from flatten(isinstance(callback, BringsCallbacks) and callback._callbacks())
@@ -62,14 +62,14 @@ def arrange(callbacks: Any) -> Callbacks:
     arranged: Callbacks = []
     for callback in unique(flatten(callbacks)):
         place = len(arranged)
-        while isinstance(callback, Staged) and place and is_stock(arranged[place - 1]):
+        while isinstance(callback, Ordered) and place and is_stock(arranged[place - 1]):
             place -= 1
         arranged.insert(place, callback)
     return sorted(arranged, key=stage)
 
 
 def stage(callback: keras.callbacks.Callback) -> Stage:
-    return callback._stage if isinstance(callback, Staged) else Stage.LISTED
+    return callback._stage if isinstance(callback, Ordered) else Stage.LISTED
 
 
 def is_users(callback: keras.callbacks.Callback) -> bool:
@@ -79,14 +79,14 @@ def is_users(callback: keras.callbacks.Callback) -> bool:
 
 
 def is_stock(callback: keras.callbacks.Callback) -> bool:
-    return not is_users(callback) and not isinstance(callback, Staged)
+    return not is_users(callback) and not isinstance(callback, Ordered)
 
 
 def watches_batches(callback: keras.callbacks.Callback) -> bool:
     """Whether the callback would notice several steps being run in one call."""
     if is_users(callback):
         return _overrides(callback, _BATCH_HOOKS)
-    if isinstance(callback, Staged):
+    if isinstance(callback, Ordered):
         return callback._watches_batches
     return any(getattr(callback, name, "epoch") != "epoch" for name in ("save_freq", "update_freq"))
 

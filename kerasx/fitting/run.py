@@ -32,9 +32,9 @@ class Run:
         callbacks: The listed callbacks of the model, in the order in which they are called.
         joined: Its kerasx callbacks, also those inside a user's callback.
         cleanup: Left when the run ends, in whichever way.
-        endings: Checksums of the weights that training ended with, and that `fit` returned with.
+        final_weights: Checksums of the weights that training ended with, and that `fit` left.
         history: The epochs so far and their logs, if `Resume` keeps them.
-        occasional: Prefixes of log names that some epochs rightly lack.
+        optional_logs: Prefixes of log names that some epochs rightly lack.
         quiet: Prefixes of log names that the progress bar leaves out.
     """
 
@@ -48,14 +48,14 @@ class Run:
         self.is_open, self.started, self.is_chief = True, False, backend.is_chief(model)
         self.inventory, self.cleanup = Inventory(model), contextlib.ExitStack()
         self.joined: list[Callback] = []
-        self.endings: list[int] = []
-        self.occasional: set[str] = set()
+        self.final_weights: list[int] = []
+        self.optional_logs: set[str] = set()
         self.quiet: tuple[str, ...] = ()
         self.averages: list[Average] = parent.averages if parent else []
         self.history: list[tuple[int, State]] = []
-        self._runs = [self]
+        self._runs, self._steps = [self], model.steps_per_execution
         self._steerings = [Steering([], [])]
-        self._deferred: list[Callable[[], None]] = []
+        self._deferred: dict[bool, list[Callable[[], None]]] = {False: [], True: []}
         self._first_weights: int | None = None
         if parent is not None:
             parent._runs.append(self)
@@ -71,36 +71,40 @@ class Run:
         self.joined.append(callback)
         if earlier is not None:
             self.root._steerings.append(earlier.steering)
-            earlier.steering.rates.note_bases(warn=False)  # The user may have set a new rate.
+            earlier.steering.rates.drop_overwritten_cuts(
+                warn=False
+            )  # The user may have set a new rate.
 
-    def starts_from(self, endings: Sequence[int]) -> bool:
+    def starts_from(self, final_weights: Sequence[int]) -> bool:
         """Whether this run takes up the weights with which an earlier one ended."""
-        if not endings or not self.call["initial_epoch"]:
+        if not final_weights or not self.call["initial_epoch"]:
             return False
         if self._first_weights is None:
             self._first_weights = _variables.fingerprint(self.model)
-        return self._first_weights in endings
+        return self._first_weights in final_weights
 
-    def note_ending(self) -> None:
-        self.endings.append(_variables.fingerprint(self.model))
+    def note_final_weights(self) -> None:
+        self.final_weights.append(_variables.fingerprint(self.model))
 
     def close(self) -> None:
         if self.is_open:
             self.is_open = False
             with self.cleanup, contextlib.suppress(Exception):
-                if not self.endings:  # On JAX a step that was cut short leaves no weights to read.
-                    self.note_ending()
+                if (
+                    not self.final_weights
+                ):  # On JAX a step that was cut short leaves no weights to read.
+                    self.note_final_weights()
             # Callbacks keep their last run, which must not keep the data or the other callbacks.
             for name in ("call", "callbacks", "joined", "inventory", "states", "_deferred"):
                 vars(self).pop(name, None)
 
-    def defer(self, action: Callable[[], None]) -> None:
-        """Runs `action` once every callback has had the current hook."""
-        self._deferred.append(action)
+    def defer(self, action: Callable[[], None], last: bool = False) -> None:
+        """Runs `action` once every callback has had the current hook. `last` ones come last."""
+        self._deferred[last].append(action)
 
     def run_deferred(self) -> None:
-        while self._deferred:
-            self._deferred.pop(0)()
+        while waiting := self._deferred[False] or self._deferred[True]:
+            waiting.pop(0)()
 
     def say(self, message: str) -> None:
         if self.is_chief:
@@ -158,7 +162,7 @@ class Run:
             _checks.refuse("optimizer", f"one of the model's optimizers: {', '.join(found)}", which)
         return chosen
 
-    def surroundings(self) -> list[object]:
+    def compiled_parts(self) -> list[object]:
         """What hooks are made for. Each `compile` makes a new loss tracker."""
         model = self.model
         return [_models.loss_tracker(model), *self.optimizers().values(), *model.trainable_weights]
@@ -174,27 +178,21 @@ class Run:
         same = [s for s in self._steerings if (s.hooks, s.optimizers) == (hooks, optimizers)]
         with backend.scope(self.model):
             self._steerings = same[:1] or [Steering(hooks, optimizers)]
-        self.steering.has_run = False
 
     @contextlib.contextmanager
     def steered(self) -> Iterator[None]:
         """Puts the hooks in the model's train function, and again whenever that is remade."""
         model, make = self.model, self.model.make_train_function
-        steps, bound = model.steps_per_execution, self.surroundings()
         plain = steered = model.train_function
 
         def make_train_function(force: bool = False) -> None:
-            nonlocal bound, plain, steered
+            nonlocal plain, steered
             if self.call.name == "loop" and any(average.swapped for average in self.averages):
                 raise RuntimeError(_TRAINING_THE_AVERAGE)
             # A TensorFlow trace alone is blind to a change of `trainable` until it is remade.
             traced = keras.backend.backend() == "tensorflow" and not model.run_eagerly
-            sees = force or model.train_function is None or not traced
-            if sees and list(map(id, bound)) != list(map(id, self.surroundings())):
-                if self.call.name == "fit":
-                    model.steps_per_execution = steps  # The data is already dealt out for these.
-                self._follow()
-                bound = self.surroundings()
+            if force or model.train_function is None or not traced:
+                self.follow()
             make(force=force)
             if model.train_function is not steered:
                 plain = model.train_function
@@ -207,12 +205,18 @@ class Run:
             if model.train_function is steered:
                 model.train_function = plain
 
-    def _follow(self) -> None:
-        self.call.build_again()
-        for run in self._runs:
-            for callback in run.joined:
-                callback._follow()
-        self.gather()
+    def follow(self) -> None:
+        """Has the callbacks bind anew, if the model is compiled anew or trains other weights."""
+        stale = [c for run in self._runs for c in run.joined if not c._is_bound()]
+        if stale:
+            if self.call.name == "fit":
+                self.model.steps_per_execution = self._steps  # The data is dealt out for these.
+            self.call.build_again()
+            for callback in stale:
+                callback._rebind()
+        if stale and self.started:
+            self.gather()
+            self.steering.has_run = True
 
     def logged_rates(self) -> dict[keras.Optimizer, tuple[str, float]]:
         """The name and the rate of the latest update, of each optimizer that is in use."""

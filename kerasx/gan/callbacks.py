@@ -45,7 +45,7 @@ class _Sampling(Callback):
             rule = f"given to {type(self).__name__} if, and only if, the GAN is conditional"
             _checks.refuse("labels", rule, self.labels)
         self._check_samples(self._generate(2))
-        self._run.occasional.update(self._logs)
+        self._run.optional_logs.update(self._logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None

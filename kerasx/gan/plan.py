@@ -68,7 +68,7 @@ class PlanKeeper(Callback):
         self.plan = plan
 
     def _check(self) -> None:
-        self._run.occasional.add("generator_loss")
+        self._run.optional_logs.add("generator_loss")
         self._check_length(self.params["steps"])
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:

@@ -30,7 +30,9 @@ class Schedule(Configurable, LearningRateSchedule):
         Returns:
             A tensor of the shape of `step`: float32, or float64 if that is Keras's `floatx`.
         """
-        return as_float(self.call(as_step(step)))
+        step = as_step(step)
+        value = as_float(self.call(step))
+        return value if len(value.shape) == len(step.shape) else value + 0 * as_float(step)
 
     def call(self, step: Tensor) -> Tensor:
         """Override to give the values, with elementwise functions of `keras.ops`.

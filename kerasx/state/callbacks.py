@@ -4,7 +4,6 @@ import collections
 import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import keras
 
@@ -14,6 +13,7 @@ from kerasx.state.inventory import Stateful
 
 # Beside the callbacks' states: what tells each from others of its class, and its variables.
 ABOUT = "__about__"
+_MOST_ITEMS = 20
 _FREE_TO_CHANGE = ("verbose", "filepath", "save_path")
 _STOCK_STATE = {
     keras.callbacks.EarlyStopping: ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
@@ -22,7 +22,7 @@ _STOCK_STATE = {
 }
 
 
-class Kept:
+class Resumable:
     """What a kerasx callback adds to `get_state` and `set_state`.
 
     One that bears on neither weights nor stopping sets `_only_watches`, and may then be added to
@@ -56,7 +56,9 @@ class CallbackStates:
         self._callbacks: dict[str, keras.callbacks.Callback] = {}
         seen = collections.Counter[str]()
         for callback in callbacks:
-            if can_keep(callback) and not (isinstance(callback, Kept) and callback._only_watches):
+            if can_keep(callback) and not (
+                isinstance(callback, Resumable) and callback._only_watches
+            ):
                 name = type(callback).__name__
                 name = f"keras.{name}" if type(callback).__module__.startswith("keras.") else name
                 seen[name] += 1
@@ -67,7 +69,7 @@ class CallbackStates:
         return sorted(
             label + detail
             for label, callback in self._callbacks.items()
-            for detail in (callback._identity() if isinstance(callback, Kept) else [""])
+            for detail in (callback._identity() if isinstance(callback, Resumable) else [""])
         )
 
     def get_state(self) -> State:
@@ -75,14 +77,14 @@ class CallbackStates:
         for label, callback in self._callbacks.items():
             stock = {name: getattr(callback, name) for name in _stock_attributes(callback)}
             states[label] = callback.get_state() if isinstance(callback, Stateful) else stock
-            variables = list(callback._added) if isinstance(callback, Kept) else []
+            variables = list(callback._added) if isinstance(callback, Resumable) else []
             states[ABOUT][label] = {"settings": self._settings[label], "variables": variables}
         return states
 
     def set_state(self, states: State) -> None:
         for label, saved, about in self._match(states):
             callback = self._callbacks[label]
-            if "variables" in about and isinstance(callback, Kept):
+            if "variables" in about and isinstance(callback, Resumable):
                 _variables.assign(callback._added, about["variables"])
             if isinstance(callback, Stateful):
                 callback.set_state(states[saved])
@@ -93,10 +95,9 @@ class CallbackStates:
         """The name, old value and new value of each argument of kerasx's callbacks."""
         for label, _, about in self._match(states):
             callback, now = self._callbacks[label], self._settings[label]
-            arguments = inspect.signature(type(callback)).parameters
             for name, before in about.get("settings", {}).items():
-                compared = name in arguments and name not in _FREE_TO_CHANGE and before[0] != "<"
-                if compared and isinstance(callback, Kept):
+                compared = name not in _FREE_TO_CHANGE and before[0] != "<"
+                if compared and isinstance(callback, Resumable):
                     yield f"{label} {name}", before, now.get(name, before)
 
     def _match(self, states: State) -> Iterator[tuple[str, str, State]]:
@@ -115,12 +116,19 @@ class CallbackStates:
 
 
 def _settings(callback: keras.callbacks.Callback) -> Iterator[tuple[str, str]]:
-    value: Any
+    """The constructor's arguments, as far as they are kept under their names and can be told."""
+    classes = type(callback).__mro__[:-1]
+    arguments = {name for cls in classes for name in inspect.signature(cls).parameters}
     for name, value in vars(callback).items():
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if name.startswith("_") or name in _stock_attributes(callback):
-            continue
-        if isinstance(value, int | float | str):
-            yield name, repr(value)
-        elif isinstance(value, keras.Layer | keras.Optimizer | keras.Variable):
-            yield name, f"<{value.name}>"
+        if name in arguments and (text := _describe(value)):
+            yield name, text
+
+
+def _describe(value: object) -> str:
+    """A number or text as it is written. What only its name tells apart is in angle brackets."""
+    if isinstance(value, int | float | str | os.PathLike):
+        return repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    if isinstance(value, list | tuple):
+        return f"<{', '.join(map(_describe, value[:_MOST_ITEMS]))}>"
+    name = getattr(value, "__qualname__", None) or getattr(value, "name", None)
+    return f"<{name}>" if isinstance(name, str) else ""

@@ -54,8 +54,7 @@ def difference(saved: dict[str, list[str]], now: dict[str, list[str]], tied: boo
 
 def settings(model: keras.Model, fit: Arguments) -> dict[str, str]:
     """What may be changed on purpose, though the run is then no longer the same."""
-    losses = keras.tree.flatten(getattr(model, "loss", None))
-    found = _describe_data(fit) | {"loss": ", ".join(map(_name_of, losses))}
+    found = _describe_data(fit) | {"loss": loss_names(model)}
     for index, layer in enumerate(models.all_layers(model)):
         if hasattr(layer, "activation"):
             found[f"layer {index} activation"] = getattr(layer.activation, "__name__", None)
@@ -67,8 +66,16 @@ def settings(model: keras.Model, fit: Arguments) -> dict[str, str]:
     return {key: repr(v) for key, v in found.items() if isinstance(v, int | float | str)}
 
 
-def _name_of(loss: Any) -> str:
-    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+def frozen(model: keras.Model) -> dict[str, str]:
+    """The one setting that a callback may change in the course of a run."""
+    return {"the number of trainable weights": str(len(model.trainable_weights))}
+
+
+def loss_names(model: keras.Model) -> str:
+    losses = keras.tree.flatten(getattr(model, "loss", None))
+    return ", ".join(
+        x if isinstance(x, str) else getattr(x, "__name__", type(x).__name__) for x in losses
+    )
 
 
 def _describe_data(fit: Arguments) -> dict[str, Any]:

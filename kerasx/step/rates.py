@@ -139,27 +139,26 @@ class Rates(StepHook):
         batches = 1 if steered or counts_updates else optimizer.gradient_accumulation_steps or 1
         return float(self.rate(optimizer, ops.maximum(optimizer.iterations * batches - 1, 0)))
 
-    def note_bases(self, warn: bool | None = True) -> None:
-        """Drops the cuts of a float rate that someone has raised since the last call.
-
-        Args:
-            warn: Whether to say so. With None, any new base is taken as meant, and the cuts stay.
-        """
+    def note_bases(self) -> None:
+        """Remembers each float rate as it would be without its cuts."""
         for rate, cuts, product in self._cut_floats():
-            base = to_numpy(rate).item() / product
-            if warn is not None and product < 1 and base > min(c.base for c in cuts) * 1.0001:
-                base = to_numpy(rate).item()
+            for cut in cuts:
+                cut.base = to_numpy(rate).item() / product
+
+    def drop_overwritten_cuts(self, warn: bool = True) -> None:
+        """Forgets the cuts of a float rate that someone has raised since the last look at it."""
+        for rate, cuts, product in self._cut_floats():
+            if product < 1 and to_numpy(rate) / product > min(cut.base for cut in cuts) * 1.0001:
                 for cut in cuts:
                     cut.product.assign(1.0)
                 if warn:
                     warnings.warn(_OVERWRITTEN, stacklevel=2)
-            for cut in cuts:
-                cut.base = base
+        self.note_bases()
 
     @contextlib.contextmanager
     def uncut(self) -> Iterator[None]:
         """Shows float rates without their cuts, to a callback that sets the base."""
-        self.note_bases()
+        self.drop_overwritten_cuts()
         scaled = [(rate, product) for rate, _, product in self._cut_floats() if product != 1]
         for rate, product in scaled:
             rate.assign(rate / product)
@@ -168,7 +167,7 @@ class Rates(StepHook):
         finally:
             for rate, product in scaled:
                 rate.assign(rate * product)
-            self.note_bases(None)
+            self.note_bases()
 
     def _cuts(self, optimizer: keras.Optimizer) -> list[Cut]:
         """The cuts that the optimizer's float rate has taken in."""

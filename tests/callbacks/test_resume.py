@@ -281,6 +281,28 @@ def test_a_changed_callback_is_known_among_its_like(tmp_path):
     assert (first.cut_epochs, second.cut_epochs) == ([4], [])
 
 
+def test_what_a_callback_has_counted_does_not_decide_which_it_is(tmp_path):
+    class Total(keras.callbacks.Callback):
+        def __init__(self, amount):
+            super().__init__()
+            self.total, self.step = 0, lambda: amount
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.total += self.step()
+
+        def get_state(self):
+            return {"total": self.total}
+
+        def set_state(self, state):
+            self.total = state["total"]
+
+    model, first, second = counter(), [Total(1), Total(0)], [Total(1), Total(0)]
+    count(model, first, 1)
+    count(model, [*first, Resume(tmp_path)], 2, initial_epoch=1)
+    count(counter(), [*second, Resume(tmp_path)], 3)
+    assert [callback.total for callback in second] == [3, 0]
+
+
 def test_pythons_and_numpys_generators_go_on(tmp_path):
     def draw(epoch, logs):
         logs.update(python=random.random(), numpy=np.random.normal())

@@ -20,7 +20,7 @@ class Fading(callbacks.Callback):
         super().__init__()
         self.ratio = ratio
 
-    def build(self):
+    def create_variables(self):
         self.factor = self.add_variable(1.0)
         self.counts = self.add_variable([0, 0], "int32")
 
@@ -141,8 +141,48 @@ def test_self_model_in_the_step_holds_that_steps_weights(run_eagerly):
     assert w(model) == 14
 
 
+def test_a_subclass_of_one_of_kerasxs_callbacks_has_both_sides():
+    class Halving(callbacks.ReduceLROnPlateau):
+        def rate_factor(self, step):
+            return 0.5
+
+        def reset_state(self):
+            self.fresh = True
+
+    plateau = Halving(factor=0.5, patience=0)
+    assert count(counter(), [Scores([1] * 3), plateau], 3)["learning_rate"] == [0.5, 0.5, 0.25]
+    assert plateau.fresh
+
+
+def test_attributes_are_read_anew_in_each_fit_and_variables_in_each_step():
+    class Scaled(callbacks.Callback):
+        def __init__(self):
+            super().__init__()
+            self.number, self.variable = 1.0, keras.Variable(1.0, trainable=False)
+
+        def rate_factor(self, step):
+            return self.number * self.variable
+
+        def on_epoch_begin(self, epoch, logs=None):
+            self.variable.assign(0.5**epoch)
+
+    model, scaled = counter(), Scaled()
+    count(model, [scaled], 2)
+    scaled.number = 4.0
+    count(model, [scaled], 2)
+    assert w(model) == 1.5 + 6
+
+
+def test_a_constant_schedule_has_the_shape_of_its_steps():
+    class Level(schedules.Schedule):
+        def call(self, step):
+            return 0.5
+
+    assert ops.convert_to_numpy(Level()([1, 2])).tolist() == [0.5, 0.5]
+
+
 def test_a_variable_must_be_made_in_build():
-    with pytest.raises(RuntimeError, match="in `build`"):
+    with pytest.raises(RuntimeError, match="in `create_variables`"):
         Fading(0.5).add_variable(0.0)
 
 

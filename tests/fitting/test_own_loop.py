@@ -173,6 +173,10 @@ def test_hooks_out_of_turn_say_what_to_do():
         CallbackList([callbacks.PolyakAveraging()], model=counter()).on_epoch_begin(0)
     with pytest.raises(ValueError, match="needs `model=model`"):
         CallbackList([callbacks.PolyakAveraging()]).on_train_begin()
+    hooks = CallbackList([callbacks.OneOverEpoch(1)], model=counter())
+    hooks.on_train_begin()
+    with pytest.raises(RuntimeError, match="need `on_epoch_begin`"):
+        hooks.on_epoch_end(0)
     alone = callbacks.PolyakAveraging()
     alone.set_model(counter())
     with pytest.raises(RuntimeError, match="CallbackList"):

@@ -35,12 +35,17 @@ def test_a_pickled_callback_goes_on_as_the_original_does(cls, tmp_path, monkeypa
     assert_same_weights(copied, model, 1e-6)
 
 
-def test_a_callback_can_be_pickled_while_it_trains(tmp_path):
-    listed, dumps = [callbacks.PolyakAveraging(), callbacks.Resume(tmp_path)], []
-    model = mlp(outputs=4)
+def test_a_copy_from_mid_fit_goes_on_with_the_parts_of_its_own_model():
+    model, dumps = mlp(outputs=4), []
     model.compile("sgd", "mse")
+    listed = [
+        callbacks.PolyakAveraging(layer=model.layers[-1]),
+        callbacks.ExponentialDecay(1.5, optimizer=model.optimizer),
+    ]
     dump = keras.callbacks.LambdaCallback(
-        on_epoch_end=lambda *_: dumps.append(pickle.dumps(listed))
+        on_epoch_end=lambda *_: dumps.append(pickle.dumps((model, listed)))
     )
-    model.fit(DATA, DATA, epochs=1, callbacks=[*listed, dump], verbose=0)
-    assert list(map(repr, pickle.loads(dumps[0]))) == list(map(repr, listed))
+    model.fit(DATA, DATA, epochs=4, callbacks=[*listed, dump], verbose=0)
+    copied, copies = pickle.loads(dumps[1])
+    copied.fit(DATA, DATA, epochs=4, initial_epoch=2, callbacks=copies, verbose=0)
+    assert_same_weights(copied, model, 1e-6)

@@ -80,10 +80,13 @@ def test_a_moving_average_is_that_of_the_iterates_whatever_is_frozen(plan, in_on
     for epoch, on in enumerate([] if in_one_fit else plan):
         thaw(model, trainable=on)
         count(model, listed, epoch + 1, initial_epoch=epoch)
-    expected, *rest = np.cumsum([[1, on] for on in plan], axis=0)
-    for iterate in rest:
-        expected = (expected + iterate) / 2
-    assert both(model) == pytest.approx(expected)
+    raw = mean = np.array([1.0, plan[0]])
+    for on in plan[1:]:
+        if not (on or in_one_fit):  # Frozen between fits, it keeps the value that it shows.
+            raw = np.array([raw[0], mean[1]])
+        raw = raw + np.array([1, on])
+        mean = (mean + raw) / 2
+    assert both(model) == pytest.approx(mean)
 
 
 def test_values_set_by_epoch_hold_in_the_epoch_of_the_change():
@@ -126,6 +129,54 @@ def test_the_steps_of_a_call_stay_those_that_the_data_is_dealt_for():
     model = two_counters(steps_per_execution=2)
     count(model, [callbacks.ExponentialDecay(1.0), Change(1)], 2, steps=4)
     assert both(model) == [8, 4]
+
+
+def test_a_layer_that_is_frozen_between_fits_does_not_move():
+    model, listed = two_counters(), [callbacks.PolyakAveraging()]
+    thaw(model)
+    count(model, listed, 3)
+    thaw(model, trainable=False)
+    count(model, listed, 5, initial_epoch=3)
+    assert both(model) == [3, 2]
+
+
+@pytest.mark.parametrize("remake", [True, False])
+def test_compiling_as_training_begins(remake, tmp_path):
+    def begin(logs):
+        model.compile(SGD(2.0, momentum=1e-9), downhill)
+        if remake:
+            model.make_train_function()
+
+    for epochs in (1, 3):
+        model = counter()
+        listed = [callbacks.ExponentialDecay(2.0), callbacks.PolyakAveraging()]
+        compiling = keras.callbacks.LambdaCallback(on_train_begin=begin)
+        count(model, [*listed, callbacks.Resume(tmp_path), compiling], epochs)
+    assert w(model) == pytest.approx(np.mean([2, 3, 3.5]))
+
+
+def test_a_stage_after_a_stop_starts_from_the_best_and_has_patience_again():
+    model = two_counters()
+    stopping = callbacks.PatienceStopping(0, 3, 1, restore_best_weights=True)
+    listed = [Scores([2, 1, 3, 4, 0.5, 4, 4]), stopping]
+    count(model, listed, 7)
+    thaw(model)
+    assert len(count(model, listed, 7, initial_epoch=3)["loss"]) == 3
+    assert (both(model), stopping.best_epoch) == ([4, 2], 5)
+
+
+def test_the_best_of_another_loss_does_not_count(tmp_path):
+    model, best = counter(), callbacks.SaveBest(tmp_path / "best.keras", "loss")
+    count(model, [best], 3)
+    model.compile(SGD(0.1), "mse")
+    count(model, [best], 5, initial_epoch=3)
+    assert best.best_epoch == 5
+
+
+def test_resuming_without_a_callbacks_thaw_is_pointed_out(tmp_path):
+    count(two_counters(), [callbacks.Resume(tmp_path), Change(1)], 2)
+    with pytest.warns(UserWarning, match="trainable weights was 2 and is 1"):
+        count(two_counters(), [callbacks.Resume(tmp_path), Change(1)], 3)
 
 
 def test_a_generator_loses_no_batch_to_the_change():

@@ -76,7 +76,7 @@ class Adapter(Backend):
         spec = keras.tree.map_structure(
             lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), batches[0]
         )
-        data = tf.data.Dataset.from_generator(blocks, output_signature=spec).prefetch(2)
+        data = tf.data.Dataset.from_generator(blocks, output_signature=spec).prefetch(1)
         data = data.rebatch(size).apply(tf.data.experimental.assert_cardinality(len(batches)))
         options = tf.data.Options()
         # The tuner's thread can take as long to stop as the epoch took.

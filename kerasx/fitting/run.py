@@ -176,8 +176,11 @@ class Run:
         hooks: list[StepHook] = [h for run in self._runs for c in run.joined for h in c._hooks]
         optimizers = list(self.optimizers().values())
         same = [s for s in self._steerings if (s.hooks, s.optimizers) == (hooks, optimizers)]
+        # Only a user's own step or optimizer can update twice, or change a rate on the way.
+        parts = [self.model.train_step, *map(type, _optimizers.all_optimizers(self.model))]
+        once = all(getattr(p, "__module__", "").startswith(("keras.", "kerasx.")) for p in parts)
         with backend.scope(self.model):
-            self._steerings = same[:1] or [Steering(hooks, optimizers)]
+            self._steerings = same[:1] or [Steering(hooks, optimizers, once)]
 
     @contextlib.contextmanager
     def steered(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,7 +12,7 @@ from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx._keras import optimizers as private
-from kerasx._patching import together
+from kerasx._patching import patched, together
 from kerasx._types import Context, Tensor
 from kerasx._variables import new_variable, to_numpy
 from kerasx.backends.base import StepHook
@@ -76,33 +77,42 @@ def _float_rate(optimizer: keras.Optimizer) -> keras.Variable | None:
 class Rates(StepHook):
     """Has `optimizers` update at the rate that `terms` give, and records what each used."""
 
-    def __init__(self, terms: Sequence[RateTerm], optimizers: Sequence[keras.Optimizer]) -> None:
+    def __init__(
+        self, terms: Sequence[RateTerm], optimizers: Sequence[keras.Optimizer], once: bool
+    ) -> None:
+        """`once` says that a step makes at most one update with each, and leaves rates alone."""
         self._terms: dict[keras.Optimizer, list[RateTerm]] = {}
         for term in terms:
             private.check_takes_rate(term.optimizer)
             self._terms.setdefault(term.optimizer, []).append(term)
         self._used = {o: new_variable(math.nan, _dtype()) for o in optimizers}
-        self.variables = list(self._used.values())
+        self.variables, self._once = list(self._used.values()), once
         self._asked: set[keras.Optimizer] = set()
+        self._replica = threading.local()
 
     def installed(self) -> Context:
         def give(optimizer: keras.Optimizer) -> Tensor:
             self._asked.add(optimizer)
-            return self.rate(optimizer)
+            known = vars(self._replica).get("rates", {})
+            if optimizer not in known:
+                known[optimizer] = self.rate(optimizer)
+            return known[optimizer]
 
         return together(private.with_rate(o, functools.partial(give, o)) for o in self._terms)
 
-    def step(self) -> Context:
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
         def record(used: keras.Variable, rate: Tensor, stepped: Tensor) -> None:
             used.assign(ops.where(stepped, rate, used.value))
 
-        asked, self._asked = self._asked, set()  # Only the updates' own asking counts.
-        rates = {o: _as_rate(o.learning_rate) for o in self._used}
-        self._asked = asked
-        return together(
-            stepping([o], functools.partial(record, self._used[o], rate))
-            for o, rate in rates.items()
-        )
+        with patched(self._replica, rates={}) if self._once else contextlib.nullcontext():
+            with patched(self, _asked=set()):  # Only the updates' own asking counts.
+                rates = {o: _as_rate(o.learning_rate) for o in self._used}
+            with together(
+                stepping([o], functools.partial(record, self._used[o], rate))
+                for o, rate in rates.items()
+            ):
+                yield
 
     def rate(self, optimizer: keras.Optimizer, step: Tensor = None) -> Tensor:
         """The rate at `step`, by default the coming one."""

@@ -36,18 +36,21 @@ class AfterStep(StepHook):
 class Steering(StepHook):
     """All hooks of one run, as one. A later run with the same hooks reuses its trace."""
 
-    def __init__(self, hooks: Sequence[StepHook], optimizers: Sequence[keras.Optimizer]) -> None:
+    def __init__(
+        self, hooks: Sequence[StepHook], optimizers: Sequence[keras.Optimizer], once: bool = False
+    ) -> None:
         self.hooks, self.optimizers = hooks, optimizers
         terms = [hook for hook in hooks if isinstance(hook, RateTerm)]
-        self.rates = Rates(terms, optimizers if hooks else ())
+        self.rates = Rates(terms, optimizers if hooks else (), once)
         # Contexts end in reverse, so this has the hooks act after a step in the order given.
-        self._all = [self.rates, *sorted(hooks, key=lambda hook: hook.last)[::-1]]
+        self._all = [*sorted(hooks, key=lambda hook: hook.last)[::-1], self.rates]
+        self._installing = [h for h in self._all if type(h).installed is not StepHook.installed]
         self.variables = [variable for hook in self._all for variable in hook.variables]
         self.has_run = False
         self._functions: tuple[Function, Function] | None = None
 
     def installed(self) -> Context:
-        return together(hook.installed() for hook in self._all)
+        return together(hook.installed() for hook in self._installing)
 
     def step(self) -> Context:
         return together(hook.step() for hook in self._all)

@@ -149,6 +149,19 @@ def test_a_users_own_step(attribute):
 
 
 @pytest.mark.tensorflow
+def test_a_step_that_updates_twice_gets_each_updates_rate():
+    class Twice(OwnStep):
+        def train_step(self, data):
+            super().train_step(data)
+            return super().train_step(data)
+
+    model = Twice(lambda model: model.optimizer)
+    model.compile(SGD(1.0))
+    count(model, [callbacks.ExponentialDecay(2.0)], 2)
+    assert w(model) == pytest.approx(1.875)
+
+
+@pytest.mark.tensorflow
 def test_an_optimizer_out_of_reach_is_reported():
     hidden = SGD(1.0)
     model = OwnStep(lambda _: hidden)

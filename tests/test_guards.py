@@ -130,7 +130,7 @@ def test_a_list_of_losses_that_keras_no_longer_reads(monkeypatch):
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("change", ["summing", "scaling", "added losses"])
-def test_replica_hooks_that_keras_no_longer_calls(change, monkeypatch, mirrored):
+def test_replica_hooks_that_keras_no_longer_calls(change, monkeypatch):
     if change == "summing":
         summed, apply = keras.Optimizer._all_reduce_sum_gradients, BaseOptimizer.apply
 
@@ -144,7 +144,7 @@ def test_replica_hooks_that_keras_no_longer_calls(change, monkeypatch, mirrored)
         monkeypatch.setattr(loss_module, "reduce_values", lambda *a, **k: reduce(*a, **k) / 2)
     else:
         monkeypatch.setattr(keras.Layer, "losses", property(lambda self: [keras.ops.ones(())]))
-    with mirrored.scope():
+    with kerasx.distribute.get_strategy("mirrored").scope():
         model = counter(cls=kerasx.Model)
     with refused("train on several replicas"):
         count(model, [], 1, batch_size=2)

@@ -14,7 +14,7 @@ from keras.optimizers import SGD, Adam
 import kerasx
 from kerasx import callbacks, optimizers, schedules
 from tests import jobs
-from tests.helpers import assert_same_logs, assert_same_weights, mlp
+from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, mlp
 from tests.jobs import X, Y
 from tests.schedules.test_contract import EXAMPLES
 from tests.test_public import ARGUMENTS
@@ -128,6 +128,8 @@ def configurable():
 @pytest.mark.parametrize("make", MODELS)
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_stored_model_trains_on_as_if_never_saved(make):
+    if OLD_KERAS and make is adopted:
+        pytest.skip("Keras 3.16 wrote it, and earlier ones cannot read its layers")
     loaded = keras.saving.load_model(STORED / f"{make.__name__}.keras")
     assert_same_weights(train(loaded, 1), train(make(), 2), 1e-4)
 

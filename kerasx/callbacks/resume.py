@@ -26,7 +26,7 @@ _MEMBER = "member-"
 
 
 @register
-class Resume(Callback):
+class Resume(order.BringsCallbacks, Callback):
     """Saves a run as it goes, so that running the same script again takes it up exactly.
 
     It keeps the weights, optimizers, random state, epoch, History, and the state of every
@@ -92,7 +92,7 @@ class Resume(Callback):
             directory, self.callbacks, every=self.every, keep=self.keep, verbose=self.verbose
         )
 
-    def _callbacks(self) -> order.Callbacks:
+    def _brought_callbacks(self) -> order.Callbacks:
         return self.callbacks
 
     def _before_fit(self, call: Call) -> None:

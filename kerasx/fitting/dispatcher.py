@@ -130,7 +130,8 @@ class Dispatcher(CallbackGroup):
                 callback.on_epoch_begin(epoch, logs)
         run.run_deferred()
         if run.root is run:
-            if run.call.name == "fit":  # In a loop, `train_on_batch` asks for it.
+            # In a loop, the first is left to `train_on_batch`, which builds the model before.
+            if run.call.name == "fit" or run.model.train_function is not None:
                 run.model.make_train_function()
             run.steering.rates.forget_used()
 

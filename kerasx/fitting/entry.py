@@ -112,7 +112,7 @@ def _brought_by(model: keras.Model) -> Iterator[keras.callbacks.Callback]:
     parts = _optimizers.all_optimizers(model)
     for part in (model, *parts, *map(optimizers.schedule_of, parts)):
         if isinstance(part, order.BringsCallbacks):
-            yield from part._callbacks()
+            yield from part._brought_callbacks()
 
 
 def _inside(holder: keras.callbacks.Callback, seen: set[int]) -> Iterator[Callback]:

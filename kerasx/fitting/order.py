@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import keras
 from keras.callbacks import CallbackList, CSVLogger, LambdaCallback, ModelCheckpoint, TensorBoard
@@ -30,11 +30,11 @@ class Ordered:
     _watches_batches = False
 
 
-@runtime_checkable
-class BringsCallbacks(Protocol):
+class BringsCallbacks:
     """A callback, model, optimizer or schedule that needs further callbacks in its `fit`."""
 
-    def _callbacks(self) -> Sequence[keras.callbacks.Callback]: ...
+    def _brought_callbacks(self) -> Sequence[keras.callbacks.Callback]:
+        raise NotImplementedError
 
 
 class CallbackGroup(keras.callbacks.Callback):
@@ -49,7 +49,9 @@ def flatten(callbacks: Any) -> Iterator[keras.callbacks.Callback]:
         if isinstance(callback, CallbackList | CallbackGroup):
             yield from flatten(callback.callbacks)
         else:
-            yield from flatten(isinstance(callback, BringsCallbacks) and callback._callbacks())
+            yield from flatten(
+                isinstance(callback, BringsCallbacks) and callback._brought_callbacks()
+            )
             yield callback
 
 

@@ -13,6 +13,7 @@ from kerasx._config import register
 from kerasx._keras import models
 from kerasx._types import Nested, Tensor
 from kerasx.backends import backend
+from kerasx.fitting.order import BringsCallbacks
 from kerasx.gan import checks, losses
 from kerasx.gan import penalties as known_penalties
 from kerasx.gan.noise import Purpose, Stream
@@ -35,7 +36,7 @@ class _MeanOrNaN(keras.metrics.Mean):
 
 
 @register
-class AlternatingGAN(Trainer):
+class AlternatingGAN(Trainer, BringsCallbacks):
     """Trains a generator against a discriminator. Calling it calls the generator.
 
     Args:
@@ -252,7 +253,7 @@ class AlternatingGAN(Trainer):
     def compile_from_config(self, config: dict[str, Any]) -> None:
         AlternatingGAN.compile(self, **keras.saving.deserialize_keras_object(config))
 
-    def _callbacks(self) -> list[keras.callbacks.Callback]:
+    def _brought_callbacks(self) -> list[keras.callbacks.Callback]:
         return [PlanKeeper(self._plan)]
 
     def _build_optimizers(self) -> None:

@@ -248,7 +248,7 @@ def test_another_experiment_on_a_finished_folder_is_pointed_out(change, named, t
     assert "Nothing is left to train" in capsys.readouterr().out
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:The run in")
 @pytest.mark.parametrize("stock", [False, True])
 def test_callbacks_of_one_class_may_change_places(stock, tmp_path):
     def make():

@@ -263,7 +263,7 @@ def test_a_taggers_transitions_are_merged():
     loss = dict.fromkeys(y, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     ensemble, expected = Ensemble(tagger, 2, merge_layers=["transitions"]), [tagger(0), tagger(1)]
     for model in (ensemble, *expected):
-        model.compile(SGD(0.5), loss, metrics={"intent": ["accuracy"], "tags": []})
+        model.compile(SGD(0.5), loss, metrics={"intent": ["accuracy"]})
         model.fit(x, y, 4, 2, 0, shuffle=False)
     mean = np.mean([model.get_layer("transitions").get_weights()[0] for model in expected], axis=0)
     for member, model in zip(ensemble.members, expected, strict=True):

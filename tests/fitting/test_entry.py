@@ -18,6 +18,7 @@ from keras.optimizers import SGD
 import kerasx
 from kerasx import callbacks, schedules
 from kerasx.callbacks import Resume
+from kerasx.fitting.order import BringsCallbacks
 from tests.helpers import (
     BACKEND,
     Scores,
@@ -119,8 +120,8 @@ def test_another_library_may_patch_and_unpatch_fit(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("part", ["schedule", "optimizer"])
 def test_a_schedule_or_an_optimizer_can_bring_a_callback(part):
-    class Bringing:
-        def _callbacks(self):
+    class Bringing(BringsCallbacks):
+        def _brought_callbacks(self):
             return control()
 
     class Schedule(Bringing, schedules.ExponentialLR):

@@ -69,8 +69,8 @@ def test_it_acts_in_the_step_and_composes(settings):
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("cls", [keras.Model, kerasx.Model])
-def test_two_replicas(cls, mirrored):
-    with mirrored.scope():
+def test_two_replicas(cls):
+    with kerasx.distribute.get_strategy("mirrored").scope():
         model = counter(cls=cls)
     assert count(model, listed(), 2, steps=2, batch_size=2)["updates"] == [2, 4]
     assert w(model) == by_hand(4)

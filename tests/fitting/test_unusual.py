@@ -23,7 +23,7 @@ def forwarding(inner, held=True):
         return lambda self, *args, **kwargs: getattr(inner, name)(*args, **kwargs)
 
     outer = type("Forward", (keras.callbacks.Callback,), {name: forward(name) for name in HOOKS})()
-    outer.inner = inner if held else None
+    outer._callbacks = [inner] if held else []
     return outer
 
 

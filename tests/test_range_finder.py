@@ -6,7 +6,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 import kerasx
-from tests.helpers import assert_same_weights, counter, mlp, ones, regression, values
+from tests.helpers import assert_same_weights, count, counter, mlp, ones, regression, values, w
 
 X, Y = regression(64)
 
@@ -92,3 +92,14 @@ def test_trainers_can_be_tested_too():
 def test_bad_arguments(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         kerasx.find_learning_rate(counter(), ones(), **arguments, verbose=0)
+
+
+def test_a_test_in_mid_fit_leaves_the_run_as_it_was():
+    def look(epoch, logs):
+        kerasx.find_learning_rate(model, ones(), steps=10, verbose=0)
+
+    model = counter()
+    listed = [kerasx.callbacks.ExponentialDecay(2.0), keras.callbacks.LambdaCallback(None, look)]
+    count(model, [*listed, kerasx.callbacks.PolyakAveraging()], 2)
+    count(model, [], 1)
+    assert w(model) == pytest.approx(1.25 + 1)

@@ -14,7 +14,7 @@ from kerasx._types import Logs, State, Tensor
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.fitting.call import Call
-from kerasx.fitting.order import Ordered, is_users
+from kerasx.fitting.order import Ordered, Stage, is_users
 from kerasx.fitting.run import Run
 from kerasx.state.callbacks import Resumable
 from kerasx.step.rates import RateTerm
@@ -190,6 +190,12 @@ class Callback(Ordered, Resumable, Configurable, keras.callbacks.Callback):
             self.set_state(pickled["own"])
         self._final_weights = run.final_weights
         self._check()
+
+    def _joins_late(self) -> bool:
+        """A subclass of a built-in callback may set its settings up in `on_train_begin`."""
+        built_in = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("kerasx."))
+        own = type(self).on_train_begin is not getattr(built_in, "on_train_begin", None)
+        return own and built_in is not Callback and self._stage != Stage.LAST
 
     def _is_bound(self, run: Run | None = None) -> bool:
         """False once the model has been compiled again, or trains other weights."""

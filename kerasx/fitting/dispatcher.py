@@ -63,7 +63,8 @@ class Dispatcher(CallbackGroup):
         """Has the kerasx callbacks bind to the model, and make their checks."""
         assert self.run is not None
         for callback in self._ours():
-            callback._join(self.run)
+            if not callback._joins_late():
+                callback._join(self.run)
 
     def begin(self, logs: Logs = None) -> None:
         """Calls `on_train_begin`. Loggers come last, when nothing can be refused any more."""
@@ -101,6 +102,8 @@ class Dispatcher(CallbackGroup):
 
     def _settle(self, run: Run) -> None:
         """Restores a saved state, if a callback has one, and steers the step."""
+        for callback in self._ours():
+            callback._join(run)
         if run.root is run:
             run.follow()  # A callback may have compiled the model just now.
         run.states = CallbackStates(_variables.unique([*run.callbacks, *run.joined]))

@@ -9,7 +9,7 @@ import keras
 from kerasx import _checks, _models, _optimizers, _variables
 from kerasx._keras import models
 from kerasx._patching import patched
-from kerasx._types import State
+from kerasx._types import Function, State
 from kerasx.backends import backend
 from kerasx.backends.base import Driven, StepHook
 from kerasx.fitting.call import Call
@@ -71,9 +71,8 @@ class Run:
         self.joined.append(callback)
         if earlier is not None:
             self.root._steerings.append(earlier.steering)
-            earlier.steering.rates.drop_overwritten_cuts(
-                warn=False
-            )  # The user may have set a new rate.
+            # The user may have set a new rate since.
+            earlier.steering.rates.drop_overwritten_cuts(warn=False)
 
     def starts_from(self, final_weights: Sequence[int]) -> bool:
         """Whether this run takes up the weights with which an earlier one ended."""
@@ -89,10 +88,9 @@ class Run:
     def close(self) -> None:
         if self.is_open:
             self.is_open = False
+            # On JAX a step that was cut short leaves no weights to read.
             with self.cleanup, contextlib.suppress(Exception):
-                if (
-                    not self.final_weights
-                ):  # On JAX a step that was cut short leaves no weights to read.
+                if not self.final_weights:
                     self.note_final_weights()
             # Callbacks keep their last run, which must not keep the data or the other callbacks.
             for name in ("call", "callbacks", "joined", "inventory", "states", "_deferred"):
@@ -186,10 +184,11 @@ class Run:
     def steered(self) -> Iterator[None]:
         """Puts the hooks in the model's train function, and again whenever that is remade."""
         model, make = self.model, self.model.make_train_function
-        plain = steered = model.train_function
+        plain_of: dict[Function, Function] = {}
 
         def make_train_function(force: bool = False) -> None:
-            nonlocal plain, steered
+            if Run.of(model) is not self:  # A callback has begun a fit of its own.
+                return make(force=force)
             if self.call.name == "loop" and any(average.swapped for average in self.averages):
                 raise RuntimeError(_TRAINING_THE_AVERAGE)
             # A TensorFlow trace alone is blind to a change of `trainable` until it is remade.
@@ -197,16 +196,15 @@ class Run:
             if force or model.train_function is None or not traced:
                 self.follow()
             make(force=force)
-            if model.train_function is not steered:
-                plain = model.train_function
-            steered = model.train_function = self.steering.function(model, plain, make)
+            plain = plain_of.get(model.train_function, model.train_function)
+            model.train_function = self.steering.function(model, plain, make)
+            plain_of[model.train_function] = plain
 
         try:
             with patched(model, make_train_function=make_train_function):
                 yield
         finally:
-            if model.train_function is steered:
-                model.train_function = plain
+            model.train_function = plain_of.get(model.train_function, model.train_function)
 
     def follow(self) -> None:
         """Has the callbacks bind anew, if the model is compiled anew or trains other weights."""

@@ -154,6 +154,15 @@ def test_a_subclass_of_one_of_kerasxs_callbacks_has_both_sides():
     assert plateau.fresh
 
 
+def test_such_a_subclass_may_choose_its_settings_as_training_begins():
+    class Hasty(callbacks.ReduceLROnPlateau):
+        def on_train_begin(self, logs=None):
+            self.patience = self.params["epochs"] // 4
+            super().on_train_begin(logs)
+
+    assert count(counter(), [Scores([1] * 3), Hasty(factor=0.5)], 3)["learning_rate"] == [1, 1, 0.5]
+
+
 def test_attributes_are_read_anew_in_each_fit_and_variables_in_each_step():
     class Scaled(callbacks.Callback):
         def __init__(self):

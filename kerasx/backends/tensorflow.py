@@ -98,7 +98,7 @@ class Adapter(Backend):
         if not stock or model.distribute_strategy.num_replicas_in_sync > 1:
             return super().steered_function(model, hook, make)
 
-        def make_leaner(force: bool) -> None:  # What it saves pays for the pieces.
+        def make_leaner(force: bool) -> None:  # What it saves pays for the hooks.
             model.train_function = tensorflow_loop.on_one_device(model, model.train_step)
 
         return super().steered_function(model, hook, make_leaner)

@@ -148,7 +148,7 @@ class _Averaging(Callback):
         else:
             named = [self.layer]
         for layer in named:
-            if not _variables.without([layer], layers):
+            if _variables.overlap([layer], layers):
                 return layer
         names = ", ".join(layer.name for layer in self.model.layers)
         _checks.refuse("layer", f"a layer of the model, such as {names}", self.layer)

@@ -1,7 +1,6 @@
 """Combining the members' outputs, one head at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -26,7 +25,10 @@ class Combiner:
     """One of the ways to combine, with the members' weights."""
 
     def __init__(
-        self, how: str | Callable[[Tensor], Tensor], weights: Nested, members: Sequence[keras.Model]
+        self,
+        how: str | Callable[[Tensor], Tensor],
+        weights: Sequence[float] | None,
+        members: Sequence[keras.Model],
     ) -> None:
         self.how = how if callable(how) else _checks.choice("combine", how, NAMES)
         self.weights = None
@@ -43,7 +45,7 @@ class Combiner:
             rule = "'mean' for members that end in a softmax or sigmoid and so give no logits"
             _checks.refuse("combine", rule, how)
 
-    def __call__(self, outputs: Sequence[Nested], as_members: bool = False) -> Any:
+    def __call__(self, outputs: Sequence[Nested], as_members: bool = False) -> Nested:
         """The ensemble's output.
 
         Args:
@@ -83,7 +85,7 @@ class Combiner:
         return ops.sum(head * ops.convert_to_tensor(shares, head.dtype), axis=0)
 
 
-def _wide(x: Nested) -> str:
+def _wide(x: Tensor) -> str:
     return keras.backend.result_type(x.dtype, "float32")
 
 

@@ -145,14 +145,16 @@ class Members(Callback):
 
     def _reopen(self, run: Run) -> None:
         self._dispatchers = []
+        if not any(self.callbacks):
+            return
         for member, callbacks in zip(self.model.members, self.callbacks, strict=True):
-            if any(self.callbacks):
-                run.cleanup.enter_context(steps.driven(member))
-                member.history = keras.callbacks.History()
-                self._dispatchers.append(dispatcher := Dispatcher([*callbacks, member.history]))
-                dispatcher.set_model(member)
-                dispatcher.set_params(self.params)
-                dispatcher.open(run.call, run)
+            run.cleanup.enter_context(steps.driven(member))
+            member.history = keras.callbacks.History()
+            dispatcher = Dispatcher([*callbacks, member.history])
+            dispatcher.set_model(member)
+            dispatcher.set_params(self.params)
+            dispatcher.open(run.call, run)
+            self._dispatchers.append(dispatcher)
 
     def _check(self) -> None:
         self._run.quiet += ("member_", "val_member_", "learning_rate_member_")

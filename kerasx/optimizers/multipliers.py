@@ -20,7 +20,7 @@ from kerasx.optimizers.wrapper import Wrapper
 def _matches(key: Any, variable: keras.Variable) -> bool:
     if isinstance(key, str):
         return re.search(f"(^|/)({key})(/|$)", variable.path) is not None
-    return not _variables.without([variable], getattr(key, "weights", [key]))
+    return _variables.overlap([variable], getattr(key, "weights", [key]))
 
 
 @register

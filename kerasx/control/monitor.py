@@ -1,22 +1,14 @@
-"""Finding a metric in the logs, and knowing which way is better."""
+"""Finding a metric in the logs, and reading it as a cost."""
 
 import math
 import numbers
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from kerasx import _checks
-from kerasx._keras import models
-
-_LOWER = re.compile(
-    r"(^|_)(loss|error|err|mae|mape|mse|msle|rmse|crossentropy|perplexity|distance|divergence)(_|$)"
-)
-_HIGHER = re.compile(
-    r"(^|_)(acc|accuracy|auc|precision|recall|f1|fbeta|iou|r2|likelihood|similarity)(_|$)"
-)
+from kerasx.control import direction
 
 
 class Monitor:
@@ -51,17 +43,10 @@ class Monitor:
     def _sign(self, model: keras.Model) -> int:
         if self.mode != "auto":
             return 1 if self.mode == "min" else -1
-        # The compiled metrics are listed as one, which holds them all.
-        metrics = [m for held in model.metrics for m in (*getattr(held, "metrics", ()), held)]
-        for metric in sorted(metrics, key=lambda metric: -len(metric.name)):
-            higher = models.is_better_when_higher(metric)
-            if higher is not None and f"_{self.name}".endswith(f"_{metric.name}"):
-                return -1 if higher else 1
-        if _LOWER.search(self.name.lower()):
-            return 1
-        if _HIGHER.search(self.name.lower()):
-            return -1
-        raise ValueError(
-            f"mode='auto' cannot tell whether {self.name!r} should rise or fall. "
-            "Pass mode='min' or mode='max'."
-        )
+        higher = direction.is_better_when_higher(self.name, model)
+        if higher is None:
+            raise ValueError(
+                f"mode='auto' cannot tell whether {self.name!r} should rise or fall. "
+                "Pass mode='min' or mode='max'."
+            )
+        return -1 if higher else 1

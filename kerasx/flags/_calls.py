@@ -2,9 +2,12 @@
 
 import dataclasses
 import inspect
+import os
 from typing import Any, Self
 
 import keras
+
+_PATHS = ("backup_dir", "filename", "filepath", "log_dir")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,6 +47,17 @@ def build(value: Any) -> Any:
         return value
     args, kwargs = build(value.args), build(value.kwargs)
     try:
+        if issubclass(value.cls, keras.callbacks.Callback):
+            args, kwargs = _with_home(value.cls, args, kwargs)
         return value.cls(*args, **kwargs)
     except (ValueError, TypeError, AttributeError) as error:  # stock classes raise all three
         raise ValueError(f"{value.cls.__name__}: {error}") from error
+
+
+def _with_home(cls: type, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Expands `~` in a callback's paths. No shell does inside a flag, and Keras does not."""
+    bound = inspect.signature(cls).bind(*args, **kwargs)
+    for name in _PATHS:
+        if isinstance(bound.arguments.get(name), str):
+            bound.arguments[name] = os.path.expanduser(bound.arguments[name])
+    return bound.args, bound.kwargs

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import warnings
 from typing import Any
 
@@ -18,6 +19,9 @@ MAX_DEPTH = 20
 
 _WORDS = {"true": True, "false": False, "none": None}
 _TEXT_PARAMETERS = {"backup_dir", "filename", "filepath", "name"}  # stock ones have no annotations
+_QUOTED_LINES = re.compile(r"""'([^'\r\n]*[\r\n][^']*)'|"([^"\r\n]*[\r\n][^"]*)\"""")
+# A comment or string, to keep, or else white space, of which Python takes only some kinds.
+_SPACE = re.compile(r"""(#.*|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|[^\S\r\n]""")
 
 
 def read(text: str, kind: str) -> list[Any]:
@@ -41,8 +45,14 @@ def read(text: str, kind: str) -> list[Any]:
 
 
 def _parse(text: str) -> ast.expr:
+    """Parses `text` as Python does inside brackets, where lines break freely."""
+    if quoted := _QUOTED_LINES.fullmatch(text.strip()):
+        text = quoted[1] or quoted[2]
+    text = _SPACE.sub(lambda found: found[1] or " ", text)
     with warnings.catch_warnings(action="ignore"):  # about backslashes in strings
-        return ast.parse(text.strip() or "()", mode="eval").body
+        node = ast.parse(f"({text}\n)", mode="eval").body
+        ast.parse(f"[{text}\n]", mode="eval")  # refuses `a)(b`, which closes the added bracket
+    return node
 
 
 def _value(node: ast.expr, kind: str, depth: int) -> Any:

@@ -105,7 +105,8 @@ def DEFINE_callbacks(
     def parse(value: Any) -> Any:
         if isinstance(value, parsing.CallbacksFactory):
             return value
-        return parsing.parse_callbacks(", ".join(value) if isinstance(value, list) else value)
+        # The line break ends a comment, which would hide the texts after it.
+        return parsing.parse_callbacks("\n, ".join(value) if isinstance(value, list) else value)
 
     syntax = _Syntax("callback", parse, "calls such as PolyakAveraging(5), ReduceLROnPlateau()")
     return flags.DEFINE(syntax, name, default, help, flag_values, syntax, required=required, **args)
@@ -157,4 +158,4 @@ class _Syntax(flags.ArgumentParser, flags.ArgumentSerializer):
 
 class _StrategyParser(flags.EnumParser):
     def parse(self, argument: str) -> str:
-        return _names.find_name("strategy", str(argument).strip("'\" "), self.enum_values)
+        return _names.find_name("strategy", str(argument).strip().strip("'\""), self.enum_values)

@@ -60,6 +60,19 @@ def test_a_windows_flag_file_with_quotes_and_an_override(tmp_path):
     assert values.strategy == "multi_worker"
 
 
+def test_values_on_several_lines_are_written_on_one():
+    broken = [argument.replace("=", '="\n ', 1).replace(", ", ",\n  ") for argument in ARGUMENTS]
+    values = defined(*(argument + '"\n' for argument in broken))
+    assert values.flags_into_string() == defined(*ARGUMENTS).flags_into_string()
+
+
+def test_a_comment_in_a_listed_default_hides_nothing():
+    default = ["TerminateOnNaN  # early", "PolyakAveraging(5)"]
+    values = flags.FlagValues()
+    DEFINE_callbacks("callbacks", default, "", values)
+    assert len(values["callbacks"].value()) == 2
+
+
 def test_flagsaver_and_set_default_take_parsed_values():
     values, other = defined(), defined(*ARGUMENTS)
     saved = flagsaver.save_flag_values(values)

@@ -80,10 +80,41 @@ def test_a_bare_number_is_a_float(text, rate):
         "  cosineannealinglr ( .05 , t_max = 4e3 , ) ,\r\n",
         "cosine_annealing_lr(5e-2,\n  4_000)  # a comment",
         "'CosineAnnealingLR(0.05, 4000)'",
+        "# a comment\n  CosineAnnealingLR\n\t(0.05,\xa04000)\n  ,\n",
     ],
 )
 def test_what_people_type(text):
     assert repr(parse_schedule(text)) == repr(s.CosineAnnealingLR(0.05, 4000))
+
+
+@pytest.mark.parametrize("quote", ["", '"'])
+@pytest.mark.parametrize(
+    "space", ["\n", "\r\n    ", "\r", "\n\n\t", " \\\n  ", "  # it's one\n ", "\xa0", "\v\u2028"]
+)
+def test_white_space_between_callbacks(space, quote):
+    parts = ["PolyakAveraging(5),", "CSVLogger('a #  b.csv'),", "TerminateOnNaN"]
+    text = f" {quote}{space.join(['', *parts, ''])}{quote}\n"
+    assert repr(parse_callbacks(text)) == " ".join(parts) + "()"
+
+
+def test_a_tilde_in_a_path_is_the_home_folder(tmp_path, monkeypatch):
+    home, here = tmp_path / "home", tmp_path / "here"
+    for folder in (home, here):
+        folder.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(here)
+    text = (
+        "CSVLogger('~/log.csv'), ModelCheckpoint(filepath='~/{epoch}.weights.h5', "
+        "save_weights_only=True), BackupAndRestore('~/backup', delete_checkpoint=False), "
+        "TensorBoard('~/board'), CSVLogger('./~a.csv')"
+    )
+    make = parse_callbacks(text)
+    assert repr(make) == text  # so a written flag file suits another user
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mae")
+    model.fit(np.ones((1, 1)), np.ones((1, 1)), callbacks=make(), verbose=0)
+    assert {path.name for path in home.iterdir()} == {"log.csv", "1.weights.h5", "backup", "board"}
+    assert [path.name for path in here.iterdir()] == ["~a.csv"]
 
 
 def test_words_without_quotes():
@@ -131,6 +162,9 @@ def test_a_name_means_the_class_that_fits_its_place():
         (parse_optimizer, "Lookahead(0.1)", "an optimizer"),
         (parse_callbacks, "PolyakAveraging(start=-1)", "start"),
         (parse_callbacks, "PolyakAveraging(1) TerminateOnNaN()", "comma"),
+        (parse_callbacks, "PolyakAveraging(1)\nTerminateOnNaN()", "comma"),
+        (parse_callbacks, "PolyakAveraging)(1", "Cannot read"),
+        (parse_callbacks, "CSVLogger('a\tb.csv')", "control characters"),
         (parse_callbacks, "3", "callbacks"),
         (parse_callbacks, r"CSVLogger('runs\new.csv')", "backslash"),
     ],

@@ -18,7 +18,7 @@ from kerasx.gan import checks, losses
 from kerasx.gan import penalties as known_penalties
 from kerasx.gan.noise import Purpose, Stream
 from kerasx.gan.objective import Batch, Objective
-from kerasx.gan.plan import Plan, PlanKeeper
+from kerasx.gan.plan import Plan, PlanKeeper, remainder
 from kerasx.training.losses import examples_in
 from kerasx.training.phase import Phase, run_phases
 from kerasx.training.trainer import Trainer, scaled_if_needed
@@ -329,7 +329,7 @@ class AlternatingGAN(Trainer, BringsCallbacks):
 
         penalized = bool(self._penalties) and "discriminator" in learners
         if penalized and self._penalty_every > 1:
-            due = counters[0].value % self._penalty_every == 0
+            due = remainder(counters[0], self._penalty_every) == 0
             backend.branch(self, due, lambda: run(True), lambda: run(False))
         else:
             run(penalized)

@@ -8,12 +8,18 @@ import keras
 from keras import ops
 
 from kerasx import _checks, _variables
-from kerasx._types import Logs
+from kerasx._types import Logs, Tensor
 from kerasx.backends import backend
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Stage
 
 Action = Callable[[], None]
+
+
+def remainder(counter: keras.Variable, divisor: int) -> Tensor:
+    """`count % divisor`. On JAX and torch a counter is int32, and past 2**31 it is 2**32 short."""
+    wrapped = ops.cast(counter.value < 0, counter.dtype)
+    return (counter.value % divisor - wrapped * (-(2**32) % divisor)) % divisor
 
 
 class Plan(keras.Layer):
@@ -43,7 +49,7 @@ class Plan(keras.Layer):
             both()
         elif self.alternation == "epochs":
             turn = ops.logical_and(
-                self.epochs.value % 2 == 1, self.batch.value % (self.k + 1) == self.k
+                self.epochs.value % 2 == 1, remainder(self.batch, self.k + 1) == self.k
             )
             backend.branch(model, turn, generator, discriminator)
         else:
@@ -51,7 +57,7 @@ class Plan(keras.Layer):
             if self.k == 1:
                 generator()
             else:
-                turn = self.discriminator_batches.value % self.k == 0
+                turn = remainder(self.discriminator_batches, self.k) == 0
                 backend.branch(model, turn, generator, lambda: None)
         self.batch.assign_add(1)
 
@@ -82,7 +88,8 @@ class PlanKeeper(Callback):
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
         if not self.model.stop_training:
-            self._check_length(_variables.to_numpy(self.plan.batch).item())
+            batches = _variables.to_numpy(self.plan.batch).item()
+            self._check_length(batches if batches >= 0 else batches + 2**32)
         if _variables.to_numpy(self.plan.generator_batches) == self._before:
             logs.pop("generator_loss", None)
         self.plan.epochs.assign_add(1)

@@ -82,6 +82,14 @@ def test_plans_match_a_plain_loop(k, alternation, turns, settings):
     assert_same_weights(networks(gan), weights, 2e-5)
 
 
+def test_turns_stay_even_when_a_32_bit_counter_wraps():
+    gan, start = small_gan(3), 2**31 - 2
+    gan._plan.discriminator_batches.assign(start)
+    for step in range(1, 7):
+        train(gan, data=REAL[:4])
+        assert updates(gan) == (step, (start + step) // 3 - start // 3)
+
+
 def test_the_epoch_plan_logs_no_loss_for_a_resting_generator(tmp_path, capsys):
     gan, logger = small_gan(2, "epochs"), keras.callbacks.CSVLogger(tmp_path / "log.csv")
     history = gan.fit(REAL, batch_size=2, epochs=4, callbacks=[logger], verbose=1).history

@@ -6,6 +6,8 @@ The text is never run. Its syntax tree is walked, and only the operations listed
 import ast
 import functools
 import math
+import operator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +16,7 @@ import numpy as np
 from keras import ops
 
 from kerasx._types import Tensor
+from kerasx.schedules import _steps
 from kerasx.schedules.base import float_dtype
 
 MAX_LENGTH = 2000
@@ -50,13 +53,31 @@ FUNCTIONS: dict[str, tuple[str, int]] = {
 }
 # The others keep integers exact. A product would overflow them.
 _IN_FLOATS = {*_REAL, "multiply", "divide", "power"}
+# What stands in for keras.ops on integers, which it would narrow to int32.
+_ON_INTEGERS: dict[str, Callable[..., Tensor]] = {
+    "add": _steps.add,
+    "subtract": lambda left, right: _steps.add(left, -right),
+    "floor_divide": operator.floordiv,
+    "mod": operator.mod,
+    "negative": operator.neg,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "absolute": abs,
+    "minimum": _steps.at_most,
+    "maximum": _steps.at_least,
+    "where": _steps.select,
+}
 
 
 def check(text: str, first_step: int) -> None:
     """Raises ValueError unless `text` is a formula with sound values at the first steps."""
     if len(text) > MAX_LENGTH:
         raise ValueError(f"it is longer than {MAX_LENGTH} characters")
-    steps = np.arange(first_step, first_step + 2)
+    steps = np.arange(first_step, first_step + 2, dtype="int64")
     try:
         # In NumPy, because a tensor would start TensorFlow before the user's strategy exists.
         with np.errstate(all="ignore"):
@@ -132,12 +153,14 @@ class _Walk:
         else:
             dtype = _dtype(self._step)
         values = tuple(self._cast(value, dtype) for value in values)
+        if self._library is ops and "int" in dtype:
+            return _ON_INTEGERS[operation](*condition, *values)
         return getattr(self._library, operation)(*condition, *values)
 
     def _constant(self, value: float) -> Tensor:
-        exact = isinstance(value, int) and value < 2**31
+        exact = isinstance(value, int) and value <= np.iinfo(_dtype(self._step)).max
         array = np.asarray(value, _dtype(self._step) if exact else float_dtype())
-        return array if self._library is np else ops.convert_to_tensor(array)
+        return array if self._library is np else ops.convert_to_tensor(array, _dtype(array))
 
     def _cast(self, value: Any, dtype: str) -> Tensor:
         return np.asarray(value, dtype) if self._library is np else ops.cast(value, dtype)

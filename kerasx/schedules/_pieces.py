@@ -10,6 +10,7 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx._types import Tensor
+from kerasx.schedules import _steps
 from kerasx.schedules.base import as_float
 
 T = TypeVar("T")
@@ -32,15 +33,9 @@ def check_boundaries(name: str, values: Any) -> list[int]:
     return steps
 
 
-def last_step(step: Tensor) -> int:
-    """Returns the largest step that the type of `step` holds."""
-    return int(np.iinfo(ops.dtype(step)).max)
-
-
 def count_reached(step: Tensor, boundaries: Sequence[int]) -> Tensor:
     """Returns how many of `boundaries` are at or before `step`."""
-    marks = ops.convert_to_tensor(np.asarray(boundaries, ops.dtype(step)))
-    return ops.sum(ops.cast(ops.expand_dims(step, -1) >= marks, "int32"), axis=-1)
+    return ops.sum(ops.cast(step[..., None] >= _steps.like(step, boundaries), "int32"), axis=-1)
 
 
 def power(base: float, exponent: Tensor) -> Tensor:
@@ -58,7 +53,7 @@ def progress(step: Tensor, start: float, end: float) -> tuple[Tensor, Tensor]:
 
     Neither is taken from the other, so each is accurate near its own zero.
     """
-    step = ops.clip(step, 0, math.ceil(end))
+    step = _steps.at_most(_steps.at_least(step, 0), math.ceil(end))
     done = as_float(step - math.floor(start)) - start % 1
     left = as_float(math.floor(end) - step) + end % 1
     return ops.clip(done / (end - start), 0.0, 1.0), ops.clip(left / (end - start), 0.0, 1.0)

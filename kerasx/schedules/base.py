@@ -11,6 +11,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 from kerasx import _checks
 from kerasx._config import Configurable, register
 from kerasx._types import Tensor
+from kerasx.schedules import _steps
 
 
 @register
@@ -30,16 +31,18 @@ class Schedule(Configurable, LearningRateSchedule):
         Returns:
             A tensor of the shape of `step`: float32, or float64 if that is Keras's `floatx`.
         """
-        step = as_step(step)
-        value = as_float(self.call(step))
-        return value if len(value.shape) == len(step.shape) else value + 0 * as_float(step)
+        with _steps.wide_enough(step):
+            step = _steps.as_step(step)
+            value = as_float(self.call(step))
+            return value if len(value.shape) == len(step.shape) else value + 0 * as_float(step)
 
     def call(self, step: Tensor) -> Tensor:
         """Override to give the values, with elementwise functions of `keras.ops`.
 
         Args:
             step: An int32 or int64 tensor of any shape. Compare it as it is, and cast it for
-                arithmetic: float32 loses steps past 2**24.
+                arithmetic: float32 loses steps past 2**24. Past 2**31, use Python's operators on
+                it, since `keras.ops` narrows integers to int32 on JAX and torch.
 
         Returns:
             A tensor of that shape.
@@ -58,28 +61,27 @@ def check_schedule(name: str, value: Any) -> float | LearningRateSchedule:
 
 def evaluate(schedule: float | LearningRateSchedule, step: Tensor) -> Any:
     """Returns the value of any schedule or number at `step`, as a float tensor of its shape."""
-    step = as_step(step)
     if isinstance(schedule, Schedule):
         return schedule(step)
+    with _steps.wide_enough(step):
+        return _evaluate_other(schedule, _steps.as_step(step))
+
+
+def _evaluate_other(schedule: float | LearningRateSchedule, step: Tensor) -> Tensor:
     if not isinstance(schedule, LearningRateSchedule):
         return ops.zeros_like(step, dtype=float_dtype()) + float(schedule)
+    on_torch = keras.backend.backend() == "torch"
+    if on_torch and isinstance(schedule, keras.optimizers.schedules.PiecewiseConstantDecay):
+        step = _steps.at_most(step, _steps.LAST_INT32)  # It narrows the step to int32.
     if len(step.shape) == 0:
         return as_float(schedule(step))
     # Other schedules may branch with `ops.cond`, which takes one step at a time. torch cannot
     # vectorize a branch.
-    each = ops.map if keras.backend.backend() == "torch" else ops.vectorized_map
-    values = each(lambda one: as_float(schedule(one)), ops.reshape(step, (-1,)))
+    if on_torch:
+        values = ops.stack([as_float(schedule(one)) for one in step.flatten()])
+    else:
+        values = ops.vectorized_map(lambda one: as_float(schedule(one)), ops.reshape(step, (-1,)))
     return ops.reshape(values, ops.shape(step))
-
-
-def as_step(step: Tensor) -> Tensor:
-    """Returns `step` as an int32 or int64 tensor, since float32 loses steps past 2**24."""
-    if isinstance(step, list | tuple | range):
-        step = np.asarray(step)
-    step = ops.convert_to_tensor(step)
-    if ops.dtype(step) in ("int32", "int64"):
-        return step
-    return ops.cast(step, "int64" if keras.backend.backend() == "tensorflow" else "int32")
 
 
 def as_float(value: Any) -> Tensor:

@@ -10,7 +10,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 from kerasx import _checks
 from kerasx._config import register
 from kerasx._types import Tensor
-from kerasx.schedules import _pieces
+from kerasx.schedules import _pieces, _steps
 from kerasx.schedules.base import Schedule, check_schedule, evaluate
 
 
@@ -51,10 +51,8 @@ class Shifted(Schedule):
 
     def call(self, step: Tensor) -> Tensor:
         if self.steps < 0:
-            return evaluate(self.schedule, ops.maximum(step + self.steps, 0))
-        # The sum stops at the end of the step's type, where it would turn negative.
-        room = ops.cast(ops.clip(_pieces.last_step(step) - step, 0, self.steps), ops.dtype(step))
-        return evaluate(self.schedule, step + room)
+            return evaluate(self.schedule, _steps.at_least(step + self.steps, 0))
+        return evaluate(self.schedule, _steps.ahead(step, self.steps))
 
 
 @register
@@ -82,8 +80,8 @@ class Sequential(Schedule):
         ends = [*self.milestones, None]
         for schedule, start, end in zip(self.schedules, [0, *self.milestones], ends, strict=True):
             # Every part is computed at every step, so each is kept within its own stretch.
-            own = step - start if end is None else ops.minimum(step, end - 1) - start
-            value = evaluate(schedule, ops.maximum(own, 0))
+            own = step - start if end is None else _steps.at_most(step, end - 1) - start
+            value = evaluate(schedule, _steps.at_least(own, 0))
             rate = value if rate is None else ops.where(step >= start, value, rate)
         return rate
 

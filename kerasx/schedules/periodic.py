@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-import numpy as np
 from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
 from kerasx._types import Tensor
-from kerasx.schedules import _pieces
+from kerasx.schedules import _pieces, _steps
 from kerasx.schedules.base import Schedule, as_float
 from kerasx.schedules.custom import call_function, check_function
 
@@ -64,16 +63,16 @@ class CosineWarmRestartsLR(Schedule):
             left = as_float(self.T_0 - step % self.T_0) / self.T_0
         else:
             # A table, because the closed form's logarithm rounds to the wrong side of a restart.
-            last = _pieces.last_step(step)
+            last = _steps.last(step)
             periods, ends = [self.T_0], [self.T_0]
             while ends[-1] <= last:
                 periods.append(periods[-1] * self.T_mult)
                 ends.append(ends[-1] + periods[-1])
             index = _pieces.count_reached(step, ends[:-1])
             # The final period ends beyond the step's type, so its excess is added as a float.
-            reachable = np.asarray([min(end, last) for end in ends], ops.dtype(step))
+            reachable = _steps.like(step, [min(end, last) for end in ends])
             excess = [float(max(end - last, 0)) for end in ends]
-            to_go = as_float(ops.take(ops.convert_to_tensor(reachable), index) - step)
+            to_go = as_float(_steps.take(reachable, index) - step)
             to_go = to_go + ops.take(as_float(excess), index)
             left = to_go / ops.take(as_float(periods), index)
         return self.eta_min + (self.learning_rate - self.eta_min) * _pieces.half_cosine(left)
@@ -140,7 +139,7 @@ class CyclicLR(Schedule):
             as_float(self._period - place) / (self._period - self.step_size_up),
         )
         if self.scale_fn is not None:
-            count = cycles + 1 if self.scale_mode == "cycle" else step
+            count = _steps.add(cycles, 1) if self.scale_mode == "cycle" else step
             height = height * call_function(self.scale_fn, count)
         elif self.mode == "triangular2":
             height = height * _pieces.power(0.5, cycles)

@@ -8,7 +8,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 from kerasx import _checks
 from kerasx._config import register
 from kerasx._types import Tensor
-from kerasx.schedules import _pieces
+from kerasx.schedules import _pieces, _steps
 from kerasx.schedules.base import Schedule, as_float, check_schedule, evaluate
 
 
@@ -42,7 +42,7 @@ class LinearWarmup(Schedule):
         return ops.where(
             step < self.warmup_steps,
             _pieces.ramp(step, 0, self.warmup_steps, self.start_lr, self.end_lr),
-            evaluate(self.learning_rate, ops.maximum(step - self.warmup_steps, 0)),
+            evaluate(self.learning_rate, _steps.at_least(step - self.warmup_steps, 0)),
         )
 
 
@@ -64,7 +64,7 @@ class NoamLR(Schedule):
         self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
 
     def call(self, step: Tensor) -> Tensor:
-        falling = as_float(ops.maximum(step, 1)) ** -0.5
+        falling = ops.maximum(as_float(step), 1.0) ** -0.5
         rising = as_float(step) * self.warmup_steps**-1.5
         return self.learning_rate * self.d_model**-0.5 * ops.minimum(falling, rising)
 

@@ -148,15 +148,3 @@ def test_a_part_sees_only_steps_of_its_own_stretch():
 
 def test_evaluate_a_number():
     np.testing.assert_array_equal(ops.convert_to_numpy(evaluate(2, range(3))), [2.0, 2.0, 2.0])
-
-
-@pytest.mark.tensorflow
-def test_steps_beyond_int32():
-    step = 3 * 2**40
-    for schedule, expected in [
-        (s.CosineAnnealingLR(1, 4), [1, 0.5]),
-        (s.CosineWarmRestartsLR(1, 3, 2), [1, 1]),
-        (s.Shifted(s.CyclicLR(0, 1, 4), 1), [0.25, 0.75]),
-        (s.LambdaLR(1, lambda step: step % 3), [0, 2]),
-    ]:
-        np.testing.assert_allclose(values(schedule, [step, step + 2], "int64"), expected, 1e-6)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ class Job:
             strategy = kerasx.distribute.get_strategy(STRATEGY.value, TPU_ADDRESS.value)
             self.scope = strategy.scope
             self.is_chief = kerasx.distribute.is_chief(strategy)
-        self.folder = Path(OUTPUT_DIR.value or Path("runs", name))
+        self.folder = _folder(OUTPUT_DIR) if OUTPUT_DIR.value else Path("runs", name)
         keras.utils.set_random_seed(SEED.value)
 
     def start(self) -> list[keras.callbacks.Callback]:
@@ -67,7 +68,7 @@ class Job:
                 if flag.value is not None and "help" not in flag.name
             ]
             (self.folder / "flags.cfg").write_text("\n".join(lines) + "\n", encoding="utf-8")
-        resume = [kerasx.callbacks.Resume(RESUME_DIR.value)] if RESUME_DIR.value else []
+        resume = [kerasx.callbacks.Resume(_folder(RESUME_DIR))] if RESUME_DIR.value else []
         return [keras.callbacks.CSVLogger(self.folder / "history.csv"), *resume]
 
     def say(self, text: str) -> None:
@@ -83,7 +84,7 @@ def default(flag: flags.FlagHolder, text: Any) -> None:
 
 def load_data() -> Data:
     if DATA_DIR.value:
-        train, test = (_read_pair(Path(DATA_DIR.value), part) for part in ("train", "t10k"))
+        train, test = (_read_pair(_folder(DATA_DIR), part) for part in ("train", "t10k"))
     else:
         from sklearn.datasets import load_digits
         from sklearn.model_selection import train_test_split
@@ -100,6 +101,11 @@ def load_data() -> Data:
 def classifier(features: int) -> keras.Sequential:
     hidden = [keras.layers.Dense(units, "relu") for units in (256, 128)]
     return keras.Sequential([keras.Input((features,)), *hidden, keras.layers.Dense(10)])
+
+
+def _folder(flag: flags.FlagHolder) -> Path:
+    # A shell leaves the `~` in `--flag=~/runs` alone, and so does a flag file.
+    return Path(os.path.expanduser(flag.value))
 
 
 def _read_pair(folder: Path, part: str) -> Pair:

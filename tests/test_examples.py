@@ -104,3 +104,15 @@ def test_a_cut_off_file_is_named(run, tmp_path):
     path = tmp_path / "train-images-idx3-ubyte.gz"
     path.write_bytes(path.read_bytes()[:100])
     assert f"{path.name} is not a whole IDX file" in run("train_gan.py", "--data_dir=.", code=1)
+
+
+@pytest.mark.slow
+def test_a_tilde_is_the_home_folder(run, tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    home.mkdir()
+    write_idx(home)
+    monkeypatch.setenv("HOME", str(home))
+    folders = ["--data_dir=~", "--output_dir=~/out", "--resume_dir=~/state"]
+    run("train_classifier.py", *folders, "--epochs=1")
+    assert (home / "out" / "model.keras").is_file() and any((home / "state").iterdir())
+    assert list(tmp_path.iterdir()) == [home]

@@ -293,6 +293,9 @@ class Ensemble(Trainer):
         with steps.driven(member, count, self._most_steps):
             return member.fit(**arguments)
 
+    def _wrapped_models(self) -> Sequence[keras.Model]:
+        return self.members
+
     def _soup(self, batch_norm_data: Data, force: bool) -> Soup:
         soup = Soup(self.members, batch_norm_data, force)
         if self.compiled:

@@ -256,6 +256,9 @@ class AlternatingGAN(Trainer, BringsCallbacks):
     def _brought_callbacks(self) -> list[keras.callbacks.Callback]:
         return [PlanKeeper(self._plan)]
 
+    def _wrapped_models(self) -> list[keras.Model]:
+        return [self.generator]
+
     def _build_optimizers(self) -> None:
         checks.check_trainable(self)
         with backend.scope(self):

@@ -1,6 +1,6 @@
 """A `keras.Model` that is right on any number of replicas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +10,7 @@ from kerasx._config import register
 from kerasx._keras import models
 from kerasx._types import Nested
 from kerasx.backends import backend
-from kerasx.training import losses, steps
+from kerasx.training import losses, signature, steps
 
 _Building: Any = type("Building", (), models.build_hooks(lambda model, get: model._prepare(get)))
 
@@ -79,11 +79,32 @@ class Model(_Building, keras.Model):
         if self.optimizer is not None and self.built:
             self.optimizer.build(self.trainable_variables)
 
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Nested = None,
+        **kwargs: Any,
+    ) -> Any:
+        """As `keras.Model.export`. A model that runs others takes its inputs from theirs."""
+        if (
+            input_signature is None
+            and self._wrapped_models()
+            and (inputs := _inputs(self)) is not None
+        ):
+            input_signature = [inputs]
+        return super().export(filepath, format, verbose, input_signature, **kwargs)
+
     def make_train_function(self, force: bool = False) -> None:
         steps.make_train_function(self, force)
 
     def make_test_function(self, force: bool = False) -> None:
         steps.make_test_function(self, force)
+
+    def _wrapped_models(self) -> Sequence[keras.Model]:
+        """The models to which `call` hands its inputs as they are."""
+        return ()
 
     def _prepare(self, get_batch: Callable[[], Nested]) -> None:
         """Builds and checks ahead of `fit` or `evaluate`. `get_batch()` is a symbolic batch."""
@@ -116,6 +137,15 @@ class Adopted(Model):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Adopted":
         return cls(keras.saving.deserialize_keras_object(config["model"]), name=config["name"])
+
+    def _wrapped_models(self) -> Sequence[keras.Model]:
+        return [self.model]
+
+
+def _inputs(model: keras.Model) -> Nested:
+    networks = model._wrapped_models() if isinstance(model, Model) else ()
+    found = signature.most_exact([_inputs(network) for network in networks])
+    return signature.inputs_of(model) if found is None else found
 
 
 def _make_functional(cls: type) -> None:

@@ -90,6 +90,20 @@ def test_turns_stay_even_when_a_32_bit_counter_wraps():
         assert updates(gan) == (step, (start + step) // 3 - start // 3)
 
 
+def test_spectral_normalization_is_differentiated_through_on_jax_alone():
+    generator = keras.Sequential([layers.Dense(2, kernel_initializer="zeros")])
+    normalized = layers.SpectralNormalization(layers.Dense(2, use_bias=False))
+    gan = AlternatingGAN(generator, keras.Sequential([normalized]), 2)
+    normalized.layer.kernel.assign(np.diag([4.0, 2.0]))
+    normalized.vector_u.assign([[1.0, 0.0]])
+    gan.compile(SGD(0.0), SGD(0.1), "wasserstein")
+    train(gan, data=np.ones((4, 2), "float32"))
+    kernel, gradient = np.diag([1, 0.5]), np.full((2, 2), -0.5)
+    if keras.backend.backend() == "jax":
+        gradient = (gradient - np.sum(gradient * kernel) * np.diag([1, 0])) / 4
+    assert_same_weights(values([normalized.layer.kernel]), [kernel - 0.1 * gradient], 1e-5)
+
+
 def test_the_epoch_plan_logs_no_loss_for_a_resting_generator(tmp_path, capsys):
     gan, logger = small_gan(2, "epochs"), keras.callbacks.CSVLogger(tmp_path / "log.csv")
     history = gan.fit(REAL, batch_size=2, epochs=4, callbacks=[logger], verbose=1).history

@@ -7,6 +7,7 @@ import ast
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -73,6 +74,11 @@ _ON_INTEGERS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def on_one_line(text: str) -> str:
+    """Returns `text` without line breaks and comments, so that it reads back from a flag."""
+    return text if text.isprintable() else " ".join(re.sub(r"#.*|\\\r?\n", " ", text).split())
+
+
 def check(text: str, first_step: int) -> None:
     """Raises ValueError unless `text` is a formula with sound values at the first steps."""
     if len(text) > MAX_LENGTH:
@@ -121,6 +127,8 @@ class _Walk:
                 # float32 cannot hold a base near 1, but holds its logarithm.
                 logarithm = self._constant(math.log(base))
                 return self._apply("exp", self._apply("multiply", logarithm, visit(right)))
+            case ast.BinOp(left, ast.FloorDiv() | ast.Mod() as division, right):
+                return self._divide(OPERATORS[type(division)], visit(left), visit(right), right)
             case ast.BinOp(left, op, right) if type(op) in OPERATORS:
                 return self._apply(OPERATORS[type(op)], visit(left), visit(right))
             case ast.Compare(left, [comparison], [right]) if type(comparison) in OPERATORS:
@@ -141,6 +149,18 @@ class _Walk:
             f"`{ast.unparse(node)}` is not `step`, `pi`, a number, an operator or a call of "
             + ", ".join(sorted(FUNCTIONS))
         )
+
+    def _divide(self, operation: str, dividend: Tensor, divisor: Tensor, node: ast.expr) -> Tensor:
+        """`//` or `%`, with a float's answer to a divisor of 0. Backends crash or differ there."""
+        if not any(isinstance(part, ast.Name) and part.id == "step" for part in ast.walk(node)):
+            if self._library is np and divisor == 0:
+                raise ValueError(f"its divisor `{ast.unparse(node)}` is always 0")
+            return self._apply(operation, dividend, divisor)
+        zero, one = self._constant(0), self._constant(1)
+        by_zero = self._apply("equal", divisor, zero)
+        value = self._apply(operation, dividend, self._apply("where", by_zero, one, divisor))
+        undefined = self._apply("divide", zero if operation == "mod" else dividend, zero)
+        return self._apply("where", by_zero, undefined, value)
 
     def _apply(self, operation: str, *values: Any) -> Tensor:
         condition = []

@@ -54,6 +54,7 @@ def check_function(name: str, function: Any, first_step: int = 0) -> Function | 
         return text
     if not isinstance(text, str):
         _checks.refuse(name, "a function of the step, or a formula such as '0.9 ** step'", function)
+    text = _formula.on_one_line(text)
     try:
         _formula.check(text, first_step)
     except ValueError as error:

@@ -9,6 +9,7 @@ import pytest
 from keras import ops
 
 from kerasx.schedules import LambdaLR
+from tests.helpers import BACKEND, count, counter, w
 
 STEPS = [0, 1, 2, 3, 7, 10, 11, 50]
 
@@ -35,6 +36,9 @@ def reloaded(schedule):
         (lambda t: ops.where(ops.floor(t / 4) == 0, 1, 1 / t), lambda t: 1 if t < 4 else 1 / t),
         (lambda t: ops.exp(-t / 9) * ops.sqrt(4.0), lambda t: 2 * math.exp(-t / 9)),
         ("1 if step < 3 or step == 10 else 1 / step", lambda t: 1 if t < 3 or t == 10 else 1 / t),
+        ("1 if step < 3  # at first\n\telse \\\n 2\r\n", lambda t: 1 if t < 3 else 2),
+        ("100 // step + 100 % step if step else 1", lambda t: 100 // t + 100 % t if t else 1),
+        (lambda t: 100 // (t + 1) + 9 % (t - 5) + 5, None),
         (" max(0.1, cos(pi * step / 30))", lambda t: max(0.1, math.cos(math.pi * t / 30))),
     ],
 )
@@ -46,6 +50,24 @@ def test_equals_plain_python_after_reloading(function, oracle):
 def test_is_kept_as_readable_text():
     schedule = LambdaLR(0.1, lambda t: ops.minimum(1, (t + 1) / 100))
     assert repr(schedule) == "LambdaLR(learning_rate=0.1, lr_lambda='min(1, (step + 1) / 100)')"
+
+
+@pytest.mark.parametrize("dividend", ["6", "6.0", "-6", "0"])
+@pytest.mark.parametrize("operator", ["//", "%"])
+def test_a_later_divisor_of_zero_gives_what_floats_do(dividend, operator):
+    schedule = LambdaLR(1, f"9 + {dividend} {operator} (step - 4)")
+    with np.errstate(all="ignore"):
+        expected = 9 + (np.mod if operator == "%" else np.floor_divide)(
+            float(dividend), np.arange(-4.0, 4)
+        )
+    np.testing.assert_array_equal(ops.convert_to_numpy(schedule(range(8))), expected)
+
+
+def test_a_divisor_of_zero_in_a_compiled_fit():
+    schedule = LambdaLR(1, "min(9, 6 // step) + (5 % step if step > 0 else 0)")
+    model = counter(keras.optimizers.SGD(schedule), jit_compile=BACKEND != "torch")
+    count(model, [], 1, 5)
+    assert w(model) == 9 + sum(6 // t + 5 % t for t in range(1, 5))
 
 
 def test_is_accurate_late():
@@ -88,6 +110,10 @@ def test_other_operations_need_a_registered_function():
     ("function", "message"),
     [
         (lambda t: t**-0.5, "gives inf for 0"),
+        ("1 + 100 // step", "gives inf for 0"),
+        (lambda t: 1 + 100 // t, "gives inf for 0"),
+        ("5 % (step - 1) + 5", "gives nan for 1"),
+        ("1 if step < 9 else step // (1 - 1)", "`1 - 1` is always 0"),
         (lambda t: -t, "gives -1.0 for 1"),
         (lambda t: None, "not None"),
         ("0.9 ** epoch", "`epoch` is not `step`"),

@@ -26,10 +26,10 @@ def check_list(name: str, values: Any, check: Callable[[str, Any], T]) -> list[T
 
 
 def check_boundaries(name: str, values: Any) -> list[int]:
-    """Returns `values` as a strictly increasing list of steps."""
+    """Returns `values` as a list of steps in order. Equal ones enclose a part of no length."""
     steps = check_list(name, values, _checks.integer)
-    if any(first >= second for first, second in itertools.pairwise(steps)):
-        _checks.refuse(name, "strictly increasing", values)
+    if any(first > second for first, second in itertools.pairwise(steps)):
+        _checks.refuse(name, "in increasing order", values)
     return steps
 
 
@@ -63,6 +63,8 @@ def ramp(
     step: Tensor, start: float, end: float, first: float, last: float, cos: bool = False
 ) -> Tensor:
     """Goes from `first` at step `start` to `last` at step `end`, and is flat outside."""
+    if start == end:
+        return ops.where(step < start, as_float(first), as_float(last))
     done, left = progress(step, start, end)
     if cos:
         done, left = half_cosine(done), half_cosine(left)

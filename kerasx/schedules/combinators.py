@@ -63,7 +63,8 @@ class Sequential(Schedule):
 
     Args:
         schedules: The schedules or numbers, in order.
-        milestones: Increasing steps, at each of which the next schedule takes over.
+        milestones: Increasing steps, at each of which the next schedule takes over. Between equal
+            ones, a schedule is skipped.
     """
 
     def __init__(
@@ -79,6 +80,8 @@ class Sequential(Schedule):
         rate = None
         ends = [*self.milestones, None]
         for schedule, start, end in zip(self.schedules, [0, *self.milestones], ends, strict=True):
+            if start == end:
+                continue
             # Every part is computed at every step, so each is kept within its own stretch.
             own = step - start if end is None else _steps.at_most(step, end - 1) - start
             value = evaluate(schedule, _steps.at_least(own, 0))

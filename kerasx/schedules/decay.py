@@ -74,7 +74,7 @@ class PolynomialLR(Schedule):
 
     Args:
         learning_rate: The rate at step 0.
-        decay_steps: The `span` of the formula.
+        decay_steps: The `span` of the formula. With 0 there is no decay, and the rate stays level.
         end_lr: The rate at the end of the span.
         power: The exponent, above 0.
         cycle: Whether `span` grows to the first multiple of `decay_steps` at or after the step,
@@ -90,12 +90,14 @@ class PolynomialLR(Schedule):
         cycle: bool = False,
     ) -> None:
         self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
-        self.decay_steps = _checks.integer("decay_steps", decay_steps, at_least=1)
+        self.decay_steps = _checks.integer("decay_steps", decay_steps)
         self.end_lr = _checks.number("end_lr", end_lr, at_least=0)
         self.power = _checks.number("power", power, above=0)
         self.cycle = _checks.boolean("cycle", cycle)
 
     def call(self, step: Tensor) -> Tensor:
+        if not self.decay_steps:
+            return self.learning_rate
         if self.cycle:
             to_go = as_float(-step % self.decay_steps)
             left = ops.where(step > 0, to_go / ops.maximum(as_float(step) + to_go, 1.0), 1.0)
@@ -114,7 +116,7 @@ class LinearLR(Schedule):
 
     Args:
         learning_rate: The rate that the factor scales.
-        total_steps: The step at which the factor reaches `end_factor`.
+        total_steps: The step at which the factor reaches `end_factor`; may be 0.
         start_factor: The factor at step 0.
         end_factor: The factor from `total_steps` on.
     """
@@ -127,7 +129,7 @@ class LinearLR(Schedule):
         end_factor: float = 1.0,
     ) -> None:
         self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
-        self.total_steps = _checks.integer("total_steps", total_steps, at_least=1)
+        self.total_steps = _checks.integer("total_steps", total_steps)
         self.start_factor = _checks.number("start_factor", start_factor, at_least=0, at_most=1)
         self.end_factor = _checks.number("end_factor", end_factor, at_least=0, at_most=1)
 

@@ -88,8 +88,9 @@ class CyclicLR(Schedule):
     Args:
         base_learning_rate: The rate at the start of each cycle.
         max_learning_rate: The peak, before scaling.
-        step_size_up: The length of the rise.
-        step_size_down: The length of the fall; by default that of the rise.
+        step_size_up: The length of the rise. With 0, each cycle starts at its peak.
+        step_size_down: The length of the fall; by default that of the rise. With 0, the rate
+            drops at once.
         mode: `"triangular"` for a scale of 1, `"triangular2"` to halve it after each cycle, or
             `"exp_range"` for `exp_gamma ** step`.
         exp_gamma: The factor of `"exp_range"`, above 0 and at most 1.
@@ -116,15 +117,13 @@ class CyclicLR(Schedule):
         self.max_learning_rate = _checks.number(
             "max_learning_rate", max_learning_rate, at_least=self.base_learning_rate
         )
-        self.step_size_up = _checks.integer("step_size_up", step_size_up, at_least=1)
+        self.step_size_up = _checks.integer("step_size_up", step_size_up)
         self.step_size_down = (
-            None
-            if step_size_down is None
-            else _checks.integer("step_size_down", step_size_down, at_least=1)
+            None if step_size_down is None else _checks.integer("step_size_down", step_size_down)
         )
+        down = self.step_size_up if self.step_size_down is None else self.step_size_down
         self._period = _checks.integer(
-            "step_size_up + step_size_down",
-            self.step_size_up + (self.step_size_down or self.step_size_up),
+            "step_size_up + step_size_down", self.step_size_up + down, at_least=1
         )
         self.mode = _checks.choice("mode", mode, ("triangular", "triangular2", "exp_range"))
         self.exp_gamma = _checks.number("exp_gamma", exp_gamma, above=0, at_most=1)
@@ -134,9 +133,9 @@ class CyclicLR(Schedule):
 
     def call(self, step: Tensor) -> Tensor:
         cycles, place = step // self._period, step % self._period
-        height = ops.minimum(
-            as_float(place) / self.step_size_up,
-            as_float(self._period - place) / (self._period - self.step_size_up),
+        up, down = self.step_size_up, self._period - self.step_size_up
+        height = ops.where(
+            place < up, as_float(place) / max(up, 1), as_float(self._period - place) / max(down, 1)
         )
         if self.scale_fn is not None:
             count = _steps.add(cycles, 1) if self.scale_mode == "cycle" else step

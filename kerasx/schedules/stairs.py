@@ -19,7 +19,8 @@ class PiecewiseLR(Schedule):
     `rate = values[i]` for `boundaries[i - 1] <= step < boundaries[i]`
 
     Args:
-        boundaries: Increasing steps, each the first to use the next value.
+        boundaries: Increasing steps, each the first to use the next value. Between equal ones, a
+            value is skipped.
         values: The rates, one more than there are boundaries.
     """
 
@@ -44,7 +45,8 @@ class MultiStepLR(Schedule):
 
     Args:
         learning_rate: The rate before the first milestone.
-        milestones: Increasing steps, each the first to use a lower rate.
+        milestones: Increasing steps, each the first to use a lower rate. One listed twice cuts
+            twice.
         gamma: The factor, above 0 and at most 1.
     """
 

@@ -21,7 +21,7 @@ class LinearWarmup(Schedule):
 
     Args:
         learning_rate: A number or any schedule, used after the warm-up.
-        warmup_steps: The length of the warm-up.
+        warmup_steps: The length of the warm-up; 0 for none.
         start_lr: The rate at step 0.
         end_lr: The rate that the line heads for, at least `start_lr`.
     """
@@ -34,7 +34,7 @@ class LinearWarmup(Schedule):
         end_lr: float,
     ) -> None:
         self.learning_rate = check_schedule("learning_rate", learning_rate)
-        self.warmup_steps = _checks.integer("warmup_steps", warmup_steps, at_least=1)
+        self.warmup_steps = _checks.integer("warmup_steps", warmup_steps)
         self.start_lr = _checks.number("start_lr", start_lr, at_least=0)
         self.end_lr = _checks.number("end_lr", end_lr, at_least=self.start_lr)
 
@@ -54,18 +54,18 @@ class NoamLR(Schedule):
 
     Args:
         d_model: The width of the model.
-        warmup_steps: The step of the peak.
+        warmup_steps: The step of the peak. With 0 there is no rise, and step 0 has step 1's rate.
         learning_rate: A factor on the whole curve.
     """
 
     def __init__(self, d_model: int, warmup_steps: int, learning_rate: float = 1.0) -> None:
         self.d_model = _checks.integer("d_model", d_model, at_least=1)
-        self.warmup_steps = _checks.integer("warmup_steps", warmup_steps, at_least=1)
+        self.warmup_steps = _checks.integer("warmup_steps", warmup_steps)
         self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
 
     def call(self, step: Tensor) -> Tensor:
         falling = ops.maximum(as_float(step), 1.0) ** -0.5
-        rising = as_float(step) * self.warmup_steps**-1.5
+        rising = as_float(step) * self.warmup_steps**-1.5 if self.warmup_steps else falling
         return self.learning_rate * self.d_model**-0.5 * ops.minimum(falling, rising)
 
 
@@ -80,7 +80,7 @@ class WarmupStableDecay(Schedule):
         learning_rate: The level rate.
         warmup_steps: The length of the rise; may be 0.
         stable_steps: The length of the level part; may be 0.
-        decay_steps: The length of the fall.
+        decay_steps: The length of the fall. With 0 there is none, and the rate stays level.
         start_lr: The rate at which the rise starts.
         end_lr: The rate at which the fall ends.
         anneal_strategy: `"linear"` for `f = 1 - p`, `"cos"` for `f = (1 + cos(pi * p)) / 2`, or
@@ -100,7 +100,7 @@ class WarmupStableDecay(Schedule):
         self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
         self.warmup_steps = _checks.integer("warmup_steps", warmup_steps)
         self.stable_steps = _checks.integer("stable_steps", stable_steps)
-        self.decay_steps = _checks.integer("decay_steps", decay_steps, at_least=1)
+        self.decay_steps = _checks.integer("decay_steps", decay_steps)
         _checks.integer(
             "warmup_steps + stable_steps + decay_steps",
             self.warmup_steps + self.stable_steps + self.decay_steps,
@@ -112,17 +112,20 @@ class WarmupStableDecay(Schedule):
         )
 
     def call(self, step: Tensor) -> Tensor:
+        rate = self._falling(step) if self.decay_steps else as_float(self.learning_rate)
+        if not self.warmup_steps:
+            return rate
+        rising = _pieces.ramp(step, 0, self.warmup_steps, self.start_lr, self.learning_rate)
+        return ops.where(step < self.warmup_steps, rising, rate)
+
+    def _falling(self, step: Tensor) -> Tensor:
         start = self.warmup_steps + self.stable_steps
         done, left = _pieces.progress(step, start, start + self.decay_steps)
         if self.anneal_strategy == "cos":
             left = _pieces.half_cosine(left)
         elif self.anneal_strategy == "sqrt":
             left = left / (1 + done**0.5)  # 1 - sqrt(done), without the cancellation
-        rate = self.end_lr + (self.learning_rate - self.end_lr) * left
-        if not self.warmup_steps:
-            return rate
-        rising = _pieces.ramp(step, 0, self.warmup_steps, self.start_lr, self.learning_rate)
-        return ops.where(step < self.warmup_steps, rising, rate)
+        return self.end_lr + (self.learning_rate - self.end_lr) * left
 
 
 @register
@@ -143,7 +146,8 @@ class OneCycleLR(Schedule):
         total_steps: The length of the cycle, at least 2.
         divide_factor: The ratio of the peak to the first rate, at least 1.
         end_learning_rate: The last rate.
-        phase_pct: The fraction of the cycle spent rising: below 1, or 0.5 with `three_phase`.
+        phase_pct: The fraction of the cycle spent rising, below 0.5 with `three_phase`. With 1
+            there is no fall, and the rate stays at the peak.
         anneal_strategy: `"cos"` or `"linear"`.
         three_phase: Whether to come down as fast as the rate went up before the final decay.
     """
@@ -165,9 +169,8 @@ class OneCycleLR(Schedule):
             "end_learning_rate", end_learning_rate, at_least=0, at_most=self.max_learning_rate
         )
         self.three_phase = _checks.boolean("three_phase", three_phase)
-        self.phase_pct = _checks.number(
-            "phase_pct", phase_pct, at_least=0, below=0.5 if self.three_phase else 1
-        )
+        bound = {"below": 0.5} if self.three_phase else {"at_most": 1}
+        self.phase_pct = _checks.number("phase_pct", phase_pct, at_least=0, **bound)
         self.anneal_strategy = _checks.choice("anneal_strategy", anneal_strategy, ("cos", "linear"))
 
     def call(self, step: Tensor) -> Tensor:

@@ -84,7 +84,9 @@ def test_every_argument_is_checked(schedule):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: s.PiecewiseLR([5, 5], [1, 1, 1]), "strictly increasing"),
+        (lambda: s.PiecewiseLR([5, 4], [1, 1, 1]), "increasing order"),
+        (lambda: s.CyclicLR(0, 1, 0), r"step_size_up \+ step_size_down"),
+        (lambda: s.CosineAnnealingLR(0.1, 0), "T_max"),
         (lambda: s.PiecewiseLR([5], [1]), "one more than"),
         (lambda: s.Sequential([1, 2], []), "one fewer than"),
         (lambda: s.Product([]), "at least one"),

@@ -13,6 +13,7 @@ from keras import ops
 
 from kerasx import schedules as s
 from kerasx.schedules.base import evaluate
+from tests.helpers import BACKEND, count, counter, w
 
 CASES = json.loads((Path(__file__).parents[1] / "reference" / "schedules.json").read_text())
 LAST = 2**31 - 1
@@ -83,6 +84,38 @@ def test_warmup_stable_decay(strategy, shape):
 
 def test_warmup_stable_decay_without_the_first_phases():
     assert_rates(s.WarmupStableDecay(1, 0, 0, 2), range(4), [1, 0.5, 0, 0])
+
+
+HALVING = s.ExponentialLR(1, 0.5)
+WITH_AN_EMPTY_PART = [
+    (s.LinearWarmup(HALVING, 0, 0, 9), [1, 0.5, 0.25, 0.125]),
+    (s.WarmupStableDecay(1, 2, 0, 0), [0, 0.5, 1, 1]),
+    (s.WarmupStableDecay(1, 0, 0, 0), [1, 1, 1, 1]),
+    (s.NoamLR(4, 0, 2), [1, 1, 2**-0.5, 3**-0.5]),
+    (s.LinearLR(2, 0), [2, 2, 2, 2]),
+    (s.PolynomialLR(2, 0), [2, 2, 2, 2]),
+    (s.PolynomialLR(2, 0, cycle=True), [2, 2, 2, 2]),
+    (s.OneCycleLR(4, 3, 2, phase_pct=1, anneal_strategy="linear"), [2, 3, 4, 4]),
+    (s.PiecewiseLR([0, 2, 2], [9, 1, 9, 3]), [1, 1, 3, 3]),
+    (s.MultiStepLR(4, [2, 2], 0.5), [4, 4, 1, 1]),
+    (s.Sequential([9, 3, 9, HALVING], [0, 2, 2]), [3, 3, 1, 0.5]),
+    (s.CyclicLR(0, 3, 0, 3), [3, 2, 1, 3]),
+    (s.CyclicLR(0, 3, 3, 0), [0, 1, 2, 0]),
+]
+
+
+@pytest.mark.parametrize(("schedule", "rates"), WITH_AN_EMPTY_PART, ids=lambda x: type(x).__name__)
+def test_a_part_of_no_length_means_none(schedule, rates):
+    copy = stock.deserialize(json.loads(json.dumps(stock.serialize(schedule))))
+    assert_rates(copy, range(4), rates)
+
+
+def test_parts_of_no_length_in_a_compiled_fit():
+    schedules, rates = zip(*WITH_AN_EMPTY_PART, strict=True)
+    chain = s.Sequential(schedules, range(4, 4 * len(rates), 4))
+    model = counter(keras.optimizers.SGD(chain), jit_compile=BACKEND != "torch")
+    count(model, [], 1, 4 * len(rates))
+    assert w(model) == pytest.approx(np.sum(rates))
 
 
 @given(st.integers(4, 300), st.floats(0.26, 0.49), st.booleans())

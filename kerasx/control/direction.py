@@ -39,7 +39,7 @@ def is_better_when_higher(name: str, model: keras.Model) -> bool | None:
     words = _NLL.sub("nll", words)
     if _NEGATION.search(words):
         return None
-    words = words.split("_at_")[0] + "_"  # `error_at_recall` is an error
+    words = _words("at").split(words)[0]  # `error_at_recall` is an error
     known = list(_KNOWN.finditer(words))
     if not known or _DERIVED.search(words, known[-1].end()):
         return None

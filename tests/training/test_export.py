@@ -97,6 +97,14 @@ def test_after_fit_and_after_loading(kind, tmp_path):
     np.testing.assert_allclose(found, [model.predict(x, verbose=0)] * 2, atol=1e-5)
 
 
+@pytest.mark.tensorflow
+def test_after_fit_on_two_replicas(mirrored, tmp_path):
+    with mirrored.scope():
+        model, x = MODELS["ensemble of subclasses"]()
+    found = served(model, tmp_path / "model", x)
+    np.testing.assert_allclose(found, model.predict(x, verbose=0), atol=1e-5)
+
+
 def test_a_given_signature_is_kept(tmp_path):
     model = Ensemble([mlp(features=4, outputs=2), mlp(seed=1, features=4, outputs=2)])
     x = X.astype("float16")

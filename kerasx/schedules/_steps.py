@@ -25,9 +25,9 @@ def as_step(step: Any) -> Tensor:
     dtype = _dtype()
     if isinstance(step, _PLAIN):
         return ops.convert_to_tensor(_as_array(step).astype(dtype), dtype)
-    if _BACKEND == "tensorflow" or ops.dtype(step) != "int32":
+    if _BACKEND == "tensorflow" or ops.dtype(step) not in ("int32", "uint32"):
         return ops.cast(step, dtype)
-    step = ops.convert_to_tensor(step)
+    step = ops.cast(step, "int32")
     # Keras counts in int32 here, so a negative step is one past 2**31 that has wrapped around.
     if dtype == "int64":
         return ops.cast(step, dtype) % 2**32

@@ -115,6 +115,10 @@ def test_any_kind_of_step():
     assert_close(s.PerEpoch(s.Shifted(WAVE, LAST), 2)([8, 10]), [wave(LAST + 4), wave(LAST + 5)])
 
 
+def test_an_unsigned_tensor_does_not_start_over():
+    assert_close(s.LinearLR(1, 10)(ops.convert_to_tensor(np.uint32(LAST + 6))), 1)
+
+
 @pytest.mark.parametrize("step", [2**63, 10**400, math.inf, math.nan, "5", None], ids=type)
 def test_a_step_that_no_integer_holds_is_refused(step):
     with pytest.raises(ValueError, match=r"`step` must be a number up to 2\*\*62"):

@@ -1,6 +1,7 @@
 """Files that are replaced whole or not at all."""
 
 import contextlib
+import errno
 import os
 import threading
 from collections.abc import Iterator
@@ -10,27 +11,9 @@ from typing import Any, BinaryIO
 
 import keras
 
-from kerasx import _checks
-
-MODEL_SUFFIXES = (".keras", ".weights.h5")
 PARTIAL = ".partial-"
-
-
-def local_path(name: str, value: Any, suffixes: tuple[str, ...] = ("",)) -> str:
-    """Checks a path argument. Object stores are refused: they cannot rename atomically."""
-    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
-    if not path or "://" in path:
-        _checks.refuse(name, "a path on a local or mounted file system", value)
-    if not path.endswith(suffixes):
-        _checks.refuse(name, "a path that ends in " + " or ".join(suffixes), value)
-    return path
-
-
-def check_writable(name: str, path: str) -> None:
-    """Fails now, not an epoch later, if nothing can be written at `path`."""
-    folder = next(parent for parent in Path(path).absolute().parents if parent.exists())
-    if Path(path).is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        _checks.refuse(name, "a file in a folder that can be written to", path)
+# What a file system answers that has no such thing as a flush or a lock, as some mounted ones.
+UNSUPPORTED = (errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 @contextlib.contextmanager
@@ -95,5 +78,8 @@ def _flush(path: Path, flags: int) -> None:
     descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)

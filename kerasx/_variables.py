@@ -15,7 +15,7 @@ def to_numpy(value: Tensor | keras.Variable) -> np.ndarray:
     if isinstance(value, keras.Variable):
         value = value.value
     if hasattr(value, "read_value"):  # TensorFlow's. NumPy cannot convert a distributed scalar.
-        return np.asarray(value.read_value())
+        return np.asarray(value.read_value().numpy())
     return np.asarray(keras.ops.convert_to_numpy(value))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import keras
 
-from kerasx import _checks, _files, _models, _optimizers, _variables
+from kerasx import _checks, _files, _models, _optimizers, _paths, _variables
 from kerasx._config import register
 from kerasx._keras import models, optimizers
 from kerasx._types import Context, Data, Logs, State
@@ -47,7 +47,7 @@ class _Averaging(Callback):
         super().__init__()
         self.start = _checks.integer("start", start)
         if save_path is not None:
-            save_path = _files.local_path("save_path", save_path, _files.MODEL_SUFFIXES)
+            save_path = _paths.template("save_path", save_path, _paths.MODEL_SUFFIXES)
         self.save_path = save_path
         self.save_freq = _checks.integer("save_freq", save_freq, at_least=1)
         self.log_raw = _checks.boolean("log_raw", log_raw)
@@ -110,12 +110,13 @@ class _Averaging(Callback):
                 data = with_split_made(call.arguments)["validation_data"]
                 raw = call.evaluate(self.model, data, steps=call["validation_steps"])
             logs.update({f"val_raw_{name}": value for name, value in raw.items()})
-        if (epoch + 1) % self.save_freq == 0:
-            self._save()
+        if self.save_path is not None and (epoch + 1) % self.save_freq == 0:
+            self._run.once_logged(_paths.fields(self.save_path), logs, self._save)
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._average.show(True)  # A loop of the user's own may have no epochs.
-        self._save()
+        if self._run.latest[1] or not _paths.fields(self.save_path or ""):
+            self._save()
 
     def _weighting(self) -> average.Weighting:
         return average.uniform
@@ -135,8 +136,10 @@ class _Averaging(Callback):
             batch_norm.recompute(self._part(), self.batch_norm_data)
 
     def _save(self) -> None:
-        if self.save_path is not None and self._run.is_chief and not self._average.empty:
-            _files.save_model(self.model, self.save_path)
+        if self.save_path is not None and not self._average.empty:
+            path = self._run.path("save_path", self.save_path, *self._run.latest)
+            if self._run.is_chief:
+                _files.save_model(self.model, path)
 
     def _part(self) -> keras.Layer:
         if self.layer is None:
@@ -204,7 +207,7 @@ class _Averaging(Callback):
         if self.log_raw and not run.call.has_validation:
             raise ValueError(f"{name} has log_raw=True, but `fit` has no validation data.")
         if self.save_path is not None and run.is_chief:
-            _files.check_writable("save_path", self.save_path)
+            _paths.check_writable("save_path", self.save_path)
         if any(isinstance(other, keras.callbacks.BackupAndRestore) for other in run.callbacks):
             raise ValueError(
                 f"BackupAndRestore would save the average of {name} in place of the weights being "
@@ -238,7 +241,8 @@ class PolyakAveraging(_Averaging):
 
     Args:
         start: How many epochs are complete before averaging begins.
-        save_path: Where to write the averaged model: a `.keras` or `.weights.h5` file.
+        save_path: Where to write the averaged model: a `.keras` or `.weights.h5` file. It may
+            hold fields such as `{epoch:03d}` and `{val_loss:.3f}`.
         save_freq: It is written every so many epochs, and when `fit` ends.
         log_raw: Whether to validate the raw weights too, as `val_raw_loss` and so on.
         batch_norm_data: Inputs, `(x, y)` or a dataset to recompute BatchNorm statistics from at

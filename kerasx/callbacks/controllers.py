@@ -11,6 +11,7 @@ from kerasx.backends.base import StepHook
 from kerasx.callbacks.monitoring import Monitoring
 from kerasx.control import rules
 from kerasx.fitting.callback import OptimizerChoice, check_optimizer_choice
+from kerasx.fitting.order import Later
 from kerasx.state.inventory import Snapshot
 from kerasx.step.rates import Cut
 
@@ -140,8 +141,7 @@ class ReduceLROnPlateau(_Controller):
         if cut and self._multiply(self.factor, epoch, self.epsilon):
             self.cut_epochs.append(epoch + 1)
             if (best := self._best_weights) is not None:
-                # Later callbacks must first see the weights that earned this epoch's score.
-                self._run.defer(lambda: self._run.inventory.rewind(best))
+                self._run.defer(lambda: self._run.inventory.rewind(best), Later.CHANGE)
 
 
 @register

@@ -41,25 +41,17 @@ class Monitoring(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
-        if self.monitor in logs:
-            self._read(epoch, logs)
-        else:  # A callback further down the list may yet supply it.
-            self._run.defer(lambda: self._read(epoch, logs))
+        self._run.once_logged(self._needed_logs(), logs, lambda: self._read(epoch, logs))
+
+    def _needed_logs(self) -> set[str]:
+        return {self.monitor}
 
     def _read(self, epoch: int, logs: State) -> None:
         if self.monitor in logs:
             self._seen = True
             self._on_cost(self._monitor.cost(logs, self.model), epoch, logs)
-        elif not self._seen and not self._may_lack(epoch, logs):
+        elif not self._seen and not self._run.may_lack(self.monitor, epoch, logs):
             raise self._monitor.missing(logs)
-
-    def _may_lack(self, epoch: int, logs: State) -> bool:
-        if self.monitor.startswith("val_") and not self._run.call.validates(epoch):
-            return True
-        return any(
-            self.monitor.startswith(prefix) and not any(name.startswith(prefix) for name in logs)
-            for prefix in self._run.optional_logs
-        )
 
     def _on_cost(self, cost: float, epoch: int, logs: State) -> None:
         """Acts on the metric's value, which is negated if higher is better."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _files, _optimizers
+from kerasx import _checks, _optimizers, _paths
 from kerasx._config import register
 from kerasx._patching import patched
 from kerasx._types import Logs, State
@@ -60,7 +60,7 @@ class Resume(order.BringsCallbacks, Callback):
         verbose: int = 0,
     ) -> None:
         super().__init__()
-        self.directory = _files.local_path("directory", directory)
+        self.directory = _directory(directory)
         self.callbacks = keras.tree.flatten(callbacks)
         for callback in self.callbacks:
             if not isinstance(callback, keras.callbacks.Callback) or not can_keep(callback):
@@ -78,7 +78,7 @@ class Resume(order.BringsCallbacks, Callback):
         self._sigterm.exit_if_received()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        self._run.defer(lambda: self._end_epoch(epoch, logs or {}), last=True)
+        self._run.defer(lambda: self._end_epoch(epoch, logs or {}), order.Later.SAVE)
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._sigterm.exit_if_received()
@@ -105,7 +105,7 @@ class Resume(order.BringsCallbacks, Callback):
                     f"Resume cannot share a `fit` with another {type(other).__name__}."
                 )
         if backend.is_chief(call.model):
-            _files.check_writable("directory", os.path.join(self.directory, "kerasx.lock"))
+            _paths.check_writable("directory", os.path.join(self.directory, "kerasx.lock"))
             call.cleanup.enter_context(self._folder.locked())
         call.cleanup.enter_context(self._sigterm.listening())
         call.cleanup.enter_context(patched(self, _call=call, _saved=self._folder.read_newest()))
@@ -183,6 +183,7 @@ class Resume(order.BringsCallbacks, Callback):
             if isinstance(callback, keras.callbacks.History):
                 callback.history.clear()
                 replay(callback, run)
+        run.latest = run.history[-1] if run.history else run.latest
         self.model.stop_training = state["stopped"]
         if self.verbose or run.call["verbose"]:
             left = "" if run.call.epoch < run.call["epochs"] else " Nothing is left to train."
@@ -199,6 +200,28 @@ class Resume(order.BringsCallbacks, Callback):
                 + "For a new run, use another folder.",
                 stacklevel=2,
             )
+
+
+def _directory(given: Any) -> str:
+    directory = _paths.local("directory", given)
+    written = os.fspath(given)
+    # The first release took `~` for the name of a folder, and its runs must go on.
+    if written != directory and _has_saves(written) and not _has_saves(directory):
+        warnings.warn(
+            f"The run goes on in {os.path.abspath(written)}, where it was saved. Move that folder "
+            f"to {directory}, which is what {written} means.",
+            stacklevel=3,
+        )
+        return os.path.abspath(written)
+    if _paths.fields(directory):
+        warnings.warn(
+            f"A run has one folder, so the fields in {directory} are not filled in.", stacklevel=3
+        )
+    return directory
+
+
+def _has_saves(directory: str) -> bool:
+    return any(Folder(os.path.join(directory, part)).saves() for part in ("", f"{_MEMBER}0"))
 
 
 def _storable(value: Any) -> Any:

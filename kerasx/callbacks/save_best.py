@@ -1,9 +1,8 @@
 """A checkpoint of the best epoch."""
 
 import os
-import string
 
-from kerasx import _checks, _files
+from kerasx import _files, _paths
 from kerasx._config import register
 from kerasx._types import State
 from kerasx.callbacks.monitoring import Monitoring
@@ -39,11 +38,7 @@ class SaveBest(Monitoring):
         verbose: int = 0,
     ) -> None:
         super().__init__(monitor, mode, verbose)
-        self.filepath = _files.local_path("filepath", filepath, _files.MODEL_SUFFIXES)
-        try:
-            self._fields = {f for _, f, _, _ in string.Formatter().parse(self.filepath)} - {None}
-        except ValueError:
-            _checks.refuse("filepath", "a path whose braces enclose fields", filepath)
+        self.filepath = _paths.template("filepath", filepath, _paths.MODEL_SUFFIXES)
         self._reset()
 
     def get_state(self) -> State:
@@ -60,14 +55,14 @@ class SaveBest(Monitoring):
     def _check(self) -> None:
         super()._check()
         if self._run.is_chief:
-            _files.check_writable("filepath", self.filepath)
+            _paths.check_writable("filepath", self.filepath)
+
+    def _needed_logs(self) -> set[str]:
+        return {self.monitor, *_paths.fields(self.filepath)}
 
     def _on_cost(self, cost: float, epoch: int, logs: State) -> None:
-        fields = logs | {"epoch": epoch + 1}
-        if not self._fields <= set(fields):
-            _checks.refuse("filepath", f"a path with fields from {sorted(fields)}", self.filepath)
+        path = self._run.path("filepath", self.filepath, epoch, logs)
         if self._rule.improves(cost):
-            path = self.filepath.format(**fields)
             if self._run.is_chief:
                 _files.save_model(self.model, path)
             self.best_epoch = epoch + 1

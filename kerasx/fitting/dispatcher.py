@@ -150,6 +150,7 @@ class Dispatcher(CallbackGroup):
         if not self._in_epoch:
             raise RuntimeError("kerasx callbacks need `on_epoch_begin` before each `on_epoch_end`.")
         self._in_epoch, logs = False, {} if logs is None else logs
+        run.latest = epoch, logs
         self._check_steered(run)
         run.steering.rates.drop_overwritten_cuts()
         used, self._used = self._used or run.logged_rates(), {}

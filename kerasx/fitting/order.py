@@ -23,6 +23,14 @@ class Stage(enum.IntEnum):
     LAST = enum.auto()
 
 
+class Later(enum.Enum):
+    """The order of what waits until every callback has had a hook."""
+
+    LOOK = enum.auto()  # Still sees the weights that earned the epoch's score.
+    CHANGE = enum.auto()
+    SAVE = enum.auto()
+
+
 class Ordered:
     """A callback that says when it is to be called, and whether it must see every batch."""
 

@@ -1,19 +1,20 @@
 """What the kerasx callbacks of one model share while it trains."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import keras
 
-from kerasx import _checks, _models, _optimizers, _variables
+from kerasx import _checks, _models, _optimizers, _paths, _variables
 from kerasx._keras import models
 from kerasx._patching import patched
 from kerasx._types import Function, State
 from kerasx.backends import backend
 from kerasx.backends.base import Driven, StepHook
 from kerasx.fitting.call import Call
-from kerasx.fitting.order import Callbacks
+from kerasx.fitting.order import Callbacks, Later
 from kerasx.state.callbacks import CallbackStates
 from kerasx.state.inventory import Inventory
 from kerasx.step.average import Average
@@ -34,6 +35,7 @@ class Run:
         cleanup: Left when the run ends, in whichever way.
         final_weights: Checksums of the weights that training ended with, and that `fit` left.
         history: The epochs so far and their logs, if `Resume` keeps them.
+        latest: The last epoch that has ended, and its logs.
         optional_logs: Prefixes of log names that some epochs rightly lack.
         quiet: Prefixes of log names that the progress bar leaves out.
     """
@@ -53,9 +55,10 @@ class Run:
         self.quiet: tuple[str, ...] = ()
         self.averages: list[Average] = parent.averages if parent else []
         self.history: list[tuple[int, State]] = []
+        self.latest: tuple[int, State] = (call.epoch - 1, {})
         self._runs, self._steps = [self], model.steps_per_execution
         self._steerings = [Steering([], [])]
-        self._deferred: dict[bool, list[Callable[[], None]]] = {False: [], True: []}
+        self._deferred: dict[Later, list[Callable[[], None]]] = {when: [] for when in Later}
         self._first_weights: int | None = None
         if parent is not None:
             parent._runs.append(self)
@@ -96,13 +99,34 @@ class Run:
             for name in ("call", "callbacks", "joined", "inventory", "states", "_deferred"):
                 vars(self).pop(name, None)
 
-    def defer(self, action: Callable[[], None], last: bool = False) -> None:
-        """Runs `action` once every callback has had the current hook. `last` ones come last."""
-        self._deferred[last].append(action)
+    def defer(self, action: Callable[[], None], when: Later = Later.LOOK) -> None:
+        """Runs `action` once every callback has had the current hook."""
+        self._deferred[when].append(action)
 
     def run_deferred(self) -> None:
-        while waiting := self._deferred[False] or self._deferred[True]:
+        while waiting := next(filter(None, self._deferred.values()), None):
             waiting.pop(0)()
+
+    def once_logged(self, names: Collection[str], logs: State, action: Callable[[], None]) -> None:
+        """Runs `action` now, or else when callbacks further down have had their chance to log."""
+        if set(names) <= {*logs, "epoch"}:
+            action()
+        else:
+            self.defer(action)
+
+    def may_lack(self, name: str, epoch: int, logs: State) -> bool:
+        """Whether `name` is of a kind that is logged in some epochs, and rightly not in this."""
+        if name.startswith("val_") and not self.call.validates(epoch):
+            return True
+        return any(
+            name.startswith(prefix) and not any(other.startswith(prefix) for other in logs)
+            for prefix in self.optional_logs
+        )
+
+    def path(self, name: str, template: str, epoch: int, logs: State) -> str:
+        """The path argument `name`, with its fields filled in for `epoch`."""
+        lacking = {n: math.nan for n in _paths.fields(template) if self.may_lack(n, epoch, logs)}
+        return _paths.filled(name, template, lacking | logs | {"epoch": epoch + 1})
 
     def say(self, message: str) -> None:
         if self.is_chief:

@@ -11,10 +11,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _files, _variables
+from kerasx import _checks, _files, _paths, _variables
 from kerasx._config import register
 from kerasx._patching import patched
-from kerasx._types import Data, Logs, Nested
+from kerasx._types import Data, Logs, Nested, State
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Stage
 from kerasx.gan import scores
@@ -174,7 +174,7 @@ class SampleGrid(_Sampling):
     """Writes a grid of samples from fixed noise, as `samples-0001.png` and so on. Needs Pillow.
 
     Args:
-        directory: Where to write.
+        directory: Where to write. It may hold fields such as `{epoch:03d}`.
         count: How many samples.
         shape: Height and width, and channels if not 1. By default that of the samples, or a
             square for flat ones.
@@ -198,7 +198,7 @@ class SampleGrid(_Sampling):
         every: int = 1,
     ) -> None:
         super().__init__(count, labels, every, at_least=1)
-        self.directory = _files.local_path("directory", directory)
+        self.directory = _paths.template("directory", directory)
         self.shape = shape and tuple(_checks.integer("shape", n, at_least=1) for n in shape)
         if value_range is not None and (
             np.shape(value_range) != (2,) or value_range[0] >= value_range[1]
@@ -210,21 +210,28 @@ class SampleGrid(_Sampling):
     def _check_samples(self, samples: np.ndarray) -> None:
         self._picture(samples)
         if self._run.is_chief:
-            _files.check_writable("directory", os.path.join(self.directory, "samples.png"))
+            _paths.check_writable("directory", os.path.join(self.directory, "samples.png"))
 
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
         if self._run.is_chief and self.tensorboard:
             from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-            writer = self._run.cleanup.enter_context(closing(EventFileWriter(self.directory)))
+            writer = EventFileWriter(_paths.fixed_part(self.directory))
+            self._run.cleanup.enter_context(closing(writer))
             self._run.cleanup.enter_context(patched(self, _writer=writer))
 
     def _look(self, samples: np.ndarray, epoch: int) -> Sequence[float]:
+        needed, logs = _paths.fields(self.directory), self._run.latest[1]
+        self._run.once_logged(needed, logs, lambda: self._write(samples, epoch, logs))
+        return ()
+
+    def _write(self, samples: np.ndarray, epoch: int, logs: State) -> None:
+        directory = self._run.path("directory", self.directory, epoch, logs)
         if self._run.is_chief:
             picture, png = self._picture(samples), io.BytesIO()
             picture.save(png, "png")
-            path = os.path.join(self.directory, f"samples-{epoch + 1:04d}.png")
+            path = os.path.join(directory, f"samples-{epoch + 1:04d}.png")
             with _files.replacing(path) as partial:
                 partial.write_bytes(png.getvalue())
             if self.tensorboard:
@@ -239,7 +246,6 @@ class SampleGrid(_Sampling):
                     Event(wall_time=time.time(), step=epoch, summary={"value": [value]})
                 )
                 self._writer.flush()
-        return ()
 
     def _picture(self, samples: np.ndarray) -> Any:
         size = samples[0].size

@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from kerasx import _files, _variables
-from kerasx._types import State
+from kerasx._types import Arguments, State
 from kerasx.state.callbacks import ABOUT
 
 VERSION = 1
@@ -24,6 +24,9 @@ _SAVE = re.compile(r"epoch-(\d{6,})\.zip")
 _ARRAY = "__array__"
 # The parts of the inventory that stand together under "variables".
 _VARIABLES = ("model", "optimizers", "global_seed")
+_REQUIRED = {"epochs": int, "stopped": int, "history": list} | dict.fromkeys(
+    ("identity", "settings", "callbacks"), dict
+)
 # One piece is written while the checksum of the next is taken.
 _PIECE = 2**22
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, NotImplementedError, OSError)
@@ -40,13 +43,23 @@ class Folder:
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. The system frees the lock of a process that is killed."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / "kerasx.lock", timeout=0, thread_local=False)
+        # A marker file in place of a lock would outlive a killed run, and keep out the next.
+        how: Arguments = {"timeout": 0, "thread_local": False, "fallback_to_soft": False}
+        lock = filelock.FileLock(self.path / "kerasx.lock", **how)
         try:
             lock.acquire()
         except filelock.Timeout:
             raise RuntimeError(
                 f"Another run is using the folder {self.path}. Give each run a folder of its own."
             ) from None
+        except OSError as error:
+            if error.errno not in _files.UNSUPPORTED:
+                raise
+            warnings.warn(
+                f"The file system of {self.path} has no locks, so kerasx cannot tell whether "
+                "another run is using the folder.",
+                stacklevel=2,
+            )
         try:
             for partial in self.path.glob(f"{_files.PARTIAL}epoch-*.zip"):
                 partial.unlink()
@@ -90,11 +103,12 @@ class Folder:
                 with zipfile.ZipFile(path) as archive:
                     content = json.loads(archive.read("state.json"))
                     version = content["version"]
-                    state = _decode(content["state"], archive) if version <= VERSION else None
+                    known = version <= VERSION
+                    state = _with_todays_parts(_decode(content["state"], archive)) if known else {}
             except _DAMAGE_OR_NONSENSE as error:
                 damaged.append(f"{path} ({type(error).__name__}: {error})")
                 continue
-            if state is None:
+            if not known:
                 raise ValueError(
                     f"{path} has format version {version}, and this kerasx reads up to version "
                     f"{VERSION}. Upgrade kerasx."
@@ -104,7 +118,7 @@ class Folder:
                     f"Resuming from {path}, since later saves are damaged: {'; '.join(damaged)}"
                 )
                 warnings.warn(message, stacklevel=2)
-            return _with_todays_parts(state)
+            return state
         if damaged:
             raise ValueError(
                 f"No save in {self.path} can be read: {'; '.join(damaged)}. "
@@ -114,7 +128,11 @@ class Folder:
 
 
 def _with_todays_parts(state: State) -> State:
-    """The first release kept the callbacks' settings among the others, under their labels."""
+    """Raises if `state` is not a whole one."""
+    if lacking := [key for key, kind in _REQUIRED.items() if not isinstance(state[key], kind)]:
+        raise TypeError(f"it has no proper {', '.join(lacking)}")
+    state |= {name: list(state["variables"][name]) for name in _VARIABLES}
+    # The first release kept the callbacks' settings among the others, under their labels.
     if ABOUT not in state["callbacks"]:
         about: State = {label: {"settings": {}} for label in state["callbacks"]}
         state["callbacks"][ABOUT] = about
@@ -122,7 +140,7 @@ def _with_todays_parts(state: State) -> State:
             label, _, name = key.rpartition(" ")
             if label in about:
                 about[label]["settings"][name] = value
-    return state | state["variables"]
+    return state
 
 
 def encode(value: Any, archive: zipfile.ZipFile | None) -> Any:

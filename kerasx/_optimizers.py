@@ -1,12 +1,13 @@
 """Finding the optimizers of a model, and those inside them."""
 
+import types
 from collections.abc import Iterable
 from typing import Any
 
 import keras
 
-from kerasx import _checks
-from kerasx._variables import unique, without
+from kerasx import _checks, _walk
+from kerasx._variables import overlap, unique, without
 
 
 class Several:
@@ -14,6 +15,30 @@ class Several:
 
     names: list[str]
     optimizers: list[keras.Optimizer]
+
+
+class FollowsWeights:
+    """An optimizer with state that derives from the weights."""
+
+    built: bool
+
+    def _restart(self) -> None:
+        """Goes on from the weights as they are now, which no step of its own has led to."""
+        raise NotImplementedError
+
+    def _later_variables(self) -> list[keras.Variable]:
+        """Those of its variables that the first release did not have. Zero suits each."""
+        raise NotImplementedError
+
+
+def recomputes_weights(optimizer: keras.Optimizer) -> bool:
+    """Whether it derives the weights from its own state, so that a change to them does not hold."""
+    return any(cls.__name__ in ("Ftrl", "ScheduleFreeAdamW") for cls in type(optimizer).__mro__)
+
+
+def later_variables(optimizers: Iterable[keras.Optimizer]) -> list[keras.Variable]:
+    following = [part for part in optimizers if isinstance(part, FollowsWeights) and part.built]
+    return [variable for part in following for variable in part._later_variables()]
 
 
 def leaves(optimizer: keras.Optimizer, name: str = "") -> dict[str, keras.Optimizer]:
@@ -44,10 +69,20 @@ def share_parts(optimizers: Iterable[keras.Optimizer]) -> bool:
     return len(unique(parts)) < len(parts)
 
 
-def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
-    """The compiled optimizer, and any other that a user's `train_step` keeps as an attribute."""
+def optimizers_of(model: keras.Model, deep: bool = True) -> dict[str, keras.Optimizer]:
+    """The compiled optimizer, and any other that the model keeps for a user's `train_step`.
+
+    Args:
+        model: The optimizers with which the models inside it were compiled do not count.
+        deep: False leaves out those that are not attributes of the model itself.
+    """
+    held = [("", getattr(model, "optimizer", None)), *vars(model).items()]
+    if deep and _walk.is_users(model.train_step):
+        things = list(_walk.walk(model, {}, _may_hold_optimizers))
+        compiled = [x.optimizer for _, x in things if isinstance(x, keras.Model) and x.compiled]
+        held += [("_".join(path), x) for path, x in things if not overlap([x], compiled)]
     found: dict[str, keras.Optimizer] = {}
-    for name, value in [("", getattr(model, "optimizer", None)), *vars(model).items()]:
+    for name, value in held:
         if isinstance(value, keras.Optimizer):
             known = [leaf for root in found.values() for leaf in leaves(root).values()]
             if without(leaves(value).values(), known):
@@ -55,14 +90,19 @@ def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
     return found
 
 
-def all_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+def _may_hold_optimizers(value: Any) -> bool:
+    return _walk.is_users(value) and not isinstance(value, keras.Optimizer | types.FunctionType)
+
+
+def all_optimizers(model: keras.Model, deep: bool = True) -> list[keras.Optimizer]:
     """The model's optimizers, and all those inside them."""
-    return [part for root in optimizers_of(model).values() for part in nested(root)]
+    return [part for root in optimizers_of(model, deep).values() for part in nested(root)]
 
 
 def optimizer_variables(model: keras.Model) -> list[keras.Variable]:
-    """The state of all the model's optimizers."""
-    return [variable for root in optimizers_of(model).values() for variable in root.variables]
+    """The optimizers' state, as far as the first release kept it."""
+    found = [v for root in optimizers_of(model, deep=False).values() for v in root.variables]
+    return without(found, later_variables(all_optimizers(model, deep=False)))
 
 
 def make_optimizer(name: str, value: Any) -> keras.Optimizer:

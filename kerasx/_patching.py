@@ -1,7 +1,7 @@
 """Temporary changes to objects that kerasx does not own."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from kerasx._types import Context
@@ -35,3 +35,25 @@ def together(contexts: Iterable[Context]) -> Iterator[None]:
         for context in contexts:
             stack.enter_context(context)
         yield
+
+
+_shared: dict[Hashable, tuple[int, contextlib.ExitStack]] = {}
+
+
+@contextlib.contextmanager
+def shared(key: Hashable, make: Callable[[], Context]) -> Iterator[None]:
+    """Keeps one `make()` entered while anyone is inside with this `key`.
+
+    Replicas take turns in threads of their own, so their contexts do not end in reverse order.
+    """
+    users, stack = _shared.get(key) or (0, contextlib.ExitStack())
+    if not users:
+        stack.enter_context(make())
+    _shared[key] = users + 1, stack
+    try:
+        yield
+    finally:
+        if users := _shared.pop(key)[0] - 1:
+            _shared[key] = users, stack
+        else:
+            stack.close()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
 
@@ -16,3 +16,10 @@ Function: TypeAlias = Callable[..., Any]
 Logs: TypeAlias = dict[str, Any] | None
 State: TypeAlias = dict[str, Any]  # Numbers, text, arrays and variables, in lists and dicts.
 Variables: TypeAlias = Sequence[keras.Variable]
+
+
+class Part(NamedTuple):
+    """A piece of state that is no object of its own."""
+
+    get_state: Callable[[], Nested]
+    set_state: Callable[[Any], object]

@@ -12,6 +12,8 @@ from kerasx._types import T, Tensor
 
 def to_numpy(value: Tensor | keras.Variable) -> np.ndarray:
     """A tensor's or variable's value on the host. It may share memory with the variable."""
+    if isinstance(value, np.ndarray):
+        return value
     if isinstance(value, keras.Variable):
         value = value.value
     if hasattr(value, "read_value"):  # TensorFlow's. NumPy cannot convert a distributed scalar.
@@ -38,6 +40,15 @@ def assign(variables: Iterable[keras.Variable], values: Iterable[Any]) -> None:
         variable.assign(value)
 
 
+def zero(variables: Iterable[keras.Variable]) -> None:
+    for variable in variables:
+        variable.assign(keras.ops.zeros(tuple(variable.shape), variable.dtype))
+
+
+def is_finite(variable: keras.Variable) -> bool:
+    return not is_float(variable) or bool(np.isfinite(to_numpy(variable)).all())
+
+
 def is_float(variable: keras.Variable) -> bool:
     return keras.backend.is_float_dtype(variable.dtype)
 
@@ -58,17 +69,26 @@ def overlap(items: Sequence[object], others: Iterable[object]) -> bool:
     return len(without(items, others)) < len(items)
 
 
+def checksum(variables: Iterable[keras.Variable]) -> int:
+    """Tells whether anyone has changed the variables."""
+    found = 0
+    for variable in filter(is_float, variables):
+        found = zlib.crc32(to_bytes(to_numpy(variable)), found)
+    return found
+
+
 def fingerprint(model: keras.Model) -> int:
-    """A checksum of the weights, to tell whether anyone has changed them."""
-    checksum = 0
-    for weight in filter(is_float, model.weights):
-        checksum = zlib.crc32(to_bytes(to_numpy(weight)), checksum)
-    return checksum
+    return checksum(model.weights)
 
 
 def non_finite(model: keras.Model) -> list[str]:
-    """The paths of the weights that hold NaN or infinity."""
-    return [w.path for w in filter(is_float, model.weights) if not np.isfinite(to_numpy(w)).all()]
+    """The paths of the weights that hold NaN, or an infinity that is no mask or bound."""
+
+    def is_broken(weight: keras.Variable) -> bool:
+        learned = weight.trainable or weight.name.startswith("moving_")
+        return not is_finite(weight) and (learned or np.isnan(to_numpy(weight)).any())
+
+    return [weight.path for weight in model.weights if is_broken(weight)]
 
 
 def new_variable(value: Any, dtype: str = "float32", name: str = "control") -> keras.Variable:

@@ -16,7 +16,8 @@ from kerasx.backends import backend
 from kerasx.control.monitor import Monitor
 from kerasx.data import batches
 from kerasx.fitting.callback import Callback
-from kerasx.state.inventory import Inventory
+from kerasx.state import optimizers as optimizer_state
+from kerasx.state.inventory import RANDOM, Inventory
 
 _WINDOW = 5
 
@@ -26,9 +27,9 @@ class RangeTest:
     """The result of `find_learning_rate`.
 
     Attributes:
-        rates: The rate of each batch.
-        losses: Its loss.
-        smoothed_losses: Their mean over five neighbouring batches.
+        rates: The rate of each update.
+        losses: The mean loss of its batches.
+        smoothed_losses: Their mean over five neighbouring updates.
         suggestion: A tenth of the rate at which that was least, or None if it never fell.
     """
 
@@ -63,7 +64,8 @@ def find_learning_rate(
         data: `(x, y)`, or a dataset as `fit` takes. It is repeated as needed.
         start: The first rate.
         stop: The last rate.
-        steps: The number of batches from one to the other.
+        steps: The number of updates from one to the other. With gradient accumulation, each takes
+            several batches.
         batch_size: For arrays.
         monitor: The loss to follow.
         verbose: 1 shows a progress bar.
@@ -77,15 +79,17 @@ def find_learning_rate(
         data = batches(data, batch_size)
     with contextlib.ExitStack() as undo:
         # The rest of the state may not exist until `fit` has built the model.
-        undo.enter_context(Inventory(model).preserved("python_random", "numpy_random"))
+        undo.enter_context(Inventory(model).preserved(*RANDOM))
         changes = {"train_function": None, "steps_per_execution": 1, "stop_training": False}
         undo.enter_context(patched(model, history=None, **changes))
         if not model.optimizer.built and not isinstance(model.optimizer, _optimizers.Several):
             # An optimizer cannot be unbuilt again. One that cannot be cloned is built and reset.
             with contextlib.suppress(ValueError), backend.scope(model):
                 undo.enter_context(patched(model, optimizer=optimizers.clone(model.optimizer)))
-        sweep = _Sweep(rates, Monitor(monitor, "min"), undo, verbose)
-        model.fit(data, epochs=len(rates), callbacks=[sweep], shuffle=False, verbose=0)
+        # Each rate lasts for a whole update.
+        each = max(o.gradient_accumulation_steps or 1 for o in _optimizers.all_optimizers(model))
+        sweep = _Sweep(rates, each, Monitor(monitor, "min"), undo, verbose)
+        model.fit(data, epochs=len(rates) * each, callbacks=[sweep], shuffle=False, verbose=0)
     return _conclude(rates[: len(sweep.losses)], np.array(sweep.losses))
 
 
@@ -93,11 +97,18 @@ class _Sweep(Callback):
     _watches_batches = True
 
     def __init__(
-        self, rates: np.ndarray, monitor: Monitor, undo: contextlib.ExitStack, verbose: int
+        self,
+        rates: np.ndarray,
+        batches: int,
+        monitor: Monitor,
+        undo: contextlib.ExitStack,
+        verbose: int,
     ) -> None:
         super().__init__()
         self.rates, self.monitor, self.undo, self.verbose = rates, monitor, undo, verbose
+        self.batches = batches
         self.losses: list[float] = []
+        self._pending: list[float] = []
 
     def create_variables(self) -> None:
         self._rate = self.add_variable(0.0)
@@ -110,7 +121,8 @@ class _Sweep(Callback):
 
     def _check(self) -> None:
         self.undo.callback(self.model.reset_metrics)
-        self.undo.enter_context(self._run.inventory.preserved())
+        self.undo.enter_context(optimizer_state.preserved(self.model))
+        self.undo.enter_context(self._run.inventory.preserved("model", "held", "global_seed"))
         shown = int(bool(self.verbose) and self._run.is_chief)
         self._bar = keras.utils.Progbar(
             len(self.rates), verbose=shown, stateful_metrics=["rate", "loss"]
@@ -125,6 +137,10 @@ class _Sweep(Callback):
         if self.monitor.name not in logs:
             raise self.monitor.missing(logs)
         loss = self.monitor.cost(logs, self.model)
+        self._pending.append(loss)
+        if len(self._pending) < self.batches:
+            return
+        loss, self._pending = float(np.mean(self._pending)), []
         self.losses.append(loss)
         first, count = np.mean(self.losses[:_WINDOW]), len(self.losses)
         diverged = math.isnan(loss) or np.mean(self.losses[-_WINDOW:]) > first + 3 * abs(first)

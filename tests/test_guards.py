@@ -38,7 +38,7 @@ PRIVATE_NAMES = {
     *("_trainable_variables", "_compile_config", "_compile_loss"),
     *("_flat_losses", "_direction", "_flatten_layers", "_keras_history", "_losses", "_value"),
     *("_get_state_sharding_spec", "_maybe_symbolic_build", "_symbolic_build"),
-    *("_distributed_dataset", "_epoch", "_value_specs"),
+    *("_distributed_dataset", "_epoch", "_value_specs", "_model_variables_moving_average"),
 }
 on_jax = pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
 
@@ -204,6 +204,10 @@ READS = {
     "_trainable_variables": (
         lambda m: m.optimizer,
         lambda m: optimizers.trained_variables(m.optimizer),
+    ),
+    "_model_variables_moving_average": (
+        lambda m: (m.compile(SGD(use_ema=True)), m.optimizer.build(m.weights), m.optimizer)[-1],
+        lambda m: optimizers.moving_averages(m.optimizer),
     ),
     "_symbolic_build": (lambda m: keras.Model, lambda m: models.build(m, ones())),
     "_value": (lambda m: m.weights[0], lambda m: models.holding(m.weights, [0]).__enter__()),

@@ -57,6 +57,13 @@ def global_seed_state() -> keras.Variable:
     return read(seeds, "global_seed_generator", feature)().state
 
 
+def tensorflow_generator() -> Any:
+    """TensorFlow's global generator, or None. Its public getter would make one."""
+    feature = "keep TensorFlow's global generator"
+    holder = module("tensorflow.python.ops.stateful_random_ops", feature)
+    return read(holder, "global_generator", feature)
+
+
 def compile_arguments(model: keras.Model) -> dict[str, Nested]:
     """The objects that it was compiled with. `get_compile_config` needs them to be registered."""
     feature = "keep a member's loss and metrics"

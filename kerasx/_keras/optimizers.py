@@ -1,8 +1,8 @@
 """The inside of a stock optimizer."""
 
+import contextlib
 import types
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -10,7 +10,7 @@ import keras
 from kerasx import _checks, _optimizers, _variables
 from kerasx._keras.guard import changed, module, read
 from kerasx._patching import patched, together
-from kerasx._types import Context, Tensor
+from kerasx._types import Context, Function, Tensor
 
 _COMMUNICATING = (
     "_apply_weight_decay",
@@ -36,13 +36,44 @@ def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(read(optimizer, "_trainable_variables", "tell what an optimizer trains"))
 
 
+def moving_averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
+    """Each variable with the average that `use_ema` keeps of it."""
+    if not (optimizer.use_ema and optimizer.built):
+        return []
+    averages = read(optimizer, "_model_variables_moving_average", "find the average of `use_ema`")
+    pairs = zip(trained_variables(optimizer), averages, strict=True)
+    return [pair for pair in pairs if pair[1] is not None]
+
+
+@contextlib.contextmanager
+def around_updates(
+    optimizer: keras.Optimizer, around: Callable[[Function], Function]
+) -> Iterator[None]:
+    """A context in which weight decay and the update are wrapped. `use_ema` looks after both."""
+    feature, calls = "scale the updates of an optimizer with `use_ema`", []
+    apply, update = optimizer.apply, around(read(optimizer, "_backend_update_step", feature))
+    decay = read(optimizer, "_apply_weight_decay", feature)
+
+    def counted(*args: Any, **kwargs: Any) -> None:
+        calls.append(update(*args, **kwargs))
+
+    def checked(*args: Any, **kwargs: Any) -> None:
+        apply(*args, **kwargs)
+        if not calls and not optimizer.gradient_accumulation_steps:
+            raise changed(feature, "it does not update where it used to")
+
+    decay = decay if optimizer.weight_decay is None else around(decay)
+    with patched(optimizer, apply=checked, _backend_update_step=counted, _apply_weight_decay=decay):
+        yield
+
+
 def with_rate(optimizer: keras.Optimizer, rate: Callable[[], Tensor]) -> Context:
     """A context in which updates use `rate()`. Of nested ones, the outermost holds.
 
     Overriding the public `learning_rate` would miss weight decay on torch.
     """
     if "_get_current_learning_rate" in vars(optimizer):
-        return nullcontext()
+        return contextlib.nullcontext()
     return patched(optimizer, _get_current_learning_rate=rate)
 
 

@@ -7,8 +7,9 @@ from typing import Any, Protocol, runtime_checkable
 
 import keras
 
+from kerasx import _variables
 from kerasx._patching import patched
-from kerasx._types import Context, Data, Function, Nested, Tensor, Variables
+from kerasx._types import Context, Data, Function, Nested, Part, State, Tensor, Variables
 
 
 @runtime_checkable
@@ -94,6 +95,27 @@ class Backend:
         """What Keras reads fastest: `batches`, or the same from `blocks()` that hold several."""
         return batches
 
+    # State that Keras does not know of.
+
+    def get_random(self) -> State:
+        """The state of the framework's global generators."""
+        return {}
+
+    def set_random(self, state: State) -> None:
+        """Sets those that `state` has."""
+
+    def generator(self, value: object) -> Part | None:
+        """The state of `value`, if it is one of the framework's random generators."""
+        return None
+
+    def buffers(self, value: object) -> dict[str, Part]:
+        """The arrays that `value` is or has, if it is a variable or module of the framework."""
+        return {}
+
+    def noticing_lost_randomness(self, model: keras.Model, notice: Function) -> Context:
+        """A context that calls `notice(names)` for random operations whose state has no handle."""
+        return nullcontext()
+
     # Making the compiled function.
 
     def steered_function(self, model: keras.Model, hook: StepHook, make: Function) -> Function:
@@ -137,6 +159,11 @@ class Backend:
     ) -> None:
         """Runs one of two functions for its effect on variables, the same on all replicas."""
         (then if condition else otherwise)()
+
+    def assign_if(self, condition: Tensor, variables: Variables, compute: Function) -> None:
+        """Gives `variables` the values of `compute()`, which runs only if `condition` holds."""
+        if condition:
+            _variables.assign(variables, compute())
 
     def read(self, variable: keras.Variable) -> Tensor:
         """The variable's value now, which later assignments leave alone."""

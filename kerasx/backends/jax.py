@@ -113,3 +113,11 @@ class Adapter(Backend):
 
         after = jax.lax.cond(condition, pure(then), pure(otherwise), _values(touched))
         models.set_arrays(touched, after)
+
+    def assign_if(self, condition: Tensor, variables: Variables, compute: Function) -> None:
+        if isinstance(condition, jax.core.Tracer):
+            _variables.assign(
+                variables, jax.lax.cond(condition, compute, lambda: _values(variables))
+            )
+        else:  # `cond` would compile anew on each call.
+            super().assign_if(condition, variables, compute)

@@ -1,16 +1,24 @@
 """The adapter for TensorFlow and tf.distribute."""
 
+import functools
+import inspect
+import re
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from kerasx import distribute
+from kerasx import _variables, distribute
+from kerasx._keras import models
 from kerasx._keras import optimizers as private_optimizers
-from kerasx._types import Context, Data, Function, Nested, Tensor, Variables
+from kerasx._patching import patched
+from kerasx._types import Context, Data, Function, Nested, Part, State, Tensor, Variables
 from kerasx.backends import tensorflow_chunks, tensorflow_loop, tensorflow_replicas
 from kerasx.backends.base import Backend, StepHook
+
+_STATEFUL = re.compile("Random(?!Dataset|Index).*|(Parameterized)?TruncatedNormal|Multinomial")
 
 
 class Adapter(Backend):
@@ -87,12 +95,50 @@ class Adapter(Backend):
         )
         return data.with_options(options)
 
+    def get_random(self) -> State:
+        generator = models.tensorflow_generator()
+        if generator is None:
+            return {}
+        return {"tensorflow": [_variables.to_numpy(generator.state), int(generator.algorithm)]}
+
+    def set_random(self, state: State) -> None:
+        if "tensorflow" in state:
+            if (generator := models.tensorflow_generator()) is None:
+                tf.random.set_global_generator(tf.random.Generator.from_state(*state["tensorflow"]))
+            else:  # A trace may hold this one.
+                generator.reset(state["tensorflow"][0])
+
+    def generator(self, value: object) -> Part | None:
+        return self.buffers(value.state)[""] if isinstance(value, tf.random.Generator) else None
+
+    def buffers(self, value: object) -> dict[str, Part]:
+        if isinstance(value, tf.Module):
+            return {str(i): self.buffers(each)[""] for i, each in enumerate(value.variables)}
+        if isinstance(value, tf.Variable):
+            return {"": Part(lambda: _variables.to_numpy(value), value.assign)}
+        return {}
+
+    def noticing_lost_randomness(self, model: keras.Model, notice: Function) -> Context:
+        step = model.train_step
+
+        @functools.wraps(step)
+        def looking(*args: Any) -> Nested:
+            result = step(*args)
+            if not tf.executing_eagerly():
+                graph = tf.compat.v1.get_default_graph().as_graph_def()
+                nodes = [*graph.node, *(n for f in graph.library.function for n in f.node_def)]
+                if names := sorted({node.op for node in nodes if _STATEFUL.fullmatch(node.op)}):
+                    notice(names)
+            return result
+
+        return patched(model, train_step=looking)
+
     def steered_function(self, model: keras.Model, hook: StepHook, make: Function) -> Function:
         stock = all(
             getattr(method, "__func__", None) is own
             for method, own in (
                 (make, keras.Model.make_train_function),
-                (model.train_step, keras.Model.train_step),
+                (inspect.unwrap(model.train_step), keras.Model.train_step),
             )
         )
         if not stock or model.distribute_strategy.num_replicas_in_sync > 1:
@@ -133,6 +179,9 @@ class Adapter(Backend):
             tensorflow_replicas.branch(condition, then, otherwise)
         else:
             tf.cond(condition, then, otherwise)
+
+    def assign_if(self, condition: Tensor, variables: Variables, compute: Function) -> None:
+        tf.cond(condition, lambda: _variables.assign(variables, compute()), lambda: None)
 
     def read(self, variable: keras.Variable) -> Tensor:
         return tf.convert_to_tensor(variable.value)

@@ -2,16 +2,62 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import keras
 import torch
 
 from kerasx._keras import models
-from kerasx._types import Function, Nested, Tensor, Variables
+from kerasx._types import Function, Nested, Part, State, Tensor, Variables
 from kerasx.backends.base import Backend
 
 
+def _generators() -> dict[str, Part]:
+    found = {"torch": _part(torch.get_rng_state, torch.set_rng_state)}
+    for name in ("cuda", "xpu", "mps"):
+        device = getattr(torch, name, None)
+        if device is not None and device.is_available():
+            found[f"torch.{name}"] = _part(device.get_rng_state, device.set_rng_state)
+    return found
+
+
+def _part(get: Function, put: Function) -> Part:
+    return Part(lambda: get().numpy(), lambda state: put(torch.from_numpy(state)))
+
+
+def _buffer(module: torch.nn.Module, name: str) -> Part:
+    def put(value: Any) -> None:
+        setattr(module, name, keras.ops.convert_to_tensor(value).clone().to(getattr(module, name)))
+
+    return Part(lambda: keras.ops.convert_to_numpy(getattr(module, name)).copy(), put)
+
+
 class Adapter(Backend):
+    def get_random(self) -> State:
+        return {name: part.get_state() for name, part in _generators().items()}
+
+    def set_random(self, state: State) -> None:
+        for name, part in _generators().items():
+            if name in state:
+                part.set_state(state[name])
+
+    def generator(self, value: object) -> Part | None:
+        return (
+            _part(value.get_state, value.set_state) if isinstance(value, torch.Generator) else None
+        )
+
+    def buffers(self, value: object) -> dict[str, Part]:
+        if not isinstance(value, torch.nn.Module):
+            return {}
+        # The layers inside a layer are looked at in their own right.
+        wraps = isinstance(value, keras.layers.TorchModuleWrapper)
+        own = isinstance(value, keras.Layer) and not wraps
+        return {
+            f"{path}.{name}": _buffer(module, name)
+            for path, module in ([("", value)] if own else value.named_modules())
+            for name, _ in module.named_buffers(recurse=False)
+        }
+
     def gradients(
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]
     ) -> tuple[list[list[Tensor]], Nested]:

@@ -20,7 +20,8 @@ from kerasx.step.hyperparameters import Knob, ScheduledValue
 _LOSS_WEIGHT = "loss_weights."
 # Floats whose value decides which state an optimizer has, or how the loss was scaled.
 _FIXED = ("ema_momentum", "initial_accumulator_value", "loss_scale_factor")
-_OFF_BY_DEFAULT = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm")
+_CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
+_OFF_BY_DEFAULT = ("weight_decay", *_CLIPS)
 
 
 @register
@@ -67,11 +68,17 @@ class Anneal(Callback):
         if self.unit == "epoch":
             for scheduled, optimizer in self._scheduled:
                 scheduled.set(self._value(optimizer, epoch))
+        self._first_steps = [_variables.to_numpy(o.iterations).item() for _, o in self._scheduled]
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
         name = self.target if isinstance(self.target, str) else self.target.name
         logs[name] = float(_variables.to_numpy(self._scheduled[0][0].variables[0]).mean())
+        for (scheduled, optimizer), first in zip(self._scheduled, self._first_steps, strict=True):
+            unread = self._is_hyperparameter() and not scheduled.was_read
+            if unread and _variables.to_numpy(optimizer.iterations) != first:
+                rule = f"a value that {type(optimizer).__name__} uses in its updates"
+                _checks.refuse("target", rule, self.target)
 
     def on_test_begin(self, logs: Logs = None) -> None:
         # JAX compiles in, as a constant, a variable that the model does not own.
@@ -84,8 +91,11 @@ class Anneal(Callback):
     def _value(self, optimizer: keras.Optimizer, time: Tensor = None) -> Tensor:
         return evaluate(self.schedule, optimizer.iterations if time is None else time)
 
+    def _is_hyperparameter(self) -> bool:
+        return isinstance(self.target, str) and not self.target.startswith(_LOSS_WEIGHT)
+
     def _bind(self, keep: bool) -> Sequence[StepHook]:
-        is_loss_weight = isinstance(self.target, str) and self.target.startswith(_LOSS_WEIGHT)
+        is_loss_weight = isinstance(self.target, str) and not self._is_hyperparameter()
         self._run.build(everything=is_loss_weight)
         optimizers = list(self._run.optimizers(self.optimizer).values())
         targets: list[tuple[Any, ...]]
@@ -103,13 +113,16 @@ class Anneal(Callback):
         return [scheduled for scheduled, _ in self._scheduled]
 
     def _check(self) -> None:
+        if not isinstance(self.target, str):
+            self._run.root.driven.append(self.target)
         for other in self._run.joined[:-1]:
             if isinstance(other, Anneal) and other._driven() & self._driven():
                 raise ValueError(f"Two callbacks drive {self.target!r}: {other!r} and {self!r}.")
 
     def _driven(self) -> set[Any]:
         if isinstance(self.target, str):
-            return {(self.target, id(optimizer)) for _, optimizer in self._scheduled}
+            name = "clip" if self.target in _CLIPS else self.target
+            return {(name, id(optimizer)) for _, optimizer in self._scheduled}
         return {id(self.target)}
 
     def _knob_for_loss(self) -> tuple[Knob, Function]:
@@ -145,6 +158,10 @@ class Anneal(Callback):
                 f"{type(optimizer).__name__} with momentum=0 keeps no velocity, so its momentum "
                 "cannot be changed. Make it with a momentum above 0, however small."
             )
+        clips = [name for name in _CLIPS if getattr(optimizer, name) and name != self.target]
+        if self.target in _CLIPS and clips:
+            rule = f"{clips[0]!r}, since an optimizer clips in one way only"
+            _checks.refuse("target", rule, self.target)
         knob = Knob(getattr(optimizer, self.target) or 0.0)
         return knob, functools.partial(patched, optimizer, **{self.target: knob})
 

@@ -14,7 +14,7 @@ from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.fitting.call import with_split_made
 from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import Stage
+from kerasx.fitting.order import Later, Stage, is_users
 from kerasx.optimizers.averaged import Averaged
 from kerasx.state import batch_norm
 from kerasx.step import average
@@ -26,12 +26,19 @@ _VALIDATED_RAW = (
     "`CallbackList` to `evaluate(callbacks=...)`, or validate in `with average.averaged_weights()`."
 )
 
+_WRITTEN = (
+    "Weights such as {} were changed while the model held their average. Training and the average "
+    "both go on from the new values. To change the weights of training alone, do so in "
+    "`on_epoch_begin`."
+)
+
 
 class _Averaging(Callback):
     """Swaps the average in when an epoch's training ends, and out when the next begins."""
 
     _stage = Stage.WEIGHTS
-    _TRANSIENT = (*Callback._TRANSIENT, "_average")
+    _TRANSIENT = (*Callback._TRANSIENT, "_average", "_marks")
+    _marks: Sequence[tuple[keras.Variable, int]] = ()
     _average: average.Average
     period: int | None = 1
 
@@ -73,6 +80,7 @@ class _Averaging(Callback):
         return {
             "weights": [places[id(weight)] for weight in self._average.weights],
             "variables": list(self._average.variables),
+            "later_variables": list(self._average.later_variables),
             "swapped": self._average.swapped,
         }
 
@@ -80,12 +88,19 @@ class _Averaging(Callback):
         with backend.scope(self.model):
             if "weights" in state:  # They may have been thawed or frozen since.
                 self._average.cover(list(map(self.model.weights.__getitem__, state["weights"])))
+            self._average.reset()
             _variables.assign(self._average.variables, state["variables"])
+            if "later_variables" in state:
+                _variables.assign(self._average.later_variables, state["later_variables"])
             self._average.swapped = state["swapped"]
         self._rebind()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._follow_writes()
+        self._marks = ()
         self._average.show(False)
+        if epoch == self.start:
+            self._average.clear_if_empty()
         self._average.active.assign(int(epoch >= self.start))
         self._training, self._shown = True, False
 
@@ -112,6 +127,7 @@ class _Averaging(Callback):
             logs.update({f"val_raw_{name}": value for name, value in raw.items()})
         if self.save_path is not None and (epoch + 1) % self.save_freq == 0:
             self._run.once_logged(_paths.fields(self.save_path), logs, self._save)
+        self._run.defer(self._follow_writes, Later.CHANGE)
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._average.show(True)  # A loop of the user's own may have no epochs.
@@ -134,6 +150,29 @@ class _Averaging(Callback):
         self._average.show(True)
         if self.batch_norm_data is not None and not self._average.empty:
             batch_norm.recompute(self._part(), self.batch_norm_data)
+        self._note_weights()
+
+    def _note_weights(self) -> None:
+        run = self._run
+        others = (
+            any(map(is_users, [*run.callbacks, *run.root.callbacks])) or run.call.name == "loop"
+        )
+        watched = self._average.weights if others and self._average.swapped else ()
+        self._marks = [(weight, _variables.checksum([weight])) for weight in watched]
+
+    def _follow_writes(self) -> None:
+        """Keeps what the user's code has put in the model, which the swap back would undo."""
+        _ = self.model  # On JAX, brings the weights back from the compiled step.
+        written = [weight for weight, mark in self._marks if _variables.checksum([weight]) != mark]
+        if written:
+            self._average.restart_from_model(written)
+            self._note_weights()
+        if trained := [weight.path for weight in written if weight.trainable]:
+            warnings.warn(_WRITTEN.format(", ".join(trained[:3])), stacklevel=2)
+
+    def _follow_rewind(self) -> None:
+        self._average.restart_from_model()
+        self._note_weights()
 
     def _save(self) -> None:
         if self.save_path is not None and not self._average.empty:
@@ -161,12 +200,15 @@ class _Averaging(Callback):
         return self._run.starts_from(self._final_weights[:1])
 
     def _trained(self) -> list[keras.Variable]:
-        return _variables.unique(
+        """Not the weights that follow a schedule, nor masks and bounds with an infinity."""
+        weights = _variables.unique(
             weight
             for layer in models.all_layers(self._part())
             if layer.trainable
             for weight in filter(_variables.is_float, _models.own_weights(layer))
+            if weight.trainable or _variables.is_finite(weight)
         )
+        return _variables.without(weights, self._run.root.driven)
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         self._run.build()
@@ -192,18 +234,23 @@ class _Averaging(Callback):
             self._average = average.Average(weights, self._weighting(), self.period or 1)
         else:  # A weight that is frozen in mid-fit stays: its mean is still to catch up with it.
             self._average.cover(_variables.unique([*self._average.weights, *weights]))
-        hook = AfterStep(self._average.variables, clocks, self._average.update, last=True)
+        variables = [*self._average.variables, *self._average.later_variables]
+        hook = AfterStep(variables, clocks, self._average.update, last=True)
         return [] if self.period is None else [hook]
 
     def _reset(self) -> None:
         self._average.reset()
 
-    def _check(self) -> None:
-        name, run = type(self).__name__, self._run
-        self._training = False
+    def _leave_out(self) -> None:
         if _variables.without(self._average.weights, trained := self._trained()):
             self._average.cover(trained)  # What was frozen before this fit keeps its value.
             self._rebind()
+
+    def _check(self) -> None:
+        name, run = type(self).__name__, self._run
+        self._training, self._marks = False, ()
+        self._leave_out()
+        run.root.defer(self._leave_out)  # Once later callbacks have said what they drive.
         if self.log_raw and not run.call.has_validation:
             raise ValueError(f"{name} has log_raw=True, but `fit` has no validation data.")
         if self.save_path is not None and run.is_chief:
@@ -229,7 +276,7 @@ class _Averaging(Callback):
         run.averages.append(self._average)
         self._average.active.assign(int(run.call.epoch >= self.start))
         for inventory in _variables.unique([run.inventory, run.root.inventory]):
-            inventory.followers.append(self._average.restart_from_model)
+            inventory.followers.append(self._follow_rewind)
 
 
 @register

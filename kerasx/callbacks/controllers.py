@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from kerasx import _checks, _variables
+from kerasx import _checks, _optimizers, _variables
 from kerasx._config import register
 from kerasx._types import State
 from kerasx.backends.base import StepHook
@@ -34,7 +34,8 @@ class _Controller(Monitoring):
 
     def set_state(self, state: State) -> None:
         self._rule.set_state(state["rule"])
-        _variables.assign([cut.product for cut in self._cuts], state["scales"])
+        # The first release did not find the last optimizers, if they were in a container.
+        _variables.assign([c.product for c in self._cuts[: len(state["scales"])]], state["scales"])
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         # A new optimizer comes with the rate that the user chose for it, and so with no cut.
@@ -133,6 +134,15 @@ class ReduceLROnPlateau(_Controller):
             cooldown=self.cooldown,
         )
         self.cut_epochs, self._best_weights = [], None
+
+    def _check(self) -> None:
+        super()._check()
+        for optimizer in self._run.optimizers().values() if self.restore_best_weights else ():
+            if _optimizers.recomputes_weights(optimizer):
+                rule = (
+                    f"False, since {type(optimizer).__name__} recomputes the weights at each step"
+                )
+                _checks.refuse("restore_best_weights", rule, True)
 
     def _on_cost(self, cost: float, epoch: int, logs: State) -> None:
         improved, cut = self._rule.update(cost)

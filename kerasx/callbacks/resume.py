@@ -7,20 +7,21 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _optimizers, _paths
+from kerasx import _checks, _paths, _walk
 from kerasx._config import register
+from kerasx._keras.models import all_layers
 from kerasx._patching import patched
-from kerasx._types import Logs, State
+from kerasx._types import Logs, Part, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.fitting import order, sigterm
 from kerasx.fitting.call import Call, with_split_made
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.dispatcher import replay
-from kerasx.state import identity
+from kerasx.state import held, identity, optimizers
 from kerasx.state.callbacks import CallbackStates, can_keep
 from kerasx.state.folder import Folder, encode
-from kerasx.state.inventory import Part
+from kerasx.state.inventory import by_path
 
 _MEMBER = "member-"
 
@@ -108,6 +109,10 @@ class Resume(order.BringsCallbacks, Callback):
             _paths.check_writable("directory", os.path.join(self.directory, "kerasx.lock"))
             call.cleanup.enter_context(self._folder.locked())
         call.cleanup.enter_context(self._sigterm.listening())
+        layers, loss = all_layers(call.model), getattr(call.model, "loss", None)
+        code = [*layers, *keras.tree.flatten(loss), *(getattr(x, "function", 0) for x in layers)]
+        if any(map(_walk.is_users, code)):
+            call.cleanup.enter_context(backend.noticing_lost_randomness(call.model, _warn_of_noise))
         call.cleanup.enter_context(patched(self, _call=call, _saved=self._folder.read_newest()))
         epochs = self._saved["epochs"] if self._saved else 0
         if len(set(found := backend.from_workers(call.model, epochs))) > 1:
@@ -135,13 +140,25 @@ class Resume(order.BringsCallbacks, Callback):
             )
         run.inventory.parts["history"] = Part(run.history.copy, run.history.extend)
         run.inventory.parts["shuffles"] = Part(run.call.get_shuffles, run.call.set_shuffles)
+        run.inventory.parts["generators"] = by_path(self._generators)
         run.inventory.save("global_seed", "shuffles")  # Makes the seed, in every run at this point.
         # A callback may yet compile the model anew, so this is compared with its like.
         self._first_identity = self._describe()
-        if self._saved and "first_identity" in self._saved:
-            self._check_same(self._saved, "first_identity")
+        saved = self._saved or {}
+        if "first_identity" in saved and saved["identity"] != self._first_identity:
+            self._check_same(saved, "first_identity")
         run.call.must_restore = False
         run.defer(self._restore)
+
+    def _generators(self) -> dict[str, Part]:
+        """Those of the data and of the user's callbacks."""
+        run = self._run
+        holders = {name: run.call[name] for name in ("x", "validation_data")}
+        for callback in filter(order.is_users, run.callbacks):
+            name = type(callback).__name__
+            holders[f"{name} {sum(key.split()[0] == name for key in holders)}"] = callback
+        found = [held.generators_in(name, holder, self.model) for name, holder in holders.items()]
+        return {path: part for parts in found for path, part in parts.items()}
 
     def _check_same(self, state: State, key: str) -> None:
         tied = "first_identity" not in state and len(state["model"]) == len(self.model.variables)
@@ -160,6 +177,7 @@ class Resume(order.BringsCallbacks, Callback):
         if run.is_chief and (ending or done % self.every == 0):
             about: State = {"identity": self._describe(), "first_identity": self._first_identity}
             about |= {"settings": self._settings | identity.frozen(self.model)}
+            about |= {"trained": optimizers.get_trained(self.model)}
             state = run.inventory.save() | about | {"epochs": done, "stopped": stopped}
             self._folder.write(done, state, self.keep)
         self._sigterm.exit_if_received()
@@ -168,14 +186,9 @@ class Resume(order.BringsCallbacks, Callback):
         run, state, self._saved = self._run, self._saved, None
         self._settings = identity.settings(self.model, with_split_made(run.call.arguments))
         self._settings |= identity.frozen(self.model)
-        for name, optimizer in _optimizers.optimizers_of(self.model).items():
-            if name and not optimizer.built:
-                raise ValueError(
-                    f"Resume cannot restore the optimizer `{name}` until it is built. Call "
-                    f"`{name}.build(variables)` before `fit`."
-                )
         if state is None:
             return
+        optimizers.build_as(self.model, state.get("trained"))
         self._check_same(state, "identity")
         self._warn_of_changes(state)
         run.inventory.restore(state)
@@ -218,6 +231,14 @@ def _directory(given: Any) -> str:
             f"A run has one folder, so the fields in {directory} are not filled in.", stacklevel=3
         )
     return directory
+
+
+def _warn_of_noise(operations: list[str]) -> None:
+    warnings.warn(
+        f"The training step uses `tf.random` ({', '.join(operations)}), whose state cannot be "
+        "saved, so a resumed run will not be exact. Use `keras.random` with a `SeedGenerator`.",
+        stacklevel=2,
+    )
 
 
 def _has_saves(directory: str) -> bool:

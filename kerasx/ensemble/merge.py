@@ -9,6 +9,8 @@ import numpy as np
 from kerasx import _models, _variables
 from kerasx._keras import models
 from kerasx.ensemble.members import label
+from kerasx.state import held, learned
+from kerasx.state.inventory import Inventory, Snapshot
 
 # Independent starts give about 0, and a shared one well over 0.5 even after long training.
 _LEAST_LIKENESS = 0.3
@@ -40,18 +42,40 @@ def average_layers(members: Sequence[keras.Model], names: Sequence[str]) -> None
     merged = [weight for group in groups for weight in group[0]]
     if groups and not _variables.without(members[0].trainable_weights, merged):
         check_shared_start(members)
-    for group in groups:
-        values = mean(group)
-        for weights in group:
-            _variables.assign(weights, values)
+    for name in names:
+        layers = [next(x for x in models.all_layers(m)[1:] if x.name == name) for m in members]
+        check_same_tables(members, layers)
+        values = mean_state(layers)
+        for layer in layers:
+            Inventory(layer).show(values)
 
 
-def mean(groups: Sequence[Sequence[keras.Variable]]) -> list[np.ndarray]:
+def check_same_tables(members: Sequence[keras.Model], layers: Sequence[keras.Layer]) -> None:
+    """Refuses `layers`, one from each member, whose inputs stand for different things."""
+    tables = [{k: v for k, v in learned.get(x).items() if "store" not in v} for x in layers]
+    for index, table in enumerate(tables):
+        if not learned.is_same(tables[0], table):
+            raise ValueError(
+                f"Weights cannot be merged: {label(members, 0)} and {label(members, index)} were "
+                "adapted to different vocabularies or bins. Adapt all members to the same data."
+            )
+
+
+def mean_state(layers: Sequence[keras.Layer]) -> Snapshot:
+    """The mean of the layers' weights and other variables."""
+    states = [held.find(layer).layer_state for layer in layers]
+    paths = [path for path in states[0] if all(path in state for state in states)]
+    rest = mean([[state[path].get_state() for path in paths] for state in states])
+    extra = {"learned": {}, "held": dict(zip(paths, rest, strict=True))}
+    return [*mean([layer.weights for layer in layers]), extra]
+
+
+def mean(groups: Sequence[Sequence[Any]]) -> list[np.ndarray]:
     """The mean of each weight over the groups. One that is not a float is the first group's."""
     means = []
     for same in zip(*groups, strict=True):
         first = _variables.to_numpy(same[0])
-        if _variables.is_float(same[0]):
+        if keras.backend.is_float_dtype(first.dtype.name):
             total = sum(_variables.to_numpy(weight).astype("float64") for weight in same)
             first = np.asarray(total / len(same)).astype(first.dtype)
         means.append(first)

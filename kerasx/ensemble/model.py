@@ -24,6 +24,7 @@ from kerasx.ensemble.combine import Combiner, stack
 from kerasx.ensemble.soup import Soup
 from kerasx.fitting.call import named_arguments
 from kerasx.fitting.order import watches_batches
+from kerasx.state import learned
 from kerasx.state.inventory import Inventory
 from kerasx.training import losses, steps
 from kerasx.training.model import Model
@@ -193,7 +194,10 @@ class Ensemble(Trainer):
 
     def merge_sub_models(self) -> None:
         """Averages the layers named in `merge_layers` over the members. Override it to do more."""
-        merge.average_layers(self.members, self.merge_layers)
+        with learned.following_weights(self):
+            merge.average_layers(self.members, self.merge_layers)
+        if self.merge_layers and self.predict_function is None:
+            self._kept.predict = None
 
     def uniform_soup(self, *, batch_norm_data: Data = None, force: bool = False) -> keras.Model:
         """One plain model with the mean of the members' weights.

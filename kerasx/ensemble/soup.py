@@ -20,6 +20,7 @@ class Soup:
         merge.check_same_architecture(members)
         if not force:
             merge.check_shared_start(members)
+        merge.check_same_tables(members, members)
         self.members, self.batch_norm_data = members, batch_norm_data
         first = Inventory(members[0])
         self.model = first.copy(first.snapshot())
@@ -28,7 +29,8 @@ class Soup:
             batch_norm.check_fits("batch_norm_data", self.model, batch_norm_data)
 
     def mix(self, chosen: Sequence[int]) -> keras.Model:
-        Inventory(self.model).show(merge.mean([self.members[i].weights for i in chosen]))
+        members = [self.members[index] for index in chosen]
+        Inventory(self.model).show(merge.mean_state(members))
         if self.batch_norm_data is not None:
             batch_norm.recompute(self.model, self.batch_norm_data)
         return self.model

@@ -13,6 +13,7 @@ from kerasx._keras import fit as private
 from kerasx._keras.guard import changed
 from kerasx._patching import patched
 from kerasx._types import Arguments, Data, Function, Nested
+from kerasx.state.inventory import Inventory
 
 _current: contextvars.ContextVar["Call | None"] = contextvars.ContextVar("call", default=None)
 _DEFAULTS = {n: p.default for n, p in inspect.signature(keras.Model.fit).parameters.items()}
@@ -118,7 +119,8 @@ class Call:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
         size = size or self["validation_batch_size"] or self["batch_size"]
         how = {"batch_size": size, "steps": steps, "verbose": 0, "return_dict": True}
-        return model.evaluate(x, y, sample_weight=weights, **how)
+        with Inventory(model).undisturbed():
+            return model.evaluate(x, y, sample_weight=weights, **how)
 
     def get_shuffles(self) -> int:
         """The data's position, which between epochs is the counter behind Keras's shuffling."""

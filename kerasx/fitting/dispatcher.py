@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -15,12 +17,24 @@ from kerasx._types import Function, Logs, Nested
 from kerasx.backends import backend
 from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import CallbackGroup, arrange, changes_after_batches, without_writers
+from kerasx.fitting.ema import Swap, with_exact_swaps
+from kerasx.fitting.order import (
+    CallbackGroup,
+    arrange,
+    changes_after_batches,
+    flatten,
+    without_writers,
+)
 from kerasx.fitting.run import Run
+from kerasx.state import optimizers
 from kerasx.state.callbacks import CallbackStates
 
 _OPEN_FILES = (CSVLogger, TensorBoard)
 _RATE_WRITERS = (LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
+_UNSTEERED = (
+    "kerasx's callbacks do not steer the optimizer '{}', which has made updates. To have it "
+    "steered, keep it as an attribute of '{}'."
+)
 
 
 class Dispatcher(CallbackGroup):
@@ -30,9 +44,10 @@ class Dispatcher(CallbackGroup):
         """Give `model` if the callbacks have it already."""
         super().__init__()
         super().set_model(model)
-        self.callbacks = arrange(callbacks)
+        self.callbacks = arrange(with_exact_swaps(flatten(callbacks)))
         self.run: Run | None = None
         self._updates: dict[keras.Optimizer, int] = {}
+        self._unsteered: dict[keras.Optimizer, int] = {}
         self._used: dict[keras.Optimizer, tuple[str, float]] = {}
         self._last_batch, self._in_epoch = math.inf, False
         self._waiting: list[TensorBoard] = []
@@ -119,6 +134,7 @@ class Dispatcher(CallbackGroup):
             run.steering.rates.note_bases()
             run.cleanup.enter_context(run.steered())
             self._updates = self._count_updates(run)
+            self._unsteered = _count(optimizers.unsteered(run.model) if run.steering.hooks else ())
             if any(map(changes_after_batches, self.callbacks)):
                 self._last_batch = ((self.params or {}).get("steps") or math.inf) - 1
         run.started = True
@@ -157,7 +173,10 @@ class Dispatcher(CallbackGroup):
         rates = {"learning_rate": next(iter(used.values()))[1]} if used else {}
         rates |= {f"learning_rate_{name}": rate for name, rate in used.values() if len(used) > 1}
         logs.update(rates)
+        swap = next((c for c in self.callbacks if isinstance(c, Swap)), None)
         for callback in self.callbacks:
+            if swap is not None:
+                swap.show_to(callback)
             # TensorBoard asks the optimizers for their rates, and would get the bases.
             shown = used.items() if isinstance(callback, TensorBoard) else ()
             with together(with_rate(o, rate.__float__) for o, (_, rate) in shown):
@@ -196,13 +215,16 @@ class Dispatcher(CallbackGroup):
             getattr(callback, hook)(*args, **kwargs)
 
     def _count_updates(self, run: Run) -> dict[keras.Optimizer, int]:
-        return {o: _variables.to_numpy(o.iterations).item() for o in run.optimizers().values()}
+        return _count(run.optimizers().values())
 
     def _check_steered(self, run: Run) -> None:
         """Notices, after the first epoch, updates that the hooks have had no part in."""
         if run.root is not run or not run.steering.hooks or not self._updates:
             return
         updated, self._updates = self._updates != self._count_updates(run), {}
+        for optimizer, before in self._unsteered.items():
+            if _variables.to_numpy(optimizer.iterations) != before:
+                warnings.warn(_UNSTEERED.format(optimizer.name, run.model.name), stacklevel=2)
         if not run.steering.has_run:
             raise ValueError(
                 "kerasx's callbacks act inside the model's train function, which this training "
@@ -220,6 +242,10 @@ class Dispatcher(CallbackGroup):
                 "callbacks have nothing to steer. `train_step` must use `self.optimizer`, or an "
                 "optimizer that is kept as an attribute of the model."
             )
+
+
+def _count(optimizers: Iterable[keras.Optimizer]) -> dict[keras.Optimizer, int]:
+    return {o: _variables.to_numpy(o.iterations).item() for o in optimizers}
 
 
 def end_own_loop(model: keras.Model) -> None:

@@ -21,6 +21,7 @@ from kerasx.fitting import order
 from kerasx.fitting.call import Call, named_arguments
 from kerasx.fitting.callback import Callback, models_set
 from kerasx.fitting.dispatcher import Dispatcher, end_own_loop
+from kerasx.fitting.ema import with_exact_swaps
 
 _entering = contextvars.ContextVar[tuple[object, ...]]("entering", default=())
 
@@ -52,8 +53,10 @@ def fit(model: keras.Model, *args: Any, **kwargs: Any) -> History:
 def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> History:
     given = named_arguments(keras_fit, args, kwargs)
     end_own_loop(model)
-    whole, brought = given.get("callbacks"), list(_brought_by(model))
+    whole, brought = given.get("callbacks"), list(dict.fromkeys(_brought_by(model)))
     listed = unique([*brought, *order.flatten(whole)])
+    if brought or isinstance(model, Driven):
+        listed = with_exact_swaps(listed)
     ours = unique(callback for holder in listed for callback in _inside(holder, set()))
     with Call("fit", model, given).running() as call:
         arguments = _for_this_worker(model, given) | _views(call)
@@ -65,7 +68,7 @@ def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> 
         keeper = [_Keeper(call)] if ours or isinstance(call["x"], keras.utils.PyDataset) else []
         if isinstance(whole, CallbackList) and not brought:
             call.cleanup.enter_context(patched(whole, callbacks=[*whole.callbacks, *keeper]))
-        elif keeper or isinstance(model, Driven):
+        elif keeper or brought or isinstance(model, Driven):
             # As one flat list, from which Keras tells whether it may run hooks on other threads.
             here = listed if backend.is_chief(model) else order.without_writers(listed)
             arguments["callbacks"] = [*here, *keeper]

@@ -16,6 +16,7 @@ _BATCH_HOOKS = [name for name in vars(keras.callbacks.Callback) if "batch" in na
 class Stage(enum.IntEnum):
     """When a callback is called."""
 
+    WATCH = enum.auto()  # Before anything can change the weights.
     GUARD = enum.auto()  # Before anything can save broken weights.
     WEIGHTS = enum.auto()  # Settles which weights the rest will see.
     MEASURE = enum.auto()  # Adds to the logs.
@@ -28,6 +29,7 @@ class Later(enum.Enum):
 
     LOOK = enum.auto()  # Still sees the weights that earned the epoch's score.
     CHANGE = enum.auto()
+    SWAP_BACK = enum.auto()
     SAVE = enum.auto()
 
 
@@ -95,7 +97,7 @@ def is_stock(callback: keras.callbacks.Callback) -> bool:
 def watches_batches(callback: keras.callbacks.Callback) -> bool:
     """Whether the callback would notice several steps being run in one call."""
     if is_users(callback):
-        return _overrides(callback, _BATCH_HOOKS)
+        return overrides(callback, _BATCH_HOOKS)
     if isinstance(callback, Ordered):
         return callback._watches_batches
     return any(getattr(callback, name, "epoch") != "epoch" for name in ("save_freq", "update_freq"))
@@ -104,7 +106,7 @@ def watches_batches(callback: keras.callbacks.Callback) -> bool:
 def changes_after_batches(callback: keras.callbacks.Callback) -> bool:
     """Whether the user's code runs after each batch, and so in step with the training."""
     in_step = is_users(callback) and not getattr(callback, "async_safe", False)
-    return in_step and _overrides(callback, ["on_batch_end", "on_train_batch_end"])
+    return in_step and overrides(callback, ["on_batch_end", "on_train_batch_end"])
 
 
 def without_writers(callbacks: Iterable[keras.callbacks.Callback]) -> Callbacks:
@@ -112,6 +114,8 @@ def without_writers(callbacks: Iterable[keras.callbacks.Callback]) -> Callbacks:
     return [c for c in callbacks if not isinstance(c, CSVLogger | ModelCheckpoint | TensorBoard)]
 
 
-def _overrides(callback: keras.callbacks.Callback, hooks: Sequence[str]) -> bool:
+def overrides(
+    callback: object, hooks: Sequence[str], base: type = keras.callbacks.Callback
+) -> bool:
     own = [getattr(getattr(callback, hook), "__func__", None) for hook in hooks]
-    return own != [getattr(keras.callbacks.Callback, hook) for hook in hooks]
+    return own != [getattr(base, hook) for hook in hooks]

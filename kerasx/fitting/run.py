@@ -35,6 +35,7 @@ class Run:
         cleanup: Left when the run ends, in whichever way.
         final_weights: Checksums of the weights that training ended with, and that `fit` left.
         history: The epochs so far and their logs, if `Resume` keeps them.
+        driven: In the outermost run, the variables that a callback holds to a schedule.
         latest: The last epoch that has ended, and its logs.
         optional_logs: Prefixes of log names that some epochs rightly lack.
         quiet: Prefixes of log names that the progress bar leaves out.
@@ -55,6 +56,7 @@ class Run:
         self.quiet: tuple[str, ...] = ()
         self.averages: list[Average] = parent.averages if parent else []
         self.history: list[tuple[int, State]] = []
+        self.driven: list[keras.Variable] = []
         self.latest: tuple[int, State] = (call.epoch - 1, {})
         self._runs, self._steps = [self], model.steps_per_execution
         self._steerings = [Steering([], [])]

@@ -5,15 +5,15 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks
+from kerasx import _checks, _optimizers
 from kerasx._config import register
 from kerasx._types import Context, Variables
-from kerasx.optimizers.wrapper import Wrapper
+from kerasx.optimizers.following import Following
 from kerasx.step import average
 
 
 @register
-class Averaged(Wrapper):
+class Averaged(Following):
     """Keeps the average of the variables that it updates, as the averaging callbacks do.
 
     `finalize_variable_values`, which `fit` calls at its end, writes the average over them. With
@@ -54,10 +54,21 @@ class Averaged(Wrapper):
     def finalize_variable_values(self, var_list: Variables) -> None:
         """Writes the average over the variables."""
         if self.built:
+            self._go_on()
             self._average.overwrite_weights()
+            # An average inside has not been asked, and must not take this for another's doing.
+            for part in _optimizers.nested(self):
+                if isinstance(part, Averaged) and part.built:
+                    part._pause()
+
+    def _restart(self) -> None:
+        self._average.reset()
+
+    def _later_variables(self) -> list[keras.Variable]:
+        return [*super()._later_variables(), *self._average.later_variables]
 
     def _extra_variables(self) -> Variables:
-        return self._average.variables if self.built else ()
+        return [*self._average.variables, *self._average.later_variables] if self.built else ()
 
     def _build(self, variables: Variables) -> None:
         uniform = self.decay is None
@@ -65,8 +76,11 @@ class Averaged(Wrapper):
             average.uniform if uniform else average.exponential(self.decay or 0, self.warmup)
         )
         self._average = average.Average(variables, weighting, self.period)
+        super()._build(variables)
 
     def _updating(self, variables: Variables) -> Context:
         steps = keras.ops.max(keras.ops.stack([leaf.iterations + 0 for leaf in self._leaves()]))
-        self._average.active.assign(keras.ops.cast(steps >= self.start, self._average.active.dtype))
+        # Once begun it goes on, since a 32-bit counter may wrap around.
+        active, begun = self._average.active, (steps >= self.start) | (steps < 0)
+        active.assign(active.value | keras.ops.cast(begun, active.dtype))
         return average.stepping(self._leaves(), self._average.update)

@@ -8,9 +8,10 @@ import keras
 from kerasx import _optimizers, _variables
 from kerasx._keras import optimizers as private
 from kerasx._types import Tensor, Variables
+from kerasx.optimizers.forwarding import Forwarding
 
 
-class Group(_optimizers.Several, keras.Optimizer):
+class Group(_optimizers.Several, Forwarding):
     """The optimizers of a trainer, which applies each by itself.
 
     As `model.optimizer`, it has Keras save their state and carry it on JAX, and has stock rate
@@ -21,6 +22,7 @@ class Group(_optimizers.Several, keras.Optimizer):
         super().__init__(learning_rate=0.0, name="group")
         self.names = list(parts)
         self.optimizers = list(parts.values())
+        self._forward_hyperparameters()
 
     def build(self, variables: Variables) -> None:
         self.built = True  # The trainer builds each part, for its own variables.
@@ -52,7 +54,7 @@ class Group(_optimizers.Several, keras.Optimizer):
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        leaves = list(_optimizers.leaves(self).values())
+        leaves = self._leaves()
         rates = [_variables.to_numpy(leaf.learning_rate).item() for leaf in leaves]
         for leaf, rate in zip(leaves, rates, strict=True):
             leaf.learning_rate = value * (rate / rates[0] if rates[0] else 1)

@@ -6,20 +6,21 @@ from typing import Any
 
 from keras import ops
 
-from kerasx import _checks
+from kerasx import _checks, _optimizers
 from kerasx._config import register
 from kerasx._types import Tensor, Variables
 from kerasx.backends import backend
-from kerasx.optimizers.wrapper import Wrapper
+from kerasx.optimizers.following import Following
 from kerasx.step.average import stepping
 
 
 @register
-class Lookahead(Wrapper):
+class Lookahead(Following):
     """Keeps slow weights, and every `sync_period` steps sends the fast ones back toward them.
 
     At each such step `slow += slow_step_size * (fast - slow)`, and then `fast = slow`. The slow
-    weights begin as the weights before the first step.
+    weights begin as the weights before the first step. If anything else sets the weights between
+    two epochs of `fit`, a new period begins from those.
 
     Args:
         optimizer: The optimizer of the fast weights, its name, or a factory.
@@ -42,9 +43,15 @@ class Lookahead(Wrapper):
     def _build(self, variables: Variables) -> None:
         self._steps = self.add_variable((), dtype="int", name="lookahead_steps")
         self._slow = [self.add_variable_from_reference(v, "slow") for v in variables]
+        super()._build(variables)
+
+    def _restart(self) -> None:
+        self._steps.assign(0)
 
     @contextlib.contextmanager
     def _updating(self, variables: Variables) -> Iterator[None]:
+        for leaf in filter(_optimizers.recomputes_weights, self._leaves()):
+            _checks.refuse("optimizer", "one that updates the weights, not recomputes them", leaf)
         pairs = [(v, self._slow[self._index[id(v)]]) for v in variables]
         # Each period begins with fast == slow. Copying then, not at build, also follows weights
         # that were loaded or restored in between.
@@ -53,8 +60,9 @@ class Lookahead(Wrapper):
             slow.assign(ops.where(begins, backend.read(fast), slow.value))
 
         def sync(stepped: Tensor) -> None:
-            self._steps.assign_add(ops.cast(stepped, self._steps.dtype))
-            due = ops.logical_and(stepped, self._steps.value % self.sync_period == 0)
+            steps = (self._steps.value + ops.cast(stepped, self._steps.dtype)) % self.sync_period
+            self._steps.assign(steps)
+            due = ops.logical_and(stepped, steps == 0)
             for fast, slow in pairs:
                 fast.assign(ops.where(due, slow + self.slow_step_size * (fast - slow), fast.value))
 

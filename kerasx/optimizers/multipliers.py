@@ -1,6 +1,7 @@
 """A rate of its own for each variable."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,11 +9,12 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _variables
+from kerasx import _checks, _optimizers, _variables
 from kerasx._config import register
 from kerasx._keras import models
 from kerasx._keras import optimizers as private
-from kerasx._types import Variables
+from kerasx._patching import patched, shared, together
+from kerasx._types import Context, Function, Variables
 from kerasx.backends import backend
 from kerasx.optimizers.wrapper import Wrapper
 
@@ -52,7 +54,7 @@ class RateMultipliers(Wrapper):
             _checks.refuse("multipliers", "a dict, or a list of pairs", multipliers)
         rules = [(_check_key(k), _checks.number("multipliers", m, at_least=0)) for k, m in pairs]
         for leaf in self._leaves():
-            if type(leaf).__name__ in ("Ftrl", "ScheduleFreeAdamW"):
+            if _optimizers.recomputes_weights(leaf):
                 rule = "one that adds an update to the weights, and does not recompute them"
                 _checks.refuse("optimizer", rule, leaf)
         # In a closure, out of sight of Keras, which would track and save the layers among them.
@@ -100,7 +102,6 @@ class RateMultipliers(Wrapper):
     def _build(self, variables: Variables) -> None:
         if self._factors is None or len(self._factors) != len(variables):
             self._factors = self._resolve(variables)
-        self._constraints = [variable.constraint for variable in variables]
 
     def _resolve(self, variables: Variables) -> list[float]:
         factors = [1.0] * len(variables)
@@ -114,24 +115,45 @@ class RateMultipliers(Wrapper):
                 factors[index] *= factor
         return factors
 
-    @contextlib.contextmanager
-    def _updating(self, variables: Variables) -> Iterator[None]:
-        assert self._factors is not None
-        scaled = [
-            (variable, backend.read(variable), self._factors[index], self._constraints[index])
-            for variable in variables
-            if self._factors[index := self._index[id(variable)]] != 1
-        ]
-        try:
-            for variable, *_ in scaled:
-                variable.constraint = None  # It belongs after the scaling.
-            yield
-        finally:
-            for variable, _, _, constraint in scaled:
-                variable.constraint = constraint
-        for variable, before, factor, constraint in scaled:
-            after = before + factor * (variable - before)
-            variable.assign(after if constraint is None else constraint(after))
+    def _updating(self, variables: Variables) -> Context:
+        # At the optimizers that update, so that wrappers in between see the scaled weights. The
+        # outermost multipliers come first, and stand in for all inside them.
+        factors = dict.fromkeys(map(id, variables), 1.0)
+        for part in _optimizers.nested(self):
+            if isinstance(part, RateMultipliers) and part.built:
+                for key in factors.keys() & part._index.keys():
+                    factors[key] *= (part._factors or [])[part._index[key]]
+        return together(
+            shared(leaf, functools.partial(_scaling, leaf, factors)) for leaf in self._leaves()
+        )
+
+
+@contextlib.contextmanager
+def _scaling(optimizer: keras.Optimizer, factors: dict[int, float]) -> Iterator[None]:
+    variables = [v for v in private.trained_variables(optimizer) if factors.get(id(v), 1) != 1]
+    # A constraint belongs after the scaling, and so does the average of `use_ema`.
+    constraints = [None if optimizer.use_ema else v.constraint for v in variables]
+
+    def scaled(method: Function) -> Function:
+        def run(*args: Any, **kwargs: Any) -> None:
+            starts = list(map(backend.read, variables))
+            method(*args, **kwargs)
+            for variable, start, constraint in zip(variables, starts, constraints, strict=True):
+                after = start + factors[id(variable)] * (variable - start)
+                variable.assign(after if constraint is None else constraint(after))
+
+        return run
+
+    with contextlib.ExitStack() as stack:
+        if optimizer.use_ema:
+            stack.enter_context(private.around_updates(optimizer, scaled))
+        else:
+            stack.enter_context(patched(optimizer, apply=scaled(optimizer.apply)))
+        for variable, constraint in zip(variables, constraints, strict=True):
+            if constraint is not None:
+                stack.callback(setattr, variable, "constraint", constraint)
+                variable.constraint = None
+        yield
 
 
 @register

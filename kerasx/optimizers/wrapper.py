@@ -8,16 +8,19 @@ import keras
 from kerasx import _optimizers, _variables
 from kerasx._config import Configurable
 from kerasx._keras import optimizers as private
+from kerasx._patching import patched
 from kerasx._types import Context, Tensor, Variables
 from kerasx.backends import backend
+from kerasx.optimizers.forwarding import Forwarding
 
 
-class Wrapper(Configurable, keras.Optimizer):
+class Wrapper(Configurable, Forwarding):
     """Leaves the update to `inner_optimizer`, and acts on the weights before and after it."""
 
     def __init__(self, optimizer: Any, name: str | None) -> None:
         super().__init__(learning_rate=0.0, name=name)
         self.inner_optimizer = _optimizers.make_optimizer("optimizer", optimizer)
+        self._forward_hyperparameters()
 
     @property
     def optimizer(self) -> keras.Optimizer:
@@ -30,7 +33,8 @@ class Wrapper(Configurable, keras.Optimizer):
                 self.inner_optimizer.build(variables)
             self._index = {id(variable): index for index, variable in enumerate(variables)}
             self._build(variables)
-            super().build(variables)
+            with patched(self, use_ema=False, gradient_accumulation_steps=None):
+                super().build(variables)
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> None:
         variables = list(trainable_variables or private.trained_variables(self))
@@ -76,9 +80,6 @@ class Wrapper(Configurable, keras.Optimizer):
 
     def finalize_variable_values(self, var_list: Variables) -> None:
         self.inner_optimizer.finalize_variable_values(var_list)
-
-    def _leaves(self) -> list[keras.Optimizer]:
-        return list(_optimizers.leaves(self).values())
 
     def _extra_variables(self) -> Variables:
         """The wrapper's variables that did not come from `add_variable`."""

@@ -10,6 +10,7 @@ from kerasx import _checks, _models, _variables
 from kerasx._keras import models
 from kerasx._patching import patched, together
 from kerasx._types import Data, Nested
+from kerasx.state.inventory import Inventory
 
 _BATCH_SIZE = 256
 
@@ -25,7 +26,7 @@ def check_data(name: str, data: Data) -> Any:
 def check_fits(name: str, model: keras.Layer, data: Data) -> None:
     """Refuses data that the model cannot be called on."""
     try:
-        with keras.StatelessScope():
+        with Inventory(model).undisturbed(), keras.StatelessScope():
             _models.call(model, next(_inputs(data)), training=False)
     except Exception as error:
         raise ValueError(f"`{name}` must hold inputs of '{model.name}': {error!r}") from error
@@ -43,8 +44,12 @@ def recompute(model: keras.Model, data: Data) -> None:
         for layer in models.all_layers(model)
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
     ]
-    if not layers:
-        return
+    if layers:
+        with Inventory(model).undisturbed():
+            _recompute(model, layers, data)
+
+
+def _recompute(model: keras.Model, layers: list[keras.Layer], data: Data) -> None:
     total, sums = 0, [np.zeros((2, *layer.moving_mean.shape)) for layer in layers]
     for x in _inputs(data):
         size = keras.tree.flatten(x)[0].shape[0]

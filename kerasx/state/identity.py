@@ -25,7 +25,7 @@ def identity(model: keras.Model, callbacks: CallbackStates) -> dict[str, list[st
             for weight in _models.own_weights(layer)
         ]
         + [f"{len(_variables.without(model.variables, model.weights))} seed generators"],
-        "optimizer": [type(part).__name__ for part in _optimizers.all_optimizers(model)]
+        "optimizer": [type(part).__name__ for part in _optimizers.all_optimizers(model, False)]
         + [f"state of shape {tuple(v.shape)}" for v in _optimizers.optimizer_variables(model)],
         "set of callbacks": callbacks.identity(),
     }

@@ -2,18 +2,22 @@
 
 import contextlib
 import random
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import keras
 import numpy as np
 
 from kerasx import _optimizers, _variables
 from kerasx._keras import models
-from kerasx._types import Nested, State, Variables
+from kerasx._types import Part, State, Variables
 from kerasx.backends import backend
+from kerasx.state import held, learned, optimizers
 
-Snapshot = Sequence[np.ndarray]
+# The weights, and after them a dict if the layers have any other state.
+Snapshot = Sequence[Any]
+RANDOM = ("python_random", "numpy_random", "backend_random")
 
 
 @runtime_checkable
@@ -25,19 +29,32 @@ class Stateful(Protocol):
     def set_state(self, state: Any) -> None: ...
 
 
-class Part(NamedTuple):
-    """A part that is no object of its own."""
-
-    get_state: Callable[[], Nested]
-    set_state: Callable[[Any], None]
-
-
 def _held_in(find: Callable[[], Variables]) -> Part:
     return Part(find, lambda values: _variables.assign(find(), values))
 
 
-def _set_python_random(state: list[Any]) -> None:
-    random.setstate((state[0], tuple(state[1]), state[2]))
+def by_path(find: Callable[[], dict[str, Part]]) -> Part:
+    """Parts that are found by searching, as one. A state that has lost its owner is warned of."""
+
+    def set_state(state: State) -> None:
+        if lost := _set(find(), state):
+            warnings.warn(
+                f"The saved run has state that this one has no place for: {', '.join(lost[:5])}. "
+                "It goes on, but not exactly. Make what holds that state before `fit`.",
+                stacklevel=2,
+            )
+
+    return Part(lambda: _get(find()), set_state)
+
+
+def _get(parts: dict[str, Part]) -> State:
+    return {path: part.get_state() for path, part in parts.items()}
+
+
+def _set(parts: dict[str, Part], state: State) -> list[str]:
+    for path in parts.keys() & state.keys():
+        parts[path].set_state(state[path])
+    return [path for path in state if path not in parts]
 
 
 class Inventory:
@@ -52,11 +69,15 @@ class Inventory:
         self.model = model
         self.followers: list[Callable[[], None]] = []
         self.parts: dict[str, Stateful | Part] = {
+            "learned": Part(lambda: learned.get(model), lambda state: learned.put(model, state)),
             "model": _held_in(lambda: model.variables),  # Weights, and the layers' seeds.
+            "held": by_path(self._held),
             "optimizers": _held_in(lambda: _optimizers.optimizer_variables(model)),
+            "more_optimizers": by_path(self._more_optimizers),
             "global_seed": _held_in(lambda: [models.global_seed_state()]),
-            "python_random": Part(random.getstate, _set_python_random),
-            "numpy_random": Part(lambda: np.random.get_state(legacy=False), np.random.set_state),
+            "python_random": held.python_part(random),
+            "numpy_random": held.numpy_part(np.random),
+            "backend_random": Part(backend.get_random, backend.set_random),
         }
 
     def save(self, *names: str) -> State:
@@ -65,30 +86,49 @@ class Inventory:
 
     def restore(self, state: State) -> None:
         """Sets the parts that `state` has. That of an older release may lack some."""
-        for name, part in self.parts.items():
-            if name in state:
-                part.set_state(state[name])
+        with learned.following_weights(self.model):
+            for name, part in self.parts.items():
+                if name in state:
+                    part.set_state(state[name])
 
     @contextlib.contextmanager
     def preserved(self, *names: str) -> Iterator[None]:
-        """Puts the named parts, or all, back on leaving, also on an exception."""
+        """Puts the named parts back on leaving, also on an exception."""
         state = _variables.detached(self.save(*names))
         try:
             yield
         finally:
             self.restore(state)
 
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """A context in which calling the model leaves no trace in its training."""
+        seeds = _variables.without(self.model.variables, self.model.weights)
+        values = _variables.detached(seeds)
+        try:
+            with self.preserved(*RANDOM, "global_seed", "held"):
+                yield
+        finally:
+            _variables.assign(seeds, values)
+
     def snapshot(self) -> Snapshot:
         """A copy of what decides the model's outputs."""
-        return _variables.detached(self.model.weights)
+        rest = {"learned": learned.get(self.model), "held": _get(held.find(self.model).layer_state)}
+        return _variables.detached([*self.model.weights, *[rest] * any(rest.values())])
 
     def show(self, snapshot: Snapshot) -> None:
         """Puts a snapshot in the model, and leaves the rest of the run as it is."""
-        _variables.assign(self.model.weights, snapshot)
+        with learned.following_weights(self.model):
+            if snapshot and isinstance(snapshot[-1], dict):
+                *snapshot, rest = snapshot
+                learned.put(self.model, rest["learned"])
+                _set(held.find(self.model).layer_state, rest["held"])
+            _variables.assign(self.model.weights, snapshot)
 
     def rewind(self, snapshot: Snapshot) -> None:
         """Has training go on from a snapshot."""
         self.show(snapshot)
+        optimizers.follow_rewind(self.model)
         for follow in self.followers:
             follow()
 
@@ -105,5 +145,17 @@ class Inventory:
                 copy = keras.saving.deserialize_keras_object(config)
             if not copy.built:
                 copy.build_from_config(model.get_build_config())
+        learned.put(copy, learned.get(model))
         Inventory(copy).show(snapshot)
         return copy
+
+    def _held(self) -> dict[str, Part]:
+        found = held.find(self.model)
+        return found.layer_state | found.variables | found.generators
+
+    def _more_optimizers(self) -> dict[str, Part]:
+        """What the part "optimizers" leaves out, since the first release did."""
+        later = _optimizers.later_variables(_optimizers.all_optimizers(self.model, deep=False))
+        found = optimizers.further(self.model)
+        parts = {path: _held_in(o.variables.copy) for path, o in found.items() if o.built}
+        return parts | ({"later": _held_in(later.copy)} if later else {})

@@ -12,6 +12,8 @@ from kerasx.backends import backend
 
 # The fraction of the way that the average moves toward a sample, given how many came before.
 Weighting = Callable[[Tensor], Tensor]
+# A float32 mean of this many samples is within 4e-6 of the true one, however they round.
+_BLOCK = 128
 
 
 def uniform(count: Tensor) -> Tensor:
@@ -44,7 +46,7 @@ def stepping(
 
     before = count()
     yield
-    then(count() > before)
+    then(ops.not_equal(count(), before))  # A 32-bit counter may wrap around.
 
 
 def _buffer(weight: keras.Variable, dtype: str) -> keras.Variable:
@@ -62,14 +64,25 @@ def _copy(source: keras.Variable, targets: Variables) -> None:
 class Average:
     """A running average of `weights`, sampled every `period` updates.
 
-    It holds one copy of the weights: swapping exchanges the two. Only a weight of less than
-    float32 needs a second place, since its average would be rounded on the way through.
+    One float32 copy would stop moving once a sample's share falls below its last bit. So a step
+    moves `recents`, the mean of the latest few samples, and now and then that is folded into
+    `means`. The average is `mean + share * (recent - mean)`. What a fold rounds off stays in
+    `recents`, and so is not lost.
+
+    Swapping exchanges `means` with the weights. Only a weight of less than float32 needs a third
+    place, since its average would be rounded on the way through.
+
+    Attributes:
+        variables: The state that the first release had too.
+        later_variables: The rest. With zeros in them, `means` is the average.
     """
 
     def __init__(self, weights: Variables, weighting: Weighting, period: int = 1) -> None:
         self.weighting, self.period, self.swapped = weighting, period, False
         self.active = _variables.new_variable(0, "int", "averaging")
-        self.steps = _variables.new_variable(0, "int", "averaged_steps")
+        self.steps = _variables.new_variable(0, "int", "averaged_steps")  # Since the last block.
+        self._blocks = _variables.new_variable(0, "int", "averaged_blocks")
+        self._share = _variables.new_variable(0.0, "float32", "recent_share")
         self.variables: list[keras.Variable] = []
         self._buffers: dict[int, list[keras.Variable]] = {}
         self.cover(weights)
@@ -79,23 +92,27 @@ class Average:
         known, self._buffers = self._buffers, {}
         for weight in weights:
             if id(weight) not in known:
-                dtypes = [keras.backend.result_type(weight.dtype, "float32"), weight.dtype]
-                known[id(weight)] = [_buffer(weight, dtype) for dtype in dict.fromkeys(dtypes)]
+                wide = keras.backend.result_type(weight.dtype, "float32")
+                dtypes = [wide, *dict.fromkeys([wide, weight.dtype])]
+                known[id(weight)] = [_buffer(weight, dtype) for dtype in dtypes]
                 if self.variables:  # Not the first time, when a step may be being traced.
                     _copy(weight, known[id(weight)])
             self._buffers[id(weight)] = known[id(weight)]
         self.weights = weights
-        self.means, self.spares = ([b[i] for b in self._buffers.values()] for i in (0, -1))
-        self.variables = _variables.unique([self.active, self.steps, *self.means, *self.spares])
+        self._recents, self._means, self._spares = (
+            [buffers[index] for buffers in self._buffers.values()] for index in (0, 1, -1)
+        )
+        self.variables = _variables.unique([self.active, self.steps, *self._means, *self._spares])
+        self.later_variables = [self._blocks, self._share, *self._recents]
 
     def reset(self) -> None:
         self.swapped = False
-        for variable in self.variables:
-            variable.assign(ops.zeros(tuple(variable.shape), variable.dtype))
+        _variables.zero([*self.variables, *self.later_variables])
 
     @property
     def empty(self) -> bool:
-        return bool(_variables.to_numpy(self.steps) < self.period)
+        steps, blocks = map(_variables.to_numpy, (self.steps, self._blocks))
+        return bool(steps < self.period and not blocks)
 
     def update(self, stepped: Tensor = True) -> None:
         """Counts a step, and takes a sample if one is due."""
@@ -104,17 +121,24 @@ class Average:
         steps = earlier + counted
         if self.period > 1:
             due *= ops.cast(steps % self.period == 0, self.steps.dtype)
-            earlier //= self.period
         # A fraction of zero in place of a branch, which XLA could not fuse with the update.
-        fraction = ops.cast(due, "float32") * self.weighting(ops.cast(earlier, "float32"))
-        backend.move_toward(self.means, self.weights, fraction)
+        fraction = ops.cast(due, "float32") * self._fraction(earlier)
+        share = backend.read(self._share)
+        share += fraction * (1 - share)
+        backend.move_toward(self._recents, self.weights, fraction / (share + 1e-30))
+        self._share.assign(share)
         self.steps.assign(steps)
+        changed = [self.steps, self._blocks, self._share, *self._means, *self._recents]
+        full = steps >= min(_BLOCK * self.period, 2**31 - 1)
+        backend.assign_if(full, changed, self._after_block)
 
     def show(self, averaged: bool) -> None:
         """Puts the averaged or the raw weights in the model."""
         if averaged == self.swapped or self.empty:
             return
-        for weight, mean, spare in zip(self.weights, self.means, self.spares, strict=True):
+        if averaged:
+            self._fold()
+        for weight, mean, spare in zip(self.weights, self._means, self._spares, strict=True):
             # Always an exchange: JAX refuses a step whose variables share an array.
             leaving = backend.read(weight)
             weight.assign(ops.cast(backend.read(mean if averaged else spare), weight.dtype))
@@ -133,11 +157,47 @@ class Average:
     def overwrite_weights(self) -> None:
         """Puts the average in the model for good."""
         if not self.empty and not self.swapped:
-            for weight, mean in zip(self.weights, self.means, strict=True):
+            self._fold()
+            for weight, mean in zip(self.weights, self._means, strict=True):
                 _copy(mean, [weight])
 
-    def restart_from_model(self) -> None:
-        """Makes the weights now in the model both the raw weights and the average."""
-        if not self.empty:
-            for weight in self.weights:
-                _copy(weight, self._buffers[id(weight)])
+    def restart_from_model(self, weights: Variables | None = None) -> None:
+        """Makes what is now in `weights`, or in all, both the raw weights and the average."""
+        for weight in self.weights if weights is None else weights:
+            _copy(weight, self._buffers[id(weight)])
+        self.clear_if_empty()
+
+    def clear_if_empty(self) -> None:
+        """Even a sample that counts for nothing leaves its NaN behind."""
+        if self.empty:
+            _variables.zero([*self._means, *self._recents])
+
+    def _fraction(self, steps: Tensor) -> Tensor:
+        """That of the next sample."""
+        samples = ops.cast(steps // self.period if self.period > 1 else steps, "float32")
+        return self.weighting(ops.cast(self._blocks.value, "float32") * _BLOCK + samples)
+
+    def _after_block(self) -> list[Tensor]:
+        # More than one block only in a state of the first release.
+        blocks = self.steps.value // self.period // _BLOCK
+        steps = self.steps.value - blocks * _BLOCK * self.period
+        return [steps, self._blocks.value + blocks, *self._folded()]
+
+    def _fold(self) -> None:
+        share = _variables.to_numpy(self._share)
+        if share == 1 or share > 1.5 * float(self._fraction(self.steps.value)):  # Not just done.
+            _variables.assign([self._share, *self._means, *self._recents], self._folded())
+
+    def _folded(self) -> list[Tensor]:
+        """The share, the means and the recents, such that the means alone are the average."""
+        fraction = ops.convert_to_tensor(self._fraction(self.steps.value), "float32")
+        # While each sample counts for much, `recents` can be the whole average.
+        left = ops.where(fraction > 2 / _BLOCK, 1.0, fraction)
+        means, recents = [], []
+        for mean, recent in zip(self._means, self._recents, strict=True):
+            share, old, new = ops.cast(self._share.value, mean.dtype), mean.value, recent.value
+            start = ops.where(share == 1, new, old)
+            move = share * (new - start)
+            means.append(start + move)
+            recents.append(means[-1] + (move - (means[-1] - start)) / ops.cast(left, mean.dtype))
+        return [left, *means, *recents]

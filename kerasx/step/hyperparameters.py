@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from kerasx._types import Context, Tensor
+from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 
 
@@ -15,10 +16,20 @@ class Knob(keras.Variable):
 
     Optimizers ask `if self.momentum != 0` while they are traced. A knob always says that the
     feature is on.
+
+    Attributes:
+        reads: How often its value has been asked for.
     """
+
+    reads = 0
 
     def __init__(self, value: float) -> None:
         super().__init__(value, dtype="float32", trainable=False, aggregation="none", name="knob")
+
+    @property
+    def value(self) -> Tensor:
+        self.reads += 1
+        return super().value
 
     def __bool__(self) -> bool:
         return True
@@ -41,7 +52,12 @@ class ScheduledValue(StepHook):
         variable: The user's variable, or a knob.
         value: The value for the coming step, or None if it is set between epochs.
         install: Puts a knob in the place of the number that it stands in for.
+
+    Attributes:
+        was_read: Whether a step has used the knob.
     """
+
+    was_read = False
 
     def __init__(
         self,
@@ -63,4 +79,10 @@ class ScheduledValue(StepHook):
     def step(self) -> Iterator[None]:
         if self._value is not None:
             self.set(self._value())
+        variable = self.variables[0]
+        held = backend.read(variable) if variable.trainable else None
+        reads = getattr(variable, "reads", 0)
         yield
+        self.was_read |= getattr(variable, "reads", 0) > reads
+        if held is not None:  # The optimizer has moved it too.
+            variable.assign(held)

@@ -160,7 +160,7 @@ def test_batch_norm_statistics_belong_to_the_average(recompute):
     assert values([norm.moving_variance])[0] == pytest.approx(100 * x.var(), rel=1e-3)
 
 
-def test_one_layer_alone_and_one_extra_copy():
+def test_one_layer_alone_and_two_extra_copies():
     def train(listed):
         model = mlp()
         model.compile("sgd", "mse")
@@ -174,8 +174,9 @@ def test_one_layer_alone_and_one_extra_copy():
         train([callbacks.PolyakAveraging(layer="head")]),
     )
     assert_same_weights(head, raw[:2] + averaged[2:], 1e-6)
-    held = sum(array.size for array in values(whole.get_state()["variables"]))
-    assert held == sum(array.size for array in raw) + 2
+    state = whole.get_state()
+    held = sum(array.size for array in values(state["variables"] + state["later_variables"]))
+    assert held == 2 * sum(array.size for array in raw) + 4
 
 
 @pytest.mark.parametrize(

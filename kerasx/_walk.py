@@ -1,0 +1,60 @@
+"""Finding what an object holds, however it holds it."""
+
+import collections
+import functools
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+MOST_DEPTH = 6
+MOST_ITEMS = 1000
+_LIBRARIES = {"jax", "jaxlib", "keras", "kerasx", "numpy", "tensorflow", "torch"}
+_CONTAINERS = (dict, list, tuple, collections.deque, functools.partial, types.SimpleNamespace)
+_PLAIN = (type(None), bool, int, float, str, bytes, type, types.ModuleType)
+# TensorFlow lists every attribute once more, and keeps those that have been replaced.
+_COPIES = re.compile("_self_.*")
+
+
+def is_users(value: Any) -> bool:
+    """Whether a function, or an object's class, is neither Python's nor a framework's."""
+    is_code = isinstance(value, types.FunctionType | types.MethodType)
+    package = ((value if is_code else type(value)).__module__ or "").partition(".")[0]
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names
+
+
+def walk(
+    root: object, seen: dict[int, Any], enters: Callable[[Any], bool] = is_users
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each thing that `root` holds and that is not in `seen`, with the shortest way to it.
+
+    It looks into containers, and into the attributes or the closure of whatever it `enters`.
+    """
+    seen[id(root)] = root
+    holders: list[tuple[tuple[str, ...], Any]] = [((), root)]
+    for path, holder in holders:
+        for name, value in _contents(holder):
+            if not isinstance(value, _PLAIN) and id(value) not in seen:
+                seen[id(value)] = value
+                yield (*path, name), value
+                if len(path) + 1 < MOST_DEPTH and (isinstance(value, _CONTAINERS) or enters(value)):
+                    holders.append(((*path, name), value))
+
+
+def _contents(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, dict | list | tuple | collections.deque):
+        if len(value) > MOST_ITEMS:
+            return []
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return [(str(k if isinstance(k, str | int) else i), v) for i, (k, v) in enumerate(items)]
+    if isinstance(value, functools.partial):
+        return _contents({"function": value.func, **dict(enumerate(value.args)), **value.keywords})
+    if isinstance(value, types.MethodType):
+        return [("self", value.__self__)]
+    if isinstance(value, types.FunctionType):
+        empty = types.CellType()
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        return [(name, cell.cell_contents) for name, cell in cells if cell != empty]
+    own = getattr(value, "__dict__", {})
+    return [(name, item) for name, item in own.items() if not _COPIES.fullmatch(name)]

@@ -1,0 +1,92 @@
+"""Wrappers whose state derives from the weights, and so must notice when others set those."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from kerasx import _optimizers, _variables
+from kerasx._keras import optimizers as private
+from kerasx._keras.fit import intercept
+from kerasx._types import Function, Logs, Tensor, Variables
+from kerasx.fitting.order import BringsCallbacks, Ordered, Stage
+from kerasx.optimizers.wrapper import Wrapper
+
+
+class Following(_optimizers.FollowsWeights, BringsCallbacks, Wrapper):
+    """Restarts if the weights that an epoch of `fit` finds are not those that the last one left.
+
+    Their checksum is a variable, so it is saved and resumed. Each step sets it to 0, for unknown.
+    """
+
+    def _build(self, variables: Variables) -> None:
+        self._left_at = self.add_variable((), dtype="int", name="weights_checksum")
+
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> None:
+        super().apply(grads, trainable_variables)
+        self._left_at.assign(0)
+
+    def _later_variables(self) -> list[keras.Variable]:
+        return [self._left_at]
+
+    def _brought_callbacks(self) -> list[keras.callbacks.Callback]:
+        return [_Watch()]
+
+    def _pause(self) -> None:
+        self._left_at.assign(self._checksum())
+
+    def _go_on(self) -> None:
+        if (left_at := _variables.to_numpy(self._left_at).item()) and left_at != self._checksum():
+            self._restart()
+
+    def _checksum(self) -> int:
+        return _variables.checksum(private.trained_variables(self)) % (2**31 - 1) + 1
+
+
+class _Watch(Ordered, keras.callbacks.Callback):
+    """Looks after all others have begun an epoch, and before any ends it."""
+
+    _stage = Stage.WATCH
+    _is_training = False
+
+    def __eq__(self, other: object) -> bool:  # One serves all of a model's wrappers.
+        return isinstance(other, _Watch)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._is_training = False
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        if not self._is_training:
+            self._is_training = True
+            for wrapper in self._wrappers():
+                wrapper._go_on()
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        if self._is_training:
+            self._is_training = False
+            for wrapper in self._wrappers():
+                wrapper._pause()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self.on_test_begin()
+
+    def _wrappers(self) -> Sequence[Following]:
+        parts = _optimizers.all_optimizers(self.model)
+        return [part for part in parts if isinstance(part, Following) and part.built]
+
+
+def _load(method: Function, optimizer: keras.Optimizer, store: Mapping[str, Any]) -> None:
+    """Opens a file of the first release too. A stock optimizer stores those inside it again."""
+    later = _optimizers.later_variables(_optimizers.nested(optimizer))
+    first = _variables.without(optimizer.variables, later)
+    if later and len(store.keys()) == len(first):
+        _variables.assign(first, (store[str(index)] for index in range(len(first))))
+        _variables.zero(later)
+    else:
+        method(optimizer, store)
+
+
+intercept(keras.Optimizer, "load_own_variables", _load)

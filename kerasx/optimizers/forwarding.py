@@ -1,0 +1,42 @@
+"""The hyperparameters of an optimizer that holds others are theirs."""
+
+from typing import Any
+
+import keras
+
+from kerasx import _optimizers
+
+_OWN = ("name", "built", "loss_scale_factor")
+
+
+class Forwarding(keras.Optimizer):
+    """Reads a hyperparameter from the first optimizer inside that has it, and sets it on all."""
+
+    def _forward_hyperparameters(self) -> None:
+        """Drops the defaults that Keras has given this one. Call it once the others are inside."""
+        for name in [n for n in vars(self) if n in vars(self._leaves()[0]) and _is_theirs(n)]:
+            object.__delattr__(self, name)
+
+    def _leaves(self) -> list[keras.Optimizer]:
+        return list(_optimizers.leaves(self).values())
+
+    def _holders(self, name: str) -> list[keras.Optimizer]:
+        ready = vars(self).keys() & {"inner_optimizer", "optimizers"}
+        if not ready or name in vars(self) or not _is_theirs(name):
+            return []
+        return [leaf for leaf in self._leaves() if name in vars(leaf)]
+
+    def __getattr__(self, name: str) -> Any:
+        for holder in self._holders(name):
+            return getattr(holder, name)
+        return object.__getattribute__(self, name)  # Raises, with a property's own message.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        for holder in (holders := self._holders(name)):
+            setattr(holder, name, value)
+        if not holders:
+            super().__setattr__(name, value)
+
+
+def _is_theirs(name: str) -> bool:
+    return name[0] != "_" and name not in (*_OWN, "inner_optimizer", "optimizers")

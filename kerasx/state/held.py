@@ -1,0 +1,113 @@
+"""State that a model holds, and `model.variables` does not list."""
+
+import dataclasses
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _optimizers, _variables, _walk
+from kerasx._keras import models
+from kerasx._types import Part
+from kerasx.backends import backend
+
+
+@dataclasses.dataclass
+class Held:
+    """What was found, each by the way to it, which is the same when a script is run again.
+
+    Attributes:
+        layer_state: Such as a stateful RNN's, or the buffers of a torch module.
+        variables: Those of the losses, which do not decide the model's outputs.
+        generators: Of Keras, Python, NumPy and the backend.
+        optimizers: Those beyond the model's own attributes.
+    """
+
+    layer_state: dict[str, Part] = dataclasses.field(default_factory=dict)
+    variables: dict[str, Part] = dataclasses.field(default_factory=dict)
+    generators: dict[str, Part] = dataclasses.field(default_factory=dict)
+    optimizers: dict[str, keras.Optimizer] = dataclasses.field(default_factory=dict)
+
+
+def find(model: keras.Layer) -> Held:
+    held, layers = Held(), models.all_layers(model)
+    known = [
+        *layers,
+        *model.variables,
+        *(v.value for v in model.variables),
+        *model.metrics_variables,
+    ]
+    known += _optimizers.all_optimizers(model, deep=False)
+    seen = {id(thing): thing for thing in known}
+    listed = set(seen)
+    for index, layer in enumerate(layers):
+        if hasattr(layer, "adapt") and not _walk.is_users(layer):
+            continue  # Its tables are the business of `learned`.
+        _add(held, held.layer_state, f"layer {index}", layer, listed)
+        for path, value in _walk.walk(layer, seen, _enters):
+            where = held.variables if path[0] == "loss" else held.layer_state
+            _add(held, where, f"layer {index} {'.'.join(path)}", value, listed)
+    return held
+
+
+def generators_in(name: str, holder: object, model: keras.Model) -> dict[str, Part]:
+    """The generators of something beside the model, such as a callback or a dataset."""
+    seen = {id(thing): thing for thing in models.all_layers(model)}
+    found = ((path, _generator(value)) for path, value in _walk.walk([holder], seen, _enters))
+    return {".".join([name, *path[1:]]): part for path, part in found if part}
+
+
+def variable_part(variable: keras.Variable) -> Part:
+    return Part(lambda: variable, variable.assign)
+
+
+def python_part(generator: Any) -> Part:
+    """For `random.Random`, or the module `random`."""
+    return Part(generator.getstate, lambda s: generator.setstate((s[0], tuple(s[1]), s[2])))
+
+
+def numpy_part(generator: Any) -> Part:
+    """For `np.random.RandomState`, or the module `np.random`."""
+    return Part(lambda: generator.get_state(legacy=False), generator.set_state)
+
+
+def _enters(value: Any) -> bool:
+    stock = isinstance(value, keras.Loss | keras.callbacks.LambdaCallback)
+    return (stock or _walk.is_users(value)) and not isinstance(value, keras.Optimizer)
+
+
+def _add(held: Held, variables: dict[str, Part], path: str, value: Any, listed: set[int]) -> None:
+    def unlisted(found: Iterable[keras.Variable]) -> dict[str, Part]:
+        new = [variable for variable in found if id(variable) not in listed]
+        listed.update(map(id, new))
+        return {f"{path}.{index}": variable_part(variable) for index, variable in enumerate(new)}
+
+    if isinstance(value, keras.Optimizer):
+        held.optimizers[path] = value
+    elif isinstance(value, keras.random.SeedGenerator):
+        held.generators |= unlisted([value.state])
+    elif generator := _generator(value):
+        held.generators[path] = generator
+    elif isinstance(value, keras.Variable):
+        variables |= unlisted([value])
+    elif not isinstance(value, keras.Metric):
+        if isinstance(value, keras.Layer) and id(value) not in listed:  # Keras does not see it.
+            held.generators |= unlisted(_variables.without(value.variables, value.weights))
+            variables |= unlisted(value.weights if value.trainable else ())
+            listed.update(map(id, value.weights))
+        variables |= {f"{path}.{name}": part for name, part in backend.buffers(value).items()}
+
+
+def _generator(value: Any) -> Part | None:
+    if isinstance(value, keras.random.SeedGenerator):
+        return variable_part(value.state)
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return Part(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    if isinstance(value, np.random.RandomState):
+        return numpy_part(value)
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return python_part(value)
+    return backend.generator(value)

@@ -1,0 +1,79 @@
+"""The state of all the optimizers that a model holds."""
+
+import contextlib
+from collections.abc import Iterator
+
+import keras
+
+from kerasx import _optimizers, _variables, _walk
+from kerasx._keras import optimizers as private
+from kerasx._types import State
+from kerasx.backends import backend
+from kerasx.state import held
+
+
+def by_path(model: keras.Model) -> dict[str, keras.Optimizer]:
+    return _optimizers.optimizers_of(model, deep=False) | further(model)
+
+
+def further(model: keras.Model) -> dict[str, keras.Optimizer]:
+    """Those that are no attribute of the model, if its own code may use them."""
+    return held.find(model).optimizers if _walk.is_users(model) else {}
+
+
+def unsteered(model: keras.Model) -> list[keras.Optimizer]:
+    return _variables.without(further(model).values(), _optimizers.all_optimizers(model))
+
+
+def get_trained(model: keras.Model) -> State:
+    """The places of the weights that each optimizer was built for, if all are the model's."""
+    places = {id(variable): index for index, variable in enumerate(model.weights)}
+    found = {
+        path: [places.get(id(variable)) for variable in private.trained_variables(optimizer)]
+        for path, optimizer in by_path(model).items()
+        if path and optimizer.built
+    }
+    return {path: None if None in indices else indices for path, indices in found.items()}
+
+
+def build_as(model: keras.Model, trained: State | None) -> None:
+    """Builds the optimizers that a `train_step` has built in the run that `trained` is from."""
+    direct = _optimizers.optimizers_of(model, deep=False)
+    for path, optimizer in by_path(model).items():
+        if path and not optimizer.built and path in (direct if trained is None else trained):
+            if trained is None or trained[path] is None:
+                raise ValueError(
+                    f"Resume cannot restore the optimizer `{path}` until it is built. Call its "
+                    "`build(variables)` before `fit`."
+                )
+            with backend.scope(model):
+                optimizer.build([model.weights[index] for index in trained[path]])
+
+
+@contextlib.contextmanager
+def preserved(model: keras.Model) -> Iterator[None]:
+    """Puts their state back on leaving. One that was built in between is as if just built."""
+    optimizers = list(by_path(model).values())
+    unbuilt = [optimizer for optimizer in optimizers if not optimizer.built]
+    variables = [variable for optimizer in optimizers for variable in optimizer.variables]
+    values = _variables.detached(variables)
+    try:
+        yield
+    finally:
+        for optimizer in (optimizer for optimizer in unbuilt if optimizer.built):
+            with backend.scope(model):
+                blank = private.clone(optimizer)
+                blank.build(private.trained_variables(optimizer))
+            _variables.assign(optimizer.variables, _variables.detached(blank.variables))
+        _variables.assign(variables, values)
+
+
+def follow_rewind(model: keras.Model) -> None:
+    """Drops what derives from weights that are gone, and what their NaN has spoilt."""
+    for part in _optimizers.all_optimizers(model):
+        if isinstance(part, _optimizers.FollowsWeights) and part.built:
+            part._restart()
+        if len(_optimizers.nested(part)) == 1:
+            for weight, average in private.moving_averages(part):
+                average.assign(keras.ops.copy(weight.value))
+            _variables.zero(slot for slot in part.variables if not _variables.is_finite(slot))

@@ -34,7 +34,7 @@ def walk(
     seen[id(root)] = root
     holders: list[tuple[tuple[str, ...], Any]] = [((), root)]
     for path, holder in holders:
-        for name, value in _contents(holder):
+        for name, value in contents(holder):
             if not isinstance(value, _PLAIN) and id(value) not in seen:
                 seen[id(value)] = value
                 yield (*path, name), value
@@ -42,14 +42,14 @@ def walk(
                     holders.append(((*path, name), value))
 
 
-def _contents(value: Any) -> list[tuple[str, Any]]:
+def contents(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, dict | list | tuple | collections.deque):
         if len(value) > MOST_ITEMS:
             return []
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return [(str(k if isinstance(k, str | int) else i), v) for i, (k, v) in enumerate(items)]
     if isinstance(value, functools.partial):
-        return _contents({"function": value.func, **dict(enumerate(value.args)), **value.keywords})
+        return contents({"function": value.func, **dict(enumerate(value.args)), **value.keywords})
     if isinstance(value, types.MethodType):
         return [("self", value.__self__)]
     if isinstance(value, types.FunctionType):

@@ -10,12 +10,15 @@ import numpy as np
 
 from kerasx import _checks, _optimizers, plots
 from kerasx._keras import optimizers
+from kerasx._keras.losses import compiled
 from kerasx._patching import patched
 from kerasx._types import Data, Logs, Tensor
 from kerasx.backends import backend
+from kerasx.backends.base import Driven
 from kerasx.control.monitor import Monitor
 from kerasx.data import batches
 from kerasx.fitting.callback import Callback
+from kerasx.fitting.entry import BUILT_EARLY
 from kerasx.state import optimizers as optimizer_state
 from kerasx.state.inventory import RANDOM, Inventory
 
@@ -80,6 +83,9 @@ def find_learning_rate(
     with contextlib.ExitStack() as undo:
         # The rest of the state may not exist until `fit` has built the model.
         undo.enter_context(Inventory(model).preserved(*RANDOM))
+        peeks = not isinstance(model, Driven) and keras.backend.backend() == "torch"
+        if vars(model).pop(BUILT_EARLY, 0) or (peeks and not getattr(compiled(model), "built", 1)):
+            undo.callback(vars(model).update, {BUILT_EARLY: True})
         changes = {"train_function": None, "steps_per_execution": 1, "stop_training": False}
         undo.enter_context(patched(model, history=None, **changes))
         if not model.optimizer.built and not isinstance(model.optimizer, _optimizers.Several):

@@ -103,3 +103,14 @@ def test_a_test_in_mid_fit_leaves_the_run_as_it_was():
     count(model, [*listed, kerasx.callbacks.PolyakAveraging()], 2)
     count(model, [], 1)
     assert w(model) == pytest.approx(1.25 + 1)
+
+
+def test_accumulating_equal_batches_gives_the_same_suggestion():
+    def suggestion(steps):
+        model = mlp()
+        model.compile(keras.optimizers.SGD(gradient_accumulation_steps=steps), "mse")
+        data = np.tile(X[:4], (32, 1)), np.tile(Y[:4], (32, 1))
+        whole = kerasx.data.batches(data, 128)
+        return kerasx.find_learning_rate(model, whole, start=1e-3, steps=13, verbose=0).suggestion
+
+    assert suggestion(8) == suggestion(None) == pytest.approx(0.1)

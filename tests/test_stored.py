@@ -14,7 +14,7 @@ from keras.optimizers import SGD, Adam
 import kerasx
 from kerasx import callbacks, optimizers, schedules
 from tests import jobs
-from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, mlp
+from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, mlp, values
 from tests.jobs import X, Y
 from tests.schedules.test_contract import EXAMPLES
 from tests.test_public import ARGUMENTS
@@ -54,6 +54,11 @@ def adopted():
     model = kerasx.Model.adopt(keras.Sequential([mlp(hidden=3)]))
     model.compile(optimizers.LayerwiseDecay(SGD(0.05, momentum=0.5), 0.5), "mse")
     return model
+
+
+def averaged():
+    inner = optimizers.Lookahead(optimizers.Averaged(SGD(0.05, momentum=0.5), period=2), 5)
+    return compiled(keras.optimizers.LossScaleOptimizer(inner, 4.0, 3))
 
 
 MODELS = [schedule, wrapped, gan, ensemble, adopted]
@@ -110,12 +115,17 @@ def resumable_twins(epochs, *extra):
     return jobs.fit(model, (X, Y), [*listed, *extra], epochs)
 
 
+def resumable_wrappers(epochs, *extra):
+    return jobs.fit(averaged(), (X, Y), [callbacks.TerminateOnNonFinite(), *extra], epochs)
+
+
 FOLDERS = {
     "resume_1": resumable,
     "resume_1_gan": resumable_gan,
     "resume_1_ensemble": resumable_ensemble,
     "resume_1_members": resumable_members,
     "resume_1_twins": resumable_twins,
+    "resume_1_wrappers": resumable_wrappers,
 }
 
 
@@ -145,6 +155,19 @@ def test_a_stored_folder_of_version_1_resumes(name, tmp_path):
     assert_same_logs(resumed.history.history, expected.history.history, 1e-4)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_stored_optimizer_has_all_its_state():
+    loaded, made = keras.saving.load_model(STORED / "averaged.keras"), train(averaged(), 1)
+    assert values([loaded.optimizer.dynamic_scale]) == values([made.optimizer.dynamic_scale]) != [4]
+    for model in (loaded, made):
+        model.set_weights([0 * weight for weight in model.get_weights()])
+    with (
+        loaded.optimizer.inner_optimizer.optimizer.averaged_weights(),
+        made.optimizer.inner_optimizer.optimizer.averaged_weights(),
+    ):
+        assert_same_weights(loaded, made)
+
+
 def test_stored_configs_give_the_same_objects():
     made = configurable()
     for name, config in json.loads((STORED / "configs_1.json").read_text()).items():
@@ -155,7 +178,7 @@ def test_stored_configs_give_the_same_objects():
 
 
 if __name__ == "__main__":
-    for make in MODELS:
+    for make in [*MODELS, averaged]:
         if not (path := STORED / f"{make.__name__}.keras").exists():
             train(make(), 1).save(path)
     for name, run in FOLDERS.items():

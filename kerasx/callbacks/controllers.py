@@ -48,8 +48,16 @@ class _Controller(Monitoring):
         return self._cuts
 
     def _reset(self) -> None:
+        self._forget_optimizers()
+        self._forget_best()
+
+    def _forget_optimizers(self) -> None:
         for cut in self._cuts:
             cut.product.assign(1.0)
+
+    def _forget_best(self) -> None:
+        """The rates stay as they are."""
+        raise NotImplementedError
 
     def _multiply(self, factor: float, epoch: int, epsilon: float = 0.0) -> bool:
         """Scales each rate, within the limits. Returns whether any changed."""
@@ -127,13 +135,16 @@ class ReduceLROnPlateau(_Controller):
 
     def _reset(self) -> None:
         super()._reset()
+        self.cut_epochs = []
+
+    def _forget_best(self) -> None:
         self._rule = rules.Plateau(
             self.threshold,
             self.threshold_mode == "rel",
             patience=self.patience,
             cooldown=self.cooldown,
         )
-        self.cut_epochs, self._best_weights = [], None
+        self._best_weights = None
 
     def _check(self) -> None:
         super()._check()
@@ -193,8 +204,7 @@ class MonitorBasedLRAdjuster(_Controller):
         self.min_lr = _checks.number("min_lr", min_lr, at_least=0)
         self.max_lr = _checks.number("max_lr", max_lr, above=0, at_least=self.min_lr)
 
-    def _reset(self) -> None:
-        super()._reset()
+    def _forget_best(self) -> None:
         self._rule = rules.Trend(
             self.high_trigger, self.shrink_amt, self.low_trigger, self.grow_amt
         )

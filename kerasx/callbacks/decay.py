@@ -72,7 +72,7 @@ class AnnealedLearningRate(_Decay):
         self.anneal_start = _checks.integer("anneal_start", anneal_start, at_least=1)
 
     def _factor(self, time: Tensor) -> Tensor:
-        return self.anneal_start / ops.cast(ops.maximum(time, self.anneal_start), "float32")
+        return self.anneal_start / ops.maximum(ops.cast(time, "float32"), float(self.anneal_start))
 
 
 @register

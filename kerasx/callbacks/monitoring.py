@@ -5,7 +5,7 @@ from kerasx._types import Logs, State
 from kerasx.control.monitor import Monitor
 from kerasx.fitting import order
 from kerasx.fitting.callback import Callback
-from kerasx.state.identity import loss_names
+from kerasx.state.settings import loss_names
 
 
 class Monitoring(Callback):
@@ -22,6 +22,9 @@ class Monitoring(Callback):
         # The values of another loss cannot be compared with the best so far.
         same = "loss" not in self.monitor or self._loss == loss_names(self._run.model)
         return same and super()._continues()
+
+    def _forget_best(self) -> None:
+        self._reset()
 
     def _check(self) -> None:
         self._seen, run = False, self._run

@@ -81,15 +81,23 @@ class PatienceStopping(Monitoring):
     def _reopen(self, run: Run) -> None:
         # A model that is compiled anew begins a new stage, from the best weights.
         set_aside, self._set_aside = self._set_aside, None
-        continues = run.call["initial_epoch"] and (self._host is None or self._is_bound(run))
+        continues = run.call["initial_epoch"] and self._has_same_optimizers(run)
         if continues and set_aside and set_aside[0] == _variables.fingerprint(run.model):
             run.inventory.show(set_aside[1])  # So that 3 + 3 epochs equal 6.
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
-        if keep and self.stopped_epoch is not None:  # A new stage gets its patience anew.
-            self._rule.seen = self._rule.best_at = 0
-            self.stopped_epoch = None
+        if keep:
+            self._forget_optimizers()
         return ()
+
+    def _forget_optimizers(self) -> None:
+        if self.stopped_epoch is not None:
+            self._go_on(anew=True)  # A new stage.
+
+    def _go_on(self, anew: bool) -> None:
+        self.stopped_epoch = None
+        if anew:
+            self._rule.seen = self._rule.best_at = 0
 
     def _reset(self) -> None:
         self._rule = rules.Patience(

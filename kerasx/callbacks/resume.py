@@ -1,5 +1,6 @@
 """Exact resume."""
 
+import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -14,16 +15,17 @@ from kerasx._patching import patched
 from kerasx._types import Logs, Part, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
+from kerasx.callbacks._revising import Revision
 from kerasx.fitting import order, sigterm
-from kerasx.fitting.call import Call, with_split_made
+from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
-from kerasx.fitting.dispatcher import replay
-from kerasx.state import held, identity, optimizers
+from kerasx.state import held, identity, optimizers, settings
 from kerasx.state.callbacks import CallbackStates, can_keep
-from kerasx.state.folder import Folder, encode
+from kerasx.state.folder import Folder, storable
 from kerasx.state.inventory import by_path
 
 _MEMBER = "member-"
+_MOST_CHANGES = 10
 
 
 @register
@@ -43,6 +45,8 @@ class Resume(order.BringsCallbacks, Callback):
         every: Saves every so many epochs, and after the last.
         keep: How many saves to keep. With two or more, a damaged one is survived.
         verbose: 1 prints where a run is taken up, even if `fit` is silent.
+        reopen: Whether to train on if a callback had stopped the run. The callback then has its
+            patience anew. By default the run goes on only if that callback's settings differ.
     """
 
     _TRANSIENT = (*Callback._TRANSIENT, "_call", "_saved")
@@ -59,6 +63,7 @@ class Resume(order.BringsCallbacks, Callback):
         every: int = 1,
         keep: int = 3,
         verbose: int = 0,
+        reopen: bool = False,
     ) -> None:
         super().__init__()
         self.directory = _directory(directory)
@@ -69,6 +74,7 @@ class Resume(order.BringsCallbacks, Callback):
         self.every = _checks.integer("every", every, at_least=1)
         self.keep = _checks.integer("keep", keep, at_least=1)
         self.verbose = _checks.boolean("verbose", verbose)
+        self.reopen = _checks.boolean("reopen", reopen)
         self._folder = Folder(self.directory)
         self._sigterm = sigterm.Notice()
 
@@ -89,9 +95,8 @@ class Resume(order.BringsCallbacks, Callback):
         if self._folder.saves():
             raise ValueError(f"{self.directory} holds a run of `fit`, not of one member at a time.")
         directory = os.path.join(self.directory, f"{_MEMBER}{index}")
-        return Resume(
-            directory, self.callbacks, every=self.every, keep=self.keep, verbose=self.verbose
-        )
+        same = {name: getattr(self, name) for name in ("every", "keep", "verbose", "reopen")}
+        return Resume(directory, self.callbacks, **same)
 
     def _brought_callbacks(self) -> order.Callbacks:
         return self.callbacks
@@ -124,6 +129,7 @@ class Resume(order.BringsCallbacks, Callback):
             if epochs < call["initial_epoch"]:
                 rule = f"at most the {epochs} epochs saved in {self.directory}"
                 _checks.refuse("initial_epoch", rule, call["initial_epoch"])
+            self._revise_saved(self._saved, call)
             call.epoch = max(epochs, call["epochs"]) if self._saved["stopped"] else epochs
             call.must_restore = True
 
@@ -138,6 +144,7 @@ class Resume(order.BringsCallbacks, Callback):
                 "Resume chooses the epoch at which `fit` begins, so it cannot work in a loop of "
                 "your own. In `fit`, list it in `callbacks` or keep it as an attribute of one."
             )
+        run.journal = self._folder.journal if run.is_chief else None
         run.inventory.parts["history"] = Part(run.history.copy, run.history.extend)
         run.inventory.parts["shuffles"] = Part(run.call.get_shuffles, run.call.set_shuffles)
         run.inventory.parts["generators"] = by_path(self._generators)
@@ -172,45 +179,73 @@ class Resume(order.BringsCallbacks, Callback):
 
     def _end_epoch(self, epoch: int, logs: State) -> None:
         run, done, stopped = self._run, epoch + 1, bool(self.model.stop_training)
-        run.history.append((epoch, {name: _storable(value) for name, value in logs.items()}))
+        run.history.append((epoch, storable(logs)))
         ending = stopped or done >= run.call["epochs"] or self._sigterm.received
         if run.is_chief and (ending or done % self.every == 0):
             about: State = {"identity": self._describe(), "first_identity": self._first_identity}
-            about |= {"settings": self._settings | identity.frozen(self.model)}
-            about |= {"trained": optimizers.get_trained(self.model)}
+            about |= {"settings": self._settings | settings.frozen(self.model)}
+            about |= {
+                "trained": optimizers.get_trained(self.model),
+                "last_epoch": run.call["epochs"],
+            }
             state = run.inventory.save() | about | {"epochs": done, "stopped": stopped}
             self._folder.write(done, state, self.keep)
         self._sigterm.exit_if_received()
 
     def _restore(self) -> None:
         run, state, self._saved = self._run, self._saved, None
-        self._settings = identity.settings(self.model, with_split_made(run.call.arguments))
-        self._settings |= identity.frozen(self.model)
+        if state is not None:
+            optimizers.build_as(self.model, state.get("trained"))
+        self._settings = settings.of_run(self.model, run.call.complete(), run.callbacks)
+        run.states.configs()
         if state is None:
             return
-        optimizers.build_as(self.model, state.get("trained"))
         self._check_same(state, "identity")
         self._warn_of_changes(state)
         run.inventory.restore(state)
         for callback in run.callbacks:
             if isinstance(callback, keras.callbacks.History):
                 callback.history.clear()
-                replay(callback, run)
+                for epoch, logs in run.history:
+                    callback.on_epoch_end(epoch, dict(logs))
         run.latest = run.history[-1] if run.history else run.latest
         self.model.stop_training = state["stopped"]
         if self.verbose or run.call["verbose"]:
             left = "" if run.call.epoch < run.call["epochs"] else " Nothing is left to train."
             run.say(f"Resuming from {self.directory} after epoch {state['epochs']}.{left}")
 
+    def _revise_saved(self, state: State, call: Call) -> None:
+        """Decides what the callbacks' settings mean for their saved state, and for their stop."""
+        loss = repr(settings.loss_names(call.model))
+        ended = state["stopped"] or state["epochs"] >= state.get("last_epoch", math.inf)
+        changed = state["settings"].get("loss", loss) != loss
+        revision = Revision(call.model, changed, self.reopen and bool(ended))
+        if revision.apply(CallbackStates(order.arrange(call.callbacks)), state["callbacks"]):
+            state["stopped"] = False
+        self._changes = revision.changes
+
     def _warn_of_changes(self, state: State) -> None:
-        settings = [(n, old, self._settings.get(n, old)) for n, old in state["settings"].items()]
-        settings += self._run.states.changes(state["callbacks"])
-        if changed := [f"{n} was {old} and is {new}" for n, old, new in settings if old != new]:
+        call, pair = self._run.call, (state["settings"], self._settings)
+        if "last_epoch" not in state:
+            pair = settings.in_first_format(*pair, call.complete())
+        changed = [*settings.changes(*pair), *self._changes]
+        if len(changed) > _MOST_CHANGES:
+            changed[_MOST_CHANGES:] = [f"and {len(changed) - _MOST_CHANGES} more"]
+        if changed:
             rate = any("learning_rate" in change for change in changed)
+            fate = "stays stopped, despite" if state["stopped"] else "goes on with"
+            fate = "is finished, despite" if state["epochs"] >= call["epochs"] else fate
             warnings.warn(
-                f"The run in {self.directory} goes on with other settings: {'; '.join(changed)}. "
+                f"The run in {self.directory} {fate} other settings: {'; '.join(changed)}. "
                 + "A float learning rate is part of the state, and is restored. " * rate
+                + "To go on after a stop, pass `reopen=True`. " * state["stopped"]
                 + "For a new run, use another folder.",
+                stacklevel=2,
+            )
+        if call["epochs"] < state["epochs"]:
+            warnings.warn(
+                f"The run in {self.directory} has {state['epochs']} epochs complete, more than "
+                f"epochs={call['epochs']}. The model gets the weights after {state['epochs']}.",
                 stacklevel=2,
             )
 
@@ -243,12 +278,3 @@ def _warn_of_noise(operations: list[str]) -> None:
 
 def _has_saves(directory: str) -> bool:
     return any(Folder(os.path.join(directory, part)).saves() for part in ("", f"{_MEMBER}0"))
-
-
-def _storable(value: Any) -> Any:
-    """A logged value as it can be saved. An odd one must not end a long run."""
-    try:
-        encode(value, None)
-    except TypeError:
-        return repr(value)
-    return value

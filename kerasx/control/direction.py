@@ -37,7 +37,9 @@ def is_better_when_higher(name: str, model: keras.Model) -> bool | None:
         if not _NEGATION.search(others):
             return models.is_better_when_higher(metric)
     words = _NLL.sub("nll", words)
-    if _NEGATION.search(words):
+    # A loss may be named after anything, as `negative_sampling_loss` is.
+    last = re.search("_[^_]*(_log)?_loss_$", words)
+    if _NEGATION.search(last[0] if last else words):
         return None
     words = _words("at").split(words)[0]  # `error_at_recall` is an error
     known = list(_KNOWN.finditer(words))

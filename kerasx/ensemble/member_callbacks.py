@@ -7,15 +7,16 @@ import keras
 
 from kerasx import _checks, _models, _variables
 from kerasx._patching import patched
-from kerasx._types import Context, Logs, State
+from kerasx._types import Context, Function, Logs, State
 from kerasx.backends.base import StepHook
 from kerasx.callbacks.resume import Resume
 from kerasx.ensemble.members import call_factory
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.dispatcher import Dispatcher
-from kerasx.fitting.order import Callbacks, Stage, flatten
+from kerasx.fitting.order import Callbacks, Stage, arrange, flatten
 from kerasx.fitting.run import Run
 from kerasx.state.callbacks import CallbackStates
+from kerasx.state.folder import storable
 from kerasx.training import steps
 
 
@@ -90,6 +91,7 @@ class Members(Callback):
             "callbacks": [states.get_state() for states in self._states],
             "histories": [c.model.history.history for c in self._dispatchers],
             "epochs": [c.model.history.epoch for c in self._dispatchers],
+            "logs": [each.run.history for each in self._dispatchers if each.run],
         }
 
     def set_state(self, state: State) -> None:
@@ -98,6 +100,9 @@ class Members(Callback):
             history = dispatcher.model.history
             history.history, history.epoch = state["histories"][index], state["epochs"][index]
             dispatcher.model.stop_training = state["stopped"][index]
+            if "logs" in state and (run := dispatcher.run) is not None:
+                run.history[:] = state["logs"][index]
+                run.latest = run.history[-1] if run.history else run.latest
         self._note_stops()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
@@ -124,6 +129,8 @@ class Members(Callback):
                 own |= {f"val_{name}": value for name, value in self._validation[index].items()}
             if index in self._active:
                 self._dispatchers[index].on_epoch_end(epoch, own)
+                if (run := self._dispatchers[index].run) is not None:
+                    run.history.append((epoch, storable(own)))
         self._note_stops()
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -135,6 +142,16 @@ class Members(Callback):
             yield from (
                 f"[{index}]: {name}" for name in CallbackStates(dispatcher.callbacks).identity()
             )
+
+    def _revise(self, state: State, revise: Function) -> bool:
+        before = list(state["stopped"])
+        if len(state["callbacks"]) == len(self.callbacks):  # Else the folder will be refused.
+            for index, own in enumerate(self.callbacks):
+                if revise(
+                    CallbackStates(arrange(own)), state["callbacks"][index], f"member {index}'s "
+                ):
+                    state["stopped"][index] = False
+        return state["stopped"] != before
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         self._gate = self._gate if keep else Gate(self.model)
@@ -166,6 +183,8 @@ class Members(Callback):
             dispatcher.model.stop_training = stopped
             dispatcher.begin()
         self._states = [each.run.states for each in self._dispatchers if each.run]
+        for states in self._states:
+            states.configs()
         self._note_stops()
 
     def _forward(self, hook: str, *args: Any) -> None:

@@ -48,6 +48,7 @@ class Call:
         arguments: As the user gave them.
         epoch: The epoch in progress, from 0. Before training, the one that will be first.
         must_restore: Whether epochs are skipped whose result is yet to be put in the model.
+        callbacks: Those of `fit`, with those that they bring or hold.
         cleanup: Left when the call ends, in whichever way.
     """
 
@@ -55,12 +56,17 @@ class Call:
         self.name, self.model, self.arguments = name, model, arguments
         self.epoch: int = self["initial_epoch"]
         self.must_restore = False
+        self.callbacks: list[keras.callbacks.Callback] = []
         self.cleanup = contextlib.ExitStack()
         self._first_build: tuple[Function, Any] | None = None
 
     def __getitem__(self, name: str) -> Any:
         """An argument, or the default that it has in `fit`."""
         return self.arguments.get(name, _DEFAULTS.get(name))
+
+    def complete(self) -> Arguments:
+        """All arguments of `fit`, with `validation_split` turned into `validation_data`."""
+        return with_split_made(_DEFAULTS | self.arguments)
 
     @staticmethod
     def current() -> "Call | None":
@@ -73,13 +79,19 @@ class Call:
             self.cleanup.callback(_current.reset, _current.set(self))
             yield self
 
-    def watch_build(self) -> None:
-        """Catches the iterator of the data, which Keras shows only when it builds the model."""
+    def watch_build(self, peek: bool = False) -> None:
+        """Catches the iterator of the data, which Keras shows only when it builds the model.
+
+        Args:
+            peek: Whether to read one batch, as Keras would if the model were not yet built.
+        """
 
         def watching(build: Function) -> Function:
             def watch(*args: Any, **kwargs: Any) -> None:
                 if self._first_build is None and kwargs.get("iterator") is not None:
                     self._first_build = build, kwargs["iterator"]
+                    if peek:
+                        next(iter(kwargs["iterator"]))
                 build(*args, **kwargs)
 
             return watch

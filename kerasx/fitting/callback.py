@@ -13,6 +13,7 @@ from kerasx._keras.models import all_layers
 from kerasx._types import Logs, State, Tensor
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
+from kerasx.fitting import updates
 from kerasx.fitting.call import Call
 from kerasx.fitting.order import Ordered, Stage, is_users
 from kerasx.fitting.run import Run
@@ -122,6 +123,7 @@ class Callback(Ordered, Resumable, Configurable, keras.callbacks.Callback):
             places = {id(part): index for index, part in enumerate(_parts(self.model))}
             parts = {name: places[id(value)] for name, value in own.items() if id(value) in places}
             state = {"own": self.get_state(), "variables": list(self._added), "parts": parts}
+            state["updates"] = _update_counts(self._bound)
             own["_pickled"] = _variables.detached(state)
             own["_final_weights"] = self._final_weights or [_variables.fingerprint(self.model)]
         return {name: v for name, v in own.items() if not _variables.overlap([v], self._added)}
@@ -148,6 +150,9 @@ class Callback(Ordered, Resumable, Configurable, keras.callbacks.Callback):
     def _reset(self) -> None:
         """Starts afresh. Apart from `reset_state`, which a user's subclass may override."""
 
+    def _forget_optimizers(self) -> None:
+        """Drops what a pickle has brought from the time before the model was compiled anew."""
+
     def _rate_terms(self) -> list[RateTerm]:
         return [RateTerm(optimizer, self._scale) for optimizer in self._run.optimizers().values()]
 
@@ -168,6 +173,7 @@ class Callback(Ordered, Resumable, Configurable, keras.callbacks.Callback):
         earlier, self._joined = self._joined, run
         run.add(self, earlier)
         continues = self._host in (None, run.model) and self._continues()
+        same_optimizers = self._has_same_optimizers(run)
         pickled, self._pickled, self._final_weights = self._pickled, None, ()
         for name, index in pickled["parts"].items() if pickled else ():
             setattr(self, name, _parts(run.model)[index])
@@ -188,6 +194,8 @@ class Callback(Ordered, Resumable, Configurable, keras.callbacks.Callback):
         elif pickled is not None:
             _variables.assign(self._added, pickled["variables"])
             self.set_state(pickled["own"])
+            if not same_optimizers:
+                self._forget_optimizers()
         self._final_weights = run.final_weights
         self._check()
 
@@ -200,6 +208,12 @@ class Callback(Ordered, Resumable, Configurable, keras.callbacks.Callback):
     def _is_bound(self, run: Run | None = None) -> bool:
         """False once the model has been compiled again, or trains other weights."""
         return list(map(id, self._bound)) == list(map(id, (run or self._run).compiled_parts()))
+
+    def _has_same_optimizers(self, run: Run) -> bool:
+        """As `_is_bound`. A pickle knows its optimizers only by how far they have come."""
+        if self._pickled is None:
+            return self._is_bound(run)
+        return self._pickled.get("updates") in (None, _update_counts(run.compiled_parts()))
 
     def _rebind(self, keep: bool = True) -> None:
         run = self._run
@@ -229,6 +243,10 @@ class Callback(Ordered, Resumable, Configurable, keras.callbacks.Callback):
             f"{type(self).__name__} works only while its model trains. Pass it to `fit`, or put it "
             "in a `keras.callbacks.CallbackList(..., model=model)` and call `on_train_begin` first."
         )
+
+
+def _update_counts(parts: Sequence[object]) -> list[int]:
+    return list(updates.count(p for p in parts if isinstance(p, keras.Optimizer)).values())
 
 
 def _parts(model: keras.Model) -> list[object]:

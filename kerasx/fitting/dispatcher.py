@@ -3,7 +3,6 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -13,19 +12,22 @@ from kerasx import _optimizers, _variables
 from kerasx._keras import guard
 from kerasx._keras.optimizers import with_rate
 from kerasx._patching import together
-from kerasx._types import Function, Logs, Nested
+from kerasx._types import Function, Logs, State
 from kerasx.backends import backend
+from kerasx.fitting import updates
 from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.ema import Swap, with_exact_swaps
 from kerasx.fitting.order import (
     CallbackGroup,
+    Later,
     arrange,
     changes_after_batches,
     flatten,
     without_writers,
 )
 from kerasx.fitting.run import Run
+from kerasx.fitting.tables import Table
 from kerasx.state import optimizers
 from kerasx.state.callbacks import CallbackStates
 
@@ -48,6 +50,7 @@ class Dispatcher(CallbackGroup):
         self.run: Run | None = None
         self._updates: dict[keras.Optimizer, int] = {}
         self._unsteered: dict[keras.Optimizer, int] = {}
+        self._tables: dict[CSVLogger, Table] = {}
         self._used: dict[keras.Optimizer, tuple[str, float]] = {}
         self._last_batch, self._in_epoch = math.inf, False
         self._waiting: list[TensorBoard] = []
@@ -88,12 +91,18 @@ class Dispatcher(CallbackGroup):
             callback.on_train_begin(logs)
         if run is not None:
             self._settle(run)
+        if run is None or run.root is run:
+            self._open_files(loggers, logs)
+        else:  # A member's, once the ensemble has been checked and restored.
+            run.root.defer(lambda: self._open_files(loggers, logs), Later.SAVE)
+
+    def _open_files(self, loggers: list[keras.callbacks.Callback], logs: Logs) -> None:
         while self._waiting:
             self._waiting.pop().set_model(self.model)
         for callback in loggers:
             callback.on_train_begin(logs)
-            if run is not None and isinstance(callback, CSVLogger) and not callback.append:
-                replay(callback, run)
+            if self.run is not None and isinstance(callback, CSVLogger):
+                self._tables[callback] = Table(callback, self.run)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if (model := self.model) is None:
@@ -121,7 +130,7 @@ class Dispatcher(CallbackGroup):
             callback._join(run)
         if run.root is run:
             run.follow()  # A callback may have compiled the model just now.
-        run.states = CallbackStates(_variables.unique([*run.callbacks, *run.joined]))
+        run.states = CallbackStates(_variables.unique([*run.callbacks, *run.joined]), run.stoppers)
         run.inventory.parts["callbacks"] = run.states
         run.run_deferred()
         if broken := _variables.non_finite(run.model):
@@ -134,7 +143,9 @@ class Dispatcher(CallbackGroup):
             run.steering.rates.note_bases()
             run.cleanup.enter_context(run.steered())
             self._updates = self._count_updates(run)
-            self._unsteered = _count(optimizers.unsteered(run.model) if run.steering.hooks else ())
+            self._unsteered = updates.count(
+                optimizers.unsteered(run.model) if run.steering.hooks else ()
+            )
             if any(map(changes_after_batches, self.callbacks)):
                 self._last_batch = ((self.params or {}).get("steps") or math.inf) - 1
         run.started = True
@@ -158,7 +169,13 @@ class Dispatcher(CallbackGroup):
         # Where no step records the rate, it is read before a user's callback can set the next.
         if self._last_batch <= batch and self.model is not None and self.run is not None:
             self._used = self.run.logged_rates()
-        self._forward("on_train_batch_end", batch, logs=logs)
+        run = self.run
+        going = run is not None and run.is_open and not run.model.stop_training
+        for callback in self.callbacks:
+            callback.on_train_batch_end(batch, logs=logs)
+            if going and run is not None and run.model.stop_training:
+                run.stoppers.append(callback)
+                going = False
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if (run := self._running()) is None:
@@ -167,6 +184,7 @@ class Dispatcher(CallbackGroup):
             raise RuntimeError("kerasx callbacks need `on_epoch_begin` before each `on_epoch_end`.")
         self._in_epoch, logs = False, {} if logs is None else logs
         run.latest = epoch, logs
+        self._count_updates(run)  # Warns when a counter wraps around.
         self._check_steered(run)
         run.steering.rates.drop_overwritten_cuts()
         used, self._used = self._used or run.logged_rates(), {}
@@ -180,12 +198,24 @@ class Dispatcher(CallbackGroup):
             # TensorBoard asks the optimizers for their rates, and would get the bases.
             shown = used.items() if isinstance(callback, TensorBoard) else ()
             with together(with_rate(o, rate.__float__) for o, (_, rate) in shown):
-                _end_epoch(callback, epoch, logs, run)
+                self._end_epoch(callback, epoch, logs, run)
             if isinstance(callback, _RATE_WRITERS):
                 logs.update(rates)  # They log the base, and ignore annealing.
             elif isinstance(callback, Callback):
                 run.steering.rates.drop_overwritten_cuts()
         run.run_deferred()
+
+    def _end_epoch(
+        self, callback: keras.callbacks.Callback, epoch: int, logs: State, run: Run
+    ) -> None:
+        """Calls `on_epoch_end`, with what the stock loggers need to show the logs well."""
+        if isinstance(callback, keras.callbacks.ProgbarLogger):
+            logs = {name: value for name, value in logs.items() if not name.startswith(run.quiet)}
+        table = self._tables.get(callback) if isinstance(callback, CSVLogger) else None
+        going = not run.model.stop_training
+        (table.write if table else callback.on_epoch_end)(epoch, logs)
+        if going and run.model.stop_training:
+            run.stoppers.append(callback)
 
     def on_train_end(self, logs: Logs = None) -> None:
         if (run := self._running()) is None:
@@ -215,7 +245,7 @@ class Dispatcher(CallbackGroup):
             getattr(callback, hook)(*args, **kwargs)
 
     def _count_updates(self, run: Run) -> dict[keras.Optimizer, int]:
-        return _count(run.optimizers().values())
+        return updates.count(run.optimizers().values())
 
     def _check_steered(self, run: Run) -> None:
         """Notices, after the first epoch, updates that the hooks have had no part in."""
@@ -244,33 +274,10 @@ class Dispatcher(CallbackGroup):
             )
 
 
-def _count(optimizers: Iterable[keras.Optimizer]) -> dict[keras.Optimizer, int]:
-    return {o: _variables.to_numpy(o.iterations).item() for o in optimizers}
-
-
 def end_own_loop(model: keras.Model) -> None:
     """Ends the run of a user's loop that raised, and so never reached `on_train_end`."""
     if (run := Run.of(model)) is not None and run.call.name == "loop":
         run.close()
-
-
-def replay(callback: keras.callbacks.Callback, run: Run) -> None:
-    """Gives a logger the epochs that were complete before the run was resumed."""
-    for epoch, logs in run.history:
-        _end_epoch(callback, epoch, dict(logs), run)
-
-
-def _end_epoch(callback: keras.callbacks.Callback, epoch: int, logs: Nested, run: Run) -> None:
-    """Calls `on_epoch_end`, with what the stock loggers need to show the logs well."""
-    if isinstance(callback, CSVLogger) and callback.keys is None:
-        # All columns of the run: CSVLogger alone would drop what the first epoch lacks.
-        names = set(logs) | {name for name in run.optional_logs if not name.endswith("_")}
-        if run.call.has_validation and not any(name.startswith("val_") for name in logs):
-            names |= {f"val_{n}" for n in names if not n.startswith(("learning_rate", "val_"))}
-        callback.keys = sorted(names)
-    if isinstance(callback, keras.callbacks.ProgbarLogger):
-        logs = {name: value for name, value in logs.items() if not name.startswith(run.quiet)}
-    callback.on_epoch_end(epoch, logs)
 
 
 def _forwarding(hook: str) -> Function:

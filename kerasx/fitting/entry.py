@@ -1,5 +1,6 @@
 """The one way in. Importing it puts kerasx around Keras's `fit`, `evaluate` and `predict`."""
 
+import contextlib
 import contextvars
 import inspect
 from collections.abc import Iterator
@@ -17,12 +18,14 @@ from kerasx._variables import unique
 from kerasx.backends import backend
 from kerasx.backends.base import Driven
 from kerasx.data import Batches
-from kerasx.fitting import order
+from kerasx.fitting import order, updates
 from kerasx.fitting.call import Call, named_arguments
 from kerasx.fitting.callback import Callback, models_set
 from kerasx.fitting.dispatcher import Dispatcher, end_own_loop
 from kerasx.fitting.ema import with_exact_swaps
 
+# Marks a model that a range test has built. On torch, reading a batch draws a random number.
+BUILT_EARLY = "kerasx_built_early"
 _entering = contextvars.ContextVar[tuple[object, ...]]("entering", default=())
 
 
@@ -60,8 +63,9 @@ def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> 
     ours = unique(callback for holder in listed for callback in _inside(holder, set()))
     with Call("fit", model, given).running() as call:
         arguments = _for_this_worker(model, given) | _views(call)
-        if isinstance(model, Driven) or not all(map(order.is_stock, listed)):
-            call.watch_build()
+        call.callbacks, peek = unique([*listed, *ours]), vars(model).pop(BUILT_EARLY, False)
+        if peek or isinstance(model, Driven) or not all(map(order.is_stock, listed)):
+            call.watch_build(peek)
         for callback in ours:
             callback._before_fit(call)
         # A user's dataset may have `Batches` inside it.
@@ -72,7 +76,9 @@ def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> 
             # As one flat list, from which Keras tells whether it may run hooks on other threads.
             here = listed if backend.is_chief(model) else order.without_writers(listed)
             arguments["callbacks"] = [*here, *keeper]
-        return keras_fit(model, **arguments | {"initial_epoch": call.epoch})
+        has_ours = bool(ours or brought) or isinstance(model, Driven) or updates.uses_kerasx(model)
+        with updates.watched(call) if has_ours else contextlib.nullcontext():
+            return keras_fit(model, **arguments | {"initial_epoch": call.epoch})
 
 
 def _evaluate_or_predict(method: Function, model: keras.Model, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import keras
@@ -36,6 +37,8 @@ class Run:
         final_weights: Checksums of the weights that training ended with, and that `fit` left.
         history: The epochs so far and their logs, if `Resume` keeps them.
         driven: In the outermost run, the variables that a callback holds to a schedule.
+        stoppers: The callbacks that have stopped the training.
+        journal: Where `Resume` has the rows that are appended to a CSV file noted.
         latest: The last epoch that has ended, and its logs.
         optional_logs: Prefixes of log names that some epochs rightly lack.
         quiet: Prefixes of log names that the progress bar leaves out.
@@ -57,6 +60,8 @@ class Run:
         self.averages: list[Average] = parent.averages if parent else []
         self.history: list[tuple[int, State]] = []
         self.driven: list[keras.Variable] = []
+        self.stoppers: list[object] = []
+        self.journal: Path | None = None
         self.latest: tuple[int, State] = (call.epoch - 1, {})
         self._runs, self._steps = [self], model.steps_per_execution
         self._steerings = [Steering([], [])]
@@ -98,7 +103,15 @@ class Run:
                 if not self.final_weights:
                     self.note_final_weights()
             # Callbacks keep their last run, which must not keep the data or the other callbacks.
-            for name in ("call", "callbacks", "joined", "inventory", "states", "_deferred"):
+            for name in (
+                "call",
+                "callbacks",
+                "joined",
+                "inventory",
+                "states",
+                "stoppers",
+                "_deferred",
+            ):
                 vars(self).pop(name, None)
 
     def defer(self, action: Callable[[], None], when: Later = Later.LOOK) -> None:

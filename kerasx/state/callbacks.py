@@ -1,20 +1,21 @@
 """The state of a run's callbacks: kerasx's, stock ones and the user's."""
 
 import collections
-import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import keras
 
 from kerasx import _variables
-from kerasx._types import State
+from kerasx._types import Function, State
+from kerasx.state import settings
 from kerasx.state.inventory import Stateful
 
 # Beside the callbacks' states: what tells each from others of its class, and its variables.
 ABOUT = "__about__"
 _MOST_ITEMS = 20
-_FREE_TO_CHANGE = ("verbose", "filepath", "save_path")
+_FREE_TO_CHANGE = ("verbose", "filepath", "save_path", "callbacks")
 _STOCK_STATE = {
     keras.callbacks.EarlyStopping: ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
     keras.callbacks.ModelCheckpoint: ("best",),
@@ -36,6 +37,16 @@ class Resumable:
         """What must be the same, beyond its class, for a saved state to fit."""
         return [""]
 
+    def _forget_best(self) -> None:
+        """Starts afresh what depends on the monitored values. The state has been set."""
+
+    def _go_on(self, anew: bool) -> None:
+        """Undoes its stop of the training, and with `anew` waits again as long as at first."""
+
+    def _revise(self, state: State, revise: Function) -> bool:
+        """Calls `revise` for the callbacks inside it. Returns whether any goes on after a stop."""
+        return False
+
 
 def _stock_attributes(callback: object) -> tuple[str, ...]:
     return next((names for cls, names in _STOCK_STATE.items() if isinstance(callback, cls)), ())
@@ -52,7 +63,11 @@ class CallbackStates:
     saved with it, wherever that stands in the list.
     """
 
-    def __init__(self, callbacks: Iterable[keras.callbacks.Callback]) -> None:
+    def __init__(
+        self, callbacks: Iterable[keras.callbacks.Callback], stoppers: list[object] | None = None
+    ) -> None:
+        """`stoppers` is the list to which a run adds the callbacks that stop it."""
+        self._stoppers = [] if stoppers is None else stoppers
         self._callbacks: dict[str, keras.callbacks.Callback] = {}
         seen = collections.Counter[str]()
         for callback in callbacks:
@@ -64,6 +79,13 @@ class CallbackStates:
                 seen[name] += 1
                 self._callbacks[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
         self._settings = {label: dict(_settings(c)) for label, c in self._callbacks.items()}
+        self._configs: dict[str, settings.Settings] | None = None
+
+    def configs(self) -> dict[str, settings.Settings]:
+        """The callbacks' arguments, as they were when this was first asked."""
+        if self._configs is None:
+            self._configs = {label: _config(c) for label, c in self._callbacks.items()}
+        return self._configs
 
     def identity(self) -> list[str]:
         return sorted(
@@ -78,49 +100,70 @@ class CallbackStates:
             stock = {name: getattr(callback, name) for name in _stock_attributes(callback)}
             states[label] = callback.get_state() if isinstance(callback, Stateful) else stock
             variables = list(callback._added) if isinstance(callback, Resumable) else []
-            states[ABOUT][label] = {"settings": self._settings[label], "variables": variables}
+            states[ABOUT][label] = {
+                "settings": self._settings[label],
+                "config": self.configs()[label],
+                "variables": variables,
+                "stopped": _variables.overlap([callback], self._stoppers),
+            }
         return states
 
     def set_state(self, states: State) -> None:
-        for label, saved, about in self._match(states):
-            callback = self._callbacks[label]
+        """Follows the marks of a `Revision`, if there has been one."""
+        for _, callback, state, about in self.match(states):
             if "variables" in about and isinstance(callback, Resumable):
                 _variables.assign(callback._added, about["variables"])
             if isinstance(callback, Stateful):
-                callback.set_state(states[saved])
-            else:
-                vars(callback).update(states[saved])
+                callback.set_state(state)
+            elif not about.get("afresh"):
+                vars(callback).update(state)
+            if about.get("go_on"):
+                _go_on(callback, about["go_on"] == "anew")
+            elif about.get("stopped"):
+                self._stoppers.append(callback)
+            if about.get("afresh") and isinstance(callback, Resumable):
+                callback._forget_best()
 
-    def changes(self, states: State) -> Iterator[tuple[str, str, str]]:
-        """The name, old value and new value of each argument of kerasx's callbacks."""
-        for label, _, about in self._match(states):
-            callback, now = self._callbacks[label], self._settings[label]
-            for name, before in about.get("settings", {}).items():
-                compared = name not in _FREE_TO_CHANGE and before[0] != "<"
-                if compared and isinstance(callback, Resumable):
-                    yield f"{label} {name}", before, now.get(name, before)
+    def comparable(self, label: str, about: State) -> tuple[settings.Settings, settings.Settings]:
+        """The arguments of a callback as they were saved, and as they are."""
+        if "config" in about:
+            return about["config"], self.configs()[label]
+        saved = about.get("settings", {})  # All that the first release wrote.
+        return {name: text for name, text in saved.items() if text[0] != "<"}, self.configs()[label]
 
-    def _match(self, states: State) -> Iterator[tuple[str, str, State]]:
-        """Each callback's label, that of its saved state, and what is known about that."""
-        about = collections.defaultdict[str, State](dict, states.get(ABOUT, {}))
+    def match(self, states: State) -> Iterator[tuple[str, keras.callbacks.Callback, Any, State]]:
+        """Each label and callback, its saved state, and what is known about that."""
+        about = states.setdefault(ABOUT, {})
 
         def likeness(pair: tuple[str, str]) -> int:
-            now, saved = self._settings[pair[0]], about[pair[1]].get("settings", {})
+            now, saved = self._settings[pair[0]], about.get(pair[1], {}).get("settings", {})
             return len(now.items() & saved.items())
 
         pairs = [(a, b) for a in self._callbacks for b in states if a.split()[0] == b.split()[0]]
         while pairs:
             label, saved = max(pairs, key=likeness)
             pairs = [(a, b) for a, b in pairs if a != label and b != saved]
-            yield label, saved, about[saved]
+            yield label, self._callbacks[label], states[saved], about.setdefault(saved, {})
+
+
+def _go_on(callback: keras.callbacks.Callback, anew: bool) -> None:
+    if isinstance(callback, Resumable):
+        callback._go_on(anew)
+    elif isinstance(callback, keras.callbacks.EarlyStopping):
+        callback.stopped_epoch, callback.wait = 0, 0 if anew else callback.wait
+
+
+def _config(callback: keras.callbacks.Callback) -> settings.Settings:
+    given = settings.arguments_of(callback)
+    if _stock_attributes(callback) and "min_delta" in given:
+        given["min_delta"] = abs(given["min_delta"])  # Keras turns it around in the first epoch.
+    return settings.described({n: value for n, value in given.items() if n not in _FREE_TO_CHANGE})
 
 
 def _settings(callback: keras.callbacks.Callback) -> Iterator[tuple[str, str]]:
     """The constructor's arguments, as far as they are kept under their names and can be told."""
-    classes = type(callback).__mro__[:-1]
-    arguments = {name for cls in classes for name in inspect.signature(cls).parameters}
-    for name, value in vars(callback).items():
-        if name in arguments and (text := _describe(value)):
+    for name, value in settings.arguments_of(callback).items():
+        if text := _describe(value):
             yield name, text
 
 

@@ -39,6 +39,10 @@ class Folder:
     def __init__(self, path: str) -> None:
         self.path = Path(path)
 
+    @property
+    def journal(self) -> Path:
+        return self.path / "appended-rows.json"
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. The system frees the lock of a process that is killed."""
@@ -172,6 +176,19 @@ def encode(value: Any, archive: zipfile.ZipFile | None) -> Any:
         for start in range(0, len(content), _PIECE):
             entry.write(content[start : start + _PIECE])
     return {_ARRAY: name, "dtype": dtype, "shape": list(array.shape)}
+
+
+def storable(logs: State) -> State:
+    """The logs as they can be saved. An odd value must not end a long run."""
+
+    def plain(value: Any) -> Any:
+        try:
+            encode(value, None)
+        except TypeError:
+            return repr(value)
+        return value
+
+    return {name: plain(value) for name, value in logs.items()}
 
 
 def _decode(value: Any, archive: zipfile.ZipFile) -> Any:

@@ -1,19 +1,12 @@
 """Whether a saved run is the one that is about to be resumed."""
 
 import itertools
-import zlib
-from typing import Any
 
 import keras
-import numpy as np
 
 from kerasx import _models, _optimizers, _variables
-from kerasx._config import Configurable
-from kerasx._keras import models, optimizers
-from kerasx._types import Arguments
+from kerasx._keras import models
 from kerasx.state.callbacks import CallbackStates
-
-_SAMPLED_ROWS = 64
 
 
 def identity(model: keras.Model, callbacks: CallbackStates) -> dict[str, list[str]]:
@@ -50,55 +43,6 @@ def difference(saved: dict[str, list[str]], now: dict[str, list[str]], tied: boo
         before, after = next(pair for pair in pairs if pair[0] != pair[1])
         return f"{part}: it has {before} where this one has {after}"
     return None
-
-
-def settings(model: keras.Model, fit: Arguments) -> dict[str, str]:
-    """What may be changed on purpose, though the run is then no longer the same."""
-    found = _describe_data(fit) | {"loss": loss_names(model)}
-    for index, layer in enumerate(models.all_layers(model)):
-        if hasattr(layer, "activation"):
-            found[f"layer {index} activation"] = getattr(layer.activation, "__name__", None)
-        found[f"layer {index} rate"] = getattr(layer, "rate", None)
-    for index, part in enumerate(_optimizers.all_optimizers(model)):
-        own = {k: v for k, v in vars(part).items() if k[0] != "_" and k not in ("name", "built")}
-        own["learning_rate"] = _describe_rate(part)
-        found |= {f"optimizer {index} {key}": value for key, value in own.items()}
-    return {key: repr(v) for key, v in found.items() if isinstance(v, int | float | str)}
-
-
-def frozen(model: keras.Model) -> dict[str, str]:
-    """The one setting that a callback may change in the course of a run."""
-    return {"the number of trainable weights": str(len(model.trainable_weights))}
-
-
-def loss_names(model: keras.Model) -> str:
-    losses = keras.tree.flatten(getattr(model, "loss", None))
-    return ", ".join(
-        x if isinstance(x, str) else getattr(x, "__name__", type(x).__name__) for x in losses
-    )
-
-
-def _describe_data(fit: Arguments) -> dict[str, Any]:
-    x = fit.get("x")
-    found = {name: getattr(x, name, None) for name in ("batch_size", "seed")}
-    found = {f"the data's {name}": value for name, value in found.items()}
-    arrays = keras.tree.flatten(getattr(x, "arrays", (x, fit.get("y"))))
-    samples = [
-        _variables.to_bytes(array[:: len(array) // _SAMPLED_ROWS + 1])
-        for array in arrays
-        if isinstance(array, np.ndarray) and array.ndim and not array.dtype.hasobject
-    ]
-    checksum = zlib.crc32(b"".join(samples)) if samples else None
-    return found | {"batch_size": fit.get("batch_size"), "the data's checksum": checksum}
-
-
-def _describe_rate(optimizer: keras.Optimizer) -> Any:
-    source = optimizers.rate_source(optimizer)
-    if isinstance(source, keras.Variable):
-        return float(f"{_variables.to_numpy(source):.6g}")
-    return (
-        repr(source) if isinstance(source, Configurable) and " at 0x" not in repr(source) else None
-    )
 
 
 def _describe(variable: keras.Variable) -> str:

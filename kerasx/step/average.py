@@ -184,9 +184,12 @@ class Average:
         return [steps, self._blocks.value + blocks, *self._folded()]
 
     def _fold(self) -> None:
-        share = _variables.to_numpy(self._share)
-        if share == 1 or share > 1.5 * float(self._fraction(self.steps.value)):  # Not just done.
-            _variables.assign([self._share, *self._means, *self._recents], self._folded())
+        values = self._folded()
+        # Not for nothing, so that swapping back and forth changes no bit.
+        if any(
+            ops.any(new != old.value) for old, new in zip(self._means, values[1:], strict=False)
+        ):
+            _variables.assign([self._share, *self._means, *self._recents], values)
 
     def _folded(self) -> list[Tensor]:
         """The share, the means and the recents, such that the means alone are the average."""

@@ -16,6 +16,7 @@ from kerasx._patching import patched, together
 from kerasx._types import Context, Tensor
 from kerasx._variables import new_variable, to_numpy
 from kerasx.backends.base import StepHook
+from kerasx.schedules import _steps
 from kerasx.step.average import stepping
 
 
@@ -116,7 +117,7 @@ class Rates(StepHook):
 
     def rate(self, optimizer: keras.Optimizer, step: Tensor = None) -> Tensor:
         """The rate at `step`, by default the coming one."""
-        step = ops.convert_to_tensor(optimizer.iterations if step is None else step)
+        step = _steps.as_step(optimizer.iterations) if step is None else step
         terms = self._terms.get(optimizer, [])
         rate = own = own_rate(optimizer, step)
         for term in terms:
@@ -147,7 +148,8 @@ class Rates(StepHook):
         if not steered and not isinstance(private.rate_source(optimizer), LearningRateSchedule):
             return float(_as_rate(optimizer.learning_rate))
         batches = 1 if steered or counts_updates else optimizer.gradient_accumulation_steps or 1
-        return float(self.rate(optimizer, ops.maximum(optimizer.iterations * batches - 1, 0)))
+        last = _steps.at_least(_steps.as_step(optimizer.iterations) * batches - 1, 0)
+        return float(self.rate(optimizer, last))
 
     def note_bases(self) -> None:
         """Remembers each float rate as it would be without its cuts."""

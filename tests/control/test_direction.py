@@ -11,7 +11,7 @@ from tests.helpers import Scores, count, counter, w
 LOWER = """loss val_loss test_mae val_nll val_logloss log_loss val_negative_log_likelihood
 neg_log_likelihood NegativeLogLikelihood neg_loglik negative_marginal_log_likelihood
 negative_log_likelihood_loss iou_loss non_saturating_loss member_0_loss frechet_distance
-error_at_recall scale_loss loss_d"""
+error_at_recall scale_loss loss_d negative_sampling_loss inverse_model_loss"""
 HIGHER = """val_accuracy val_auc_1 f1_score parzen_log_likelihood loglikelihood accuracy_top5
 error_detection_accuracy val_distance_head_r2 cosine_similarity precision_at_recall"""
 UNKNOWN = """bleu val_neg_mse neg_log_loss negative_accuracy one_minus_auc inverse_perplexity

@@ -6,7 +6,7 @@ import pytest
 
 import kerasx
 from kerasx import callbacks
-from tests.helpers import assert_same_logs, assert_same_weights, mlp
+from tests.helpers import Scores, assert_same_logs, assert_same_weights, count, counter, mlp
 from tests.test_public import ARGUMENTS, DATA
 
 CLASSES = [cls for cls in ARGUMENTS if issubclass(cls, keras.callbacks.Callback)]
@@ -49,3 +49,14 @@ def test_a_copy_from_mid_fit_goes_on_with_the_parts_of_its_own_model():
     copied, copies = pickle.loads(dumps[1])
     copied.fit(DATA, DATA, epochs=4, initial_epoch=2, callbacks=copies, verbose=0)
     assert_same_weights(copied, model, 1e-6)
+
+
+def test_a_copy_gives_no_cut_to_a_new_optimizer():
+    def optimizer():
+        return keras.optimizers.SGD(kerasx.schedules.StepLR(1.0, 99))
+
+    model, plateau = counter(optimizer()), callbacks.ReduceLROnPlateau(factor=0.5, patience=0)
+    count(model, [Scores([1, 2, 0]), plateau], 2)
+    model, plateau = pickle.loads(pickle.dumps((model, plateau)))
+    model.compile(optimizer(), model.loss)
+    assert count(model, [Scores([1, 2, 0]), plateau], 3, initial_epoch=2)["learning_rate"] == [1]

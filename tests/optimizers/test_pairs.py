@@ -175,19 +175,12 @@ def test_the_best_weights_are_the_validated_ema(on_epoch, tmp_path):
     model, trail = counter(SGD(1.0, use_ema=True, ema_momentum=0.5)), Trail()
     listed = [
         callbacks.SaveBest(tmp_path / "a.keras"),
-        callbacks.PatienceStopping(0.9, 3),
+        callbacks.PatienceStopping(0.9, 4, 1),
         trail,
         SwapEMAWeights(on_epoch),
     ]
-    assert count(model, listed, 9, validate=True)["val_loss"] == [
-        -1,
-        -1.5,
-        -2.25,
-        -3.125,
-        -4.0625,
-        -5.03125,
-    ]
-    assert w(keras.saving.load_model(tmp_path / "a.keras")) == w(model) == 5.03125
+    assert count(model, listed, 9, validate=True)["val_loss"] == [-1, -1.5, -2.25, -3.125]
+    assert w(keras.saving.load_model(tmp_path / "a.keras")) == w(model) == 3.125
     assert trail.epochs[:3] == ([1, 1.5, 2.25] if on_epoch else [1, 2, 3])
 
 
@@ -217,7 +210,9 @@ class Holds(keras.layers.Layer):
     def __init__(self, value, dtype="float32", trainable=False):
         super().__init__()
         initializer = keras.initializers.Constant(value)
-        self.held = self.add_weight(np.shape(value), initializer, dtype, trainable, name="held")
+        self.held = self.add_weight(
+            np.shape(value), initializer, dtype, trainable=trainable, name="held"
+        )
 
     def call(self, x):
         return x + 0 * ops.sum(ops.exp(ops.cast(self.held, x.dtype)))

@@ -1,4 +1,4 @@
-"""State that `model.variables` does not list, under resuming, rewinding, copying and a range test."""
+"""State that `model.variables` does not list, when a run is resumed, rewound or copied."""
 
 import random
 import warnings

@@ -1,0 +1,103 @@
+"""Has a `CSVLogger` write every column, and each epoch once.
+
+By itself it keeps to the columns of its first row, and appends again what a resumed run repeats.
+"""
+
+import csv
+import json
+import os
+from typing import Any
+
+from keras.callbacks import CSVLogger
+
+from kerasx import _files
+from kerasx._patching import patched
+from kerasx._types import State
+from kerasx.fitting.run import Run
+
+Row = dict[Any, str]
+_MOST_NOTED = 1000
+
+
+class Table:
+    """The file of a `CSVLogger` that has had `on_train_begin`."""
+
+    def __init__(self, logger: CSVLogger, run: Run) -> None:
+        self._logger, self._run, self._path = logger, run, os.fspath(logger.filename)
+        self._is_local = os.path.isfile(self._path)
+        self._journal = run.root.journal if logger.append and self._is_local else None
+        run.cleanup.enter_context(patched(logger, append_header=logger.append_header))
+        header, rows = self._read()
+        if repeated := self._repeated(rows):
+            self._rewrite(header, [row for i, row in enumerate(rows) if i not in repeated])
+        self._note([cells for cells in self._noted() if int(cells["epoch"]) <= run.latest[0]])
+        if header[:1] == ["epoch"]:
+            logger.keys = header[1:]
+        if not logger.append or (self._is_local and not rows):
+            for epoch, logs in run.history:
+                self.write(epoch, dict(logs))
+
+    def write(self, epoch: int, logs: State) -> None:
+        logger, run = self._logger, self._run
+        if logger.keys is None:
+            # Foreseen where that can be done, since a remote file cannot be widened.
+            names = set(logs) | {name for name in run.optional_logs if not name.endswith("_")}
+            if run.call.has_validation and not any(name.startswith("val_") for name in logs):
+                names |= {f"val_{n}" for n in names if not n.startswith(("learning_rate", "val_"))}
+            logger.keys = sorted(names)
+        elif self._is_local and not set(logs) <= {"epoch", *logger.keys}:
+            logger.keys = sorted({*logs, *logger.keys} - {"epoch"})
+            self._rewrite(["epoch", *logger.keys], self._read()[1])
+        if self._journal is not None:
+            cells = {name: str(value) for name, value in logs.items() if type(value) is float}
+            self._note([*self._noted(), cells | {"epoch": str(epoch)}])
+        logger.on_epoch_end(epoch, logs)
+
+    def _read(self) -> tuple[list[str], list[Row]]:
+        if not self._is_local:
+            return [], []
+        with open(self._path, newline="") as file:
+            reader = csv.DictReader(file, delimiter=self._logger.sep)
+            return list(reader.fieldnames or ()), list(reader)
+
+    def _rewrite(self, header: list[str], rows: list[Row]) -> None:
+        logger, keys = self._logger, self._logger.keys
+        logger.csv_file.close()
+        with (
+            _files.replacing(os.path.realpath(self._path)) as path,
+            path.open("w", newline="") as file,
+        ):
+            writer = csv.writer(file, delimiter=logger.sep)
+            writer.writerow(header)
+            # Cells beyond the header, as an earlier run with more columns leaves, stand under None.
+            writer.writerows(
+                [*(row.get(name) or "NA" for name in header), *row.get(None, ())] for row in rows
+            )
+        with patched(logger, append=True):
+            CSVLogger.on_train_begin(logger)
+        logger.keys = keys
+
+    def _repeated(self, rows: list[Row]) -> set[int]:
+        """The places of the rows that this run wrote after its last save, and will write again."""
+        found: set[int] = set()
+        first = self._run.latest[0] + 1
+        for cells in (cells for cells in self._noted() if int(cells["epoch"]) >= first):
+            same = [i for i, row in enumerate(rows) if cells.items() <= row.items()]
+            found.update(same[-1:])
+        return found
+
+    def _noted(self) -> list[Row]:
+        return self._notes().get(os.path.realpath(self._path), [])
+
+    def _note(self, rows: list[Row]) -> None:
+        if self._journal is not None:
+            notes = self._notes() | {os.path.realpath(self._path): rows[-_MOST_NOTED:]}
+            with _files.replacing(self._journal) as path:
+                path.write_text(json.dumps(notes))
+
+    def _notes(self) -> dict[str, list[Row]]:
+        return (
+            json.loads(self._journal.read_text())
+            if self._journal and self._journal.exists()
+            else {}
+        )

@@ -15,7 +15,7 @@ from kerasx._keras.optimizers import moving_averages
 from kerasx._types import Logs
 from kerasx.backends import backend
 from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import Callbacks, Later, Stage, overrides
+from kerasx.fitting.order import Callbacks, Later, Stage, overrides, stage
 
 _HOOKS = [name for name in vars(keras.callbacks.Callback) if name.startswith("on_")]
 
@@ -58,7 +58,8 @@ class Swap(Callback):
 
     def show_to(self, callback: keras.callbacks.Callback) -> None:
         """Is called before each callback's `on_epoch_end`."""
-        self._show(self.swap_on_epoch or isinstance(callback, Callback))
+        if stage(callback) != Stage.WATCH:
+            self._show(self.swap_on_epoch or isinstance(callback, Callback))
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._run.defer(lambda: self._show(True))

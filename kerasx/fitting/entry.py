@@ -58,8 +58,8 @@ def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> 
     end_own_loop(model)
     whole, brought = given.get("callbacks"), list(dict.fromkeys(_brought_by(model)))
     listed = unique([*brought, *order.flatten(whole)])
-    if brought or isinstance(model, Driven):
-        listed = with_exact_swaps(listed)
+    is_ours = isinstance(model, Driven) or updates.uses_kerasx(model)
+    listed = with_exact_swaps(listed) if is_ours else listed
     ours = unique(callback for holder in listed for callback in _inside(holder, set()))
     with Call("fit", model, given).running() as call:
         arguments = _for_this_worker(model, given) | _views(call)
@@ -76,8 +76,7 @@ def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> 
             # As one flat list, from which Keras tells whether it may run hooks on other threads.
             here = listed if backend.is_chief(model) else order.without_writers(listed)
             arguments["callbacks"] = [*here, *keeper]
-        has_ours = bool(ours or brought) or isinstance(model, Driven) or updates.uses_kerasx(model)
-        with updates.watched(call) if has_ours else contextlib.nullcontext():
+        with updates.watched(call) if ours or is_ours else contextlib.nullcontext():
             return keras_fit(model, **arguments | {"initial_epoch": call.epoch})
 
 

@@ -184,6 +184,17 @@ def test_the_best_weights_are_the_validated_ema(on_epoch, tmp_path):
     assert trail.epochs[:3] == ([1, 1.5, 2.25] if on_epoch else [1, 2, 3])
 
 
+@pytest.mark.parametrize("on_epoch", [False, True])
+def test_a_swap_alone_looks_through_wrappers_and_does_not_disturb_them(on_epoch):
+    def inner():
+        return RateMultipliers(SGD(1.0, use_ema=True, ema_momentum=0.5), {})
+
+    count(counter(Lookahead(inner(), 3)), [SwapEMAWeights(on_epoch), trail := Trail()], 2, steps=2)
+    assert trail.steps == [1, 2, 1.5, 2.5]
+    model = counter(RateMultipliers(inner(), {}))
+    assert count(model, [SwapEMAWeights(on_epoch)], 2, validate=True)["val_loss"] == [-1, -1.5]
+
+
 def test_a_swap_without_an_ema_or_of_the_users_own_is_pointed_out():
     class Own(SwapEMAWeights):
         def on_test_end(self, logs=None):

@@ -8,8 +8,9 @@ import keras
 import torch
 
 from kerasx._keras import models
+from kerasx._patching import patched
 from kerasx._types import Function, Nested, Part, State, Tensor, Variables
-from kerasx.backends.base import Backend
+from kerasx.backends.base import Backend, SteeredStep, StepHook
 
 
 def _generators() -> dict[str, Part]:
@@ -57,6 +58,16 @@ class Adapter(Backend):
             for path, module in ([("", value)] if own else value.named_modules())
             for name, _ in module.named_buffers(recurse=False)
         }
+
+    def steered_function(self, model: keras.Model, hook: StepHook, make: Function) -> Function:
+        step = SteeredStep(model.train_step, hook)
+        function = super().steered_function(model, hook, make)
+
+        def steered(*args: Any) -> Nested:
+            with patched(model, train_step=step):  # Older Keras looks it up at each call.
+                return function(*args)
+
+        return steered
 
     def gradients(
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]

@@ -27,6 +27,7 @@ class Table:
         self._is_local = os.path.isfile(self._path)
         self._journal = run.root.journal if logger.append and self._is_local else None
         run.cleanup.enter_context(patched(logger, append_header=logger.append_header))
+        logger.keys = logger.writer = None  # Older Keras keeps those of the last fit.
         header, rows = self._read()
         if repeated := self._repeated(rows):
             self._rewrite(header, [row for i, row in enumerate(rows) if i not in repeated])
@@ -75,7 +76,7 @@ class Table:
             )
         with patched(logger, append=True):
             CSVLogger.on_train_begin(logger)
-        logger.keys = keys
+        logger.keys, logger.writer = keys, None
 
     def _repeated(self, rows: list[Row]) -> set[int]:
         """The places of the rows that this run wrote after its last save, and will write again."""

@@ -263,7 +263,7 @@ def adapted(make, x, sample=None):
 
 
 def as_input(x):
-    return x.astype(object) if x.dtype.kind == "U" else x
+    return ops.convert_to_tensor(x.tolist()) if x.dtype.kind == "U" else x
 
 
 @pytest.mark.parametrize(("make", "x"), ADAPTED)

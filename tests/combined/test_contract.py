@@ -1,0 +1,176 @@
+"""Every exported callback and optimizer wrapper, against every event. A new export is found."""
+
+import inspect
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import kerasx
+from kerasx import callbacks, ensemble, gan, optimizers
+from kerasx.optimizers.wrapper import Wrapper
+from tests.combined.script import SCORE, Script, Setup, assert_equals_unbroken, eager
+from tests.helpers import BACKEND, assert_same_weights, regression, seeded, values
+from tests.test_public import ARGUMENTS, public
+
+X, _ = regression(6)
+EXPORTS = [
+    value
+    for package in (callbacks, gan, ensemble, optimizers)
+    for value in public(package).values()
+    if inspect.isclass(value) and issubclass(value, keras.callbacks.Callback | keras.Optimizer)
+]
+# Where the general arguments would not act within a few epochs, or not fit these models.
+CHANGES = {
+    callbacks.AnnealedLearningRate: {"optimizer": None},
+    callbacks.MomentumAdjustor: {"start": 2, "saturate": 4},
+    callbacks.PatienceStopping: {"initial_patience": 9, "restore_best_weights": True},
+    callbacks.PolyakAveraging: {"start": 0, "save_path": None},
+    callbacks.ReduceLROnPlateau: {"patience": 0, "threshold": 100.0, "cooldown": 1},
+    callbacks.SaveBest: {"filepath": "best.weights.h5"},
+    callbacks.StochasticWeightAveraging: {"start": 0, "period": 3},
+    optimizers.LayerwiseDecay: {"layers": ["body", "head"]},
+    optimizers.Lookahead: {"sync_period": 5},
+}
+TRAIN = ["train"]
+EVENTS = {
+    "resume": ["interrupt", "on_epoch_begin"],
+    "resume_in_mid_epoch": ["interrupt", "on_train_batch_end"],
+    "recompile": ["recompile", "twin"],
+    "second_fit": ["second_fit"],
+    "save_and_load": ["save_and_load", "keras"],
+    "pickle": ["pickle"],
+}
+each_export = pytest.mark.parametrize("cls", EXPORTS, ids=lambda cls: cls.__name__)
+
+
+def make(cls, folder=None, **given):
+    arguments = ARGUMENTS.get(cls, dict)() | CHANGES.get(cls, {}) | given
+    for name in {"filepath", "directory"} & set(arguments):
+        arguments[name] = folder / Path(arguments[name])
+    try:
+        inspect.signature(cls).bind(**arguments)
+    except TypeError as error:
+        pytest.fail(
+            f"{cls.__name__} is exported, but cannot be made: {error}. Give it arguments in "
+            "ARGUMENTS of tests/test_public.py and, if these tests need others, in CHANGES of "
+            "tests/combined/test_contract.py."
+        )
+    return cls(**arguments)
+
+
+def network(outputs, seed):
+    inputs = keras.Input((4,))
+    hidden = keras.layers.Dense(2, "tanh", use_bias=False, name="body")(inputs)
+    head = keras.layers.Dense(outputs, use_bias=False, name="head")
+    return seeded(keras.Model(inputs, head(hidden)), seed)
+
+
+class Alone(Setup):
+    """One callback or wrapper, on a GAN if it needs one."""
+
+    momentum = 0.5
+
+    def __init__(self, cls, compiled=False):
+        self.cls, self.compiled = cls, compiled
+        self.is_gan = cls.__module__.startswith("kerasx.gan")
+        self.is_wrapper = issubclass(cls, keras.Optimizer)
+        # Such a wrapper changes the weights as each fit ends, so two fits are not one.
+        finalize = Wrapper.finalize_variable_values
+        self.seamless = getattr(cls, "finalize_variable_values", finalize) is finalize
+
+    def model(self):
+        if self.is_gan:
+            return kerasx.gan.AlternatingGAN(network(4, 0), network(1, 1), 4, seed=0)
+        return network(4, 0)
+
+    def compile(self, model, same_optimizer=False):
+        sgd = [keras.optimizers.SGD(0.1, momentum=self.momentum) for _ in range(2)]
+        optimizer = make(self.cls, optimizer=sgd[0]) if self.is_wrapper else sgd[0]
+        model.compile(
+            optimizer,
+            sgd[1] if self.is_gan else "mse",
+            run_eagerly=not self.compiled,
+            jit_compile=self.compiled and BACKEND == "jax",
+        )
+
+    def callbacks(self, folder, first_epoch):
+        if self.is_wrapper:
+            return []
+        monitor = {"monitor": SCORE, "mode": "min"}
+        monitors = set(monitor) <= set(inspect.signature(self.cls).parameters)
+        inside = folder if self.cls is callbacks.Resume else folder / "out"
+        return [make(self.cls, inside, **monitor if monitors else {})]
+
+    def fit_arguments(self):
+        data = {"x": X} if self.is_gan else {"x": X, "y": X}
+        if "log_raw" in ARGUMENTS.get(self.cls, dict)():
+            data["validation_data"] = (X, X)
+        return data | {"batch_size": 3, "shuffle": False}
+
+
+class Rewound(Alone):
+    """With a plateau that goes back to the best weights, and cuts the rate to next to nothing."""
+
+    momentum = 1e-9  # Velocity outlasts a cut, but some callbacks need one to exist.
+
+    def compile(self, model, same_optimizer=False):
+        super().compile(model)
+        self.trail = []
+
+    def callbacks(self, folder, first_epoch):
+        plateau = callbacks.ReduceLROnPlateau(SCORE, 1e-9, 0, restore_best_weights=True)
+        return [*super().callbacks(folder, first_epoch), plateau]
+
+    def watch(self, model):
+        self.trail.append(values(model.weights))
+        return {}
+
+
+def run_and_compare(setup, events, folder):
+    with eager(not setup.compiled):
+        script = Script(setup, events, folder / "broken")
+        assert_equals_unbroken(script, events, folder / "unbroken")
+    assert sorted(script.happened) == sorted(event for event in events if event != TRAIN)
+
+
+def test_exports_are_found_and_one_without_arguments_is_told_where_they_go():
+    class Newcomer(callbacks.Callback):
+        def __init__(self, needed):
+            super().__init__()
+
+    assert {callbacks.Resume, gan.SampleGrid, ensemble.Snapshots, optimizers.Averaged} < {*EXPORTS}
+    with pytest.raises(pytest.fail.Exception, match=r"Newcomer .*'needed'.* tests/test_public\.py"):
+        make(Newcomer)
+
+
+@each_export
+def test_all_events_in_one_run_change_nothing(cls, tmp_path):
+    events = [TRAIN, TRAIN, EVENTS["resume_in_mid_epoch"], EVENTS["recompile"], TRAIN]
+    run_and_compare(Alone(cls), [*events, EVENTS["pickle"], TRAIN], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("event", EVENTS)
+@each_export
+def test_each_event_alone_changes_nothing(cls, event, tmp_path):
+    events = [TRAIN, TRAIN, TRAIN] if "resume" in event else [TRAIN, TRAIN]
+    run_and_compare(Alone(cls), [*events, EVENTS[event], TRAIN], tmp_path)
+
+
+@pytest.mark.parametrize("how", ["diverged", pytest.param("worse", marks=pytest.mark.slow)])
+@each_export
+def test_nothing_pulls_the_weights_away_from_a_rewind(cls, how, tmp_path):
+    setup, events = Rewound(cls), [TRAIN, ["rewind", how], TRAIN, TRAIN]
+    if cls is callbacks.TerminateOnNonFinite and how == "diverged":
+        with pytest.raises(FloatingPointError, match="epoch 2"):
+            Script(setup, events, tmp_path / "run")
+        return
+    with eager(True):
+        Script(setup, events, tmp_path / "run")
+    best, bad, *later = setup.trail
+    assert not np.allclose(best[0], bad[0])
+    assert len(later) == 3
+    for weights in later:
+        assert_same_weights(weights, best, 1e-6)

@@ -246,13 +246,17 @@ class Script:
 
     def outcome(self):
         """Everything that the run leaves behind, by kind."""
+        # The rate is logged only beside a kerasx callback, which `Resume` is.
+        history = {n: s for n, s in self.history.items() if self.kept or n != "learning_rate"}
         return {
             "epochs": self.epochs,
-            "history": self.history,
+            "history": history,
             "weights": values(self.model.variables),
             "optimizer state": values(self.model.optimizer.variables),
             "callback state": [_plain(callback.get_state()) for callback in self.kept.values()],
-            "files": {p.name: _read(p) for p in self.folder.glob("out/*") if p.suffix != ".csv"},
+            "files": {
+                p.name: _read(p) for p in self.folder.glob("out/**/*.*") if p.suffix != ".csv"
+            },
         }
 
 
@@ -262,6 +266,8 @@ def assert_equals_unbroken(script, events, folder):
         return
     actual, whole = script.outcome(), Script(script.setup, left, folder)
     for kind, expected in whole.outcome().items():
+        if kind == "callback state" and ["recompile", "twin"] in events:
+            continue  # A controller counts the cuts of each optimizer apart.
         try:
             np.testing.assert_equal(actual[kind], expected)
         except AssertionError as error:

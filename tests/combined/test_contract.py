@@ -24,8 +24,12 @@ EXPORTS = [
 # Where the general arguments would not act within a few epochs, or not fit these models.
 CHANGES = {
     callbacks.AnnealedLearningRate: {"optimizer": None},
-    callbacks.MomentumAdjustor: {"start": 2, "saturate": 4},
-    callbacks.PatienceStopping: {"initial_patience": 9, "restore_best_weights": True},
+    callbacks.MomentumAdjustor: {"start": 3, "saturate": 4},
+    callbacks.PatienceStopping: {
+        "initial_patience": 9,
+        "prop_decrease": 0.01,
+        "restore_best_weights": True,
+    },
     callbacks.PolyakAveraging: {"start": 0, "save_path": None},
     callbacks.ReduceLROnPlateau: {"patience": 0, "threshold": 100.0, "cooldown": 1},
     callbacks.SaveBest: {"filepath": "best.weights.h5"},

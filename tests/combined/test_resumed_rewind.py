@@ -23,8 +23,12 @@ CASES = {
         list,
         [2.5, 6.125, 10.03125, 14.0078125, 8.869140625, 11.05517578125],
     ),
-    # Steps: 1 2, 1.5 2.5, 3.5 3, 4 5. A new period from 2.5: 3 3.5, 3.25 3.75.
-    "lookahead": (lambda: optimizers.Lookahead(SGD(1.0), 3), list, [2, 2.5, 3, 5, 3.5, 3.75]),
+    # Steps: 1 2, 0.75 1.75, 2.75 1.5, 2.5 3.5. A new period from 1.75: 2.25 2.75, 2.125 2.625.
+    "lookahead": (
+        lambda: optimizers.Lookahead(SGD(1.0), 3, 0.25),
+        list,
+        [2, 1.75, 1.5, 3.5, 2.75, 2.625],
+    ),
     # The best is the average 3.125, from which both the weight and its average go on.
     "average": (
         lambda: SGD(1.0),

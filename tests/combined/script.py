@@ -132,6 +132,23 @@ class Diverge(keras.callbacks.Callback):
         self.due = False
 
 
+class SameRandomState(keras.callbacks.Callback):
+    """Takes back the random numbers that Keras draws to build a loaded or recompiled model."""
+
+    def __init__(self):
+        super().__init__()
+        self.states = [(random.setstate, random.getstate())]
+        self.states += [(np.random.set_state, np.random.get_state())]
+        if BACKEND == "torch":
+            import torch
+
+            self.states += [(torch.set_rng_state, torch.get_rng_state())]
+
+    def on_train_begin(self, logs=None):
+        for restore, state in self.states:
+            restore(state)
+
+
 class Script:
     """Runs the events in `folder`, starting again from the top after each kill.
 
@@ -163,15 +180,16 @@ class Script:
         self.setup.compile(self.model)
         self.history, self.epochs, self.after_fits, self.happened = {}, [], [], []
         for fit in self.fits:
+            builds = any(event != ["second_fit"] for event in fit.before)
+            same_state = [SameRandomState()] * builds
             for name, *details in fit.before:
-                with _same_random_state():
-                    getattr(self, f"_{name}")(*details)
+                getattr(self, f"_{name}")(*details)
             self.happened += fit.before
-            self._fit(fit.epochs)
+            self._fit(fit.epochs, same_state)
             if self.model.stop_training:
                 break
 
-    def _fit(self, epochs):
+    def _fit(self, epochs, more):
         listed = self.setup.callbacks(self.folder, epochs.start)
         # Stock callbacks are made for each fit: only kerasx's promise to go on in a second.
         for place, callback in enumerate(listed):
@@ -187,7 +205,7 @@ class Script:
             **self.setup.fit_arguments(),
             initial_epoch=epochs.start,
             epochs=epochs.stop,
-            callbacks=[Feed(self.setup, self.scores), *listed, *kills],
+            callbacks=[Feed(self.setup, self.scores), *listed, *kills, *more],
             verbose=0,
         )
         if result.epoch[0] == 0:  # A folder that served the earlier fits has their epochs too.
@@ -313,17 +331,3 @@ def _assert_csv_is_whole(path, history):
         assert name in rows[0], f"The CSV lacks a column.\n{name}"
         written = [float(row[name]) for row in rows if row[name] != "NA"]
         np.testing.assert_allclose(written, series, 1e-6, err_msg=f"{name} in the CSV")
-
-
-@contextlib.contextmanager
-def _same_random_state():
-    """Making layers draws seeds, which the unbroken run does not."""
-    python, numpy = random.getstate(), np.random.get_state()
-    with contextlib.ExitStack() as stack:
-        if BACKEND == "torch":
-            import torch
-
-            stack.enter_context(torch.random.fork_rng(devices=[]))
-        yield
-    random.setstate(python)
-    np.random.set_state(numpy)

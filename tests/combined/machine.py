@@ -27,6 +27,7 @@ from tests.combined.shrinking import shrink
 from tests.helpers import BACKEND
 
 MOST_EPOCHS, MOST_KILLS = 6, 2
+MOST_RULES = 4 if BACKEND == "torch" else 3  # Elsewhere a step costs five times as much.
 GOING_ON = [["second_fit"], ["set_weights"], *(["recompile", h] for h in ("new", "toggle", "same"))]
 COPYING = [["pickle"], ["save_and_load", "keras"], ["save_and_load", "h5"]]
 
@@ -34,7 +35,11 @@ COPYING = [["pickle"], ["save_and_load", "keras"], ["save_and_load", "h5"]]
 def check(recipe, events):
     """Runs one sequence, and returns the names of what took place."""
     setup = Drawn(recipe)
-    uncompiled = eager(not recipe["compiled"])
+    branches = any(
+        name == "keras.LossScaleOptimizer" or "gradient_accumulation_steps" in arguments
+        for name, arguments in recipe["optimizer"]
+    )
+    uncompiled = eager(branches and not recipe["compiled"])
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), uncompiled:
         warnings.simplefilter("ignore")
         # The same script is run again, so nothing may be said to have changed.
@@ -124,28 +129,28 @@ class Machine(stateful.RuleBasedStateMachine):
 
 def sequences(count, seed):
     """So many different pairs of a recipe and events. The seed decides which."""
-    drawn = {}
-
-    def keep(*sequence):
-        drawn.setdefault(json.dumps(sequence), sequence)
-
-    settings = hypothesis.settings(
-        max_examples=50,
-        stateful_step_count=4,
-        deadline=None,
-        database=None,
-        derandomize=False,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
+    chosen, settings = (
+        {},
+        hypothesis.settings(
+            max_examples=2,  # The first is the simplest, and later ones vary the second but slightly.
+            stateful_step_count=MOST_RULES,
+            deadline=None,
+            database=None,
+            derandomize=False,
+            phases=[hypothesis.Phase.generate],
+            suppress_health_check=list(hypothesis.HealthCheck),
+        ),
     )
-    chosen = {}
+
+    def keep(recipe, events):
+        # A run is too dear for a repeat, or for events of a single kind.
+        if len({event[0] in BETWEEN or event[0] for event in events} - {"train"}) > 1:
+            key = json.dumps([recipe["optimizer"], recipe["callbacks"]], sort_keys=True)
+            chosen.setdefault(key, (recipe, events))
+
     for attempt in itertools.count():
         machine = hypothesis.seed(f"{seed} {attempt}")(lambda: Machine(keep))
         stateful.run_state_machine_as_test(machine, settings=settings)
-        # Hypothesis follows a draw with slight changes of it, and a run is too dear for those.
-        for recipe, events in list(drawn.values())[1:]:
-            chosen.setdefault(json.dumps([recipe["optimizer"], recipe["model"]]), (recipe, events))
-        drawn.clear()
         if len(chosen) >= count:
             return list(chosen.values())[:count]
 

@@ -46,7 +46,7 @@ def part(name, **arguments):
 
 EITHER = (False, True)
 LEAVES = [
-    part("SGD", momentum=(0.0, 0.5)),
+    part("SGD", momentum=(0.5, 0.5, 0.0)),
     part("Adam", beta_1=0.8, beta_2=0.9),
     part("RMSprop", rho=0.8),
 ]
@@ -99,6 +99,7 @@ def recipes(draw):
     def sometimes(one_in):
         return draw(one(*range(one_in))) == one_in - 1
 
+    resume = {"place": draw(one(0, 1, 9)), "every": draw(one(1, 2)), "always": sometimes(4)}
     leaf, schedule = draw(st.one_of(LEAVES)), draw(one(None, None, "keras", "kerasx"))
     leaf[1] |= {"weight_decay": 0.1} if sometimes(3) else {}
     leaf[1] |= {"gradient_accumulation_steps": 2} if sometimes(4) else {}
@@ -131,8 +132,8 @@ def recipes(draw):
         "data": draw(one("batches", "arrays", "arrays" if OLD_KERAS else "shuffled")),
         "validation_freq": draw(one(1, 2, None)),
         "steps_per_execution": 2 if BACKEND != "torch" and sometimes(4) else 1,
-        "compiled": BACKEND != "torch" and sometimes(6),
-        "resume": {"always": sometimes(4), "place": draw(one(0, 1, 9)), "every": draw(one(1, 2))},
+        "compiled": BACKEND != "torch" and sometimes(4),
+        "resume": resume,
     }
 
 

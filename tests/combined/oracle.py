@@ -28,7 +28,7 @@ class Mean:
 
     def __init__(self, decay=None, period=1, warmup=False, start=0, **_):
         self.decay, self.period, self.warmup, self.start = decay, period, warmup, start
-        self.value, self.seen, self.samples = None, 0, 0
+        self.restart()
 
     def add(self, weights):
         self.seen += 1
@@ -39,8 +39,8 @@ class Mean:
             self.value = keep * self.value + (1 - keep) * weights if n else weights
             self.samples += 1
 
-    def restart(self, weights):
-        self.value = weights if self.samples else None
+    def restart(self):
+        self.value, self.seen, self.samples = None, 0, 0
 
 
 class Lookahead:
@@ -52,7 +52,7 @@ class Lookahead:
         self.steps += 1
         return after if self.steps % self.period else self.slow + self.part * (after - self.slow)
 
-    def restart(self, weights):
+    def restart(self):
         self.steps = 0
 
 
@@ -107,9 +107,14 @@ class Optimizer:
         rate = rate * math.sqrt(1 - keep**self.updates) / (1 - beta**self.updates)
         return -rate * self.first / (np.sqrt(self.second) + 1e-7)
 
-    def restart(self, weights):
+    def restart(self, kinds=(Lookahead, Mean)):
+        """Has the wrappers begin again, since the weights were set."""
         for layer in self.layers:
-            layer.restart(weights)
+            if isinstance(layer, kinds):
+                layer.restart()
+
+    def rewind(self, weights):
+        self.restart()
         self.ema = None if self.ema is None else weights
         for slot in (self.first, self.second, self.gathered):
             slot[np.isnan(slot)] = 0
@@ -164,10 +169,16 @@ class Oracle:
         averages = [name for name in AVERAGING if name in self.listed]
         self.mean = Mean(**self.listed[averages[0]]) if averages else None
 
-    def _shown(self):
-        swaps = self.listed.get("keras.SwapEMAWeights", {}).get("swap_on_epoch")
+    def _shown(self, to_kerasx=False):
+        """The weights that `on_epoch_end` sees. kerasx's callbacks always see the validated."""
+        swap = self.listed.get("keras.SwapEMAWeights")
+        swaps = swap and (to_kerasx or swap["swap_on_epoch"])
         average = self.optimizer.ema if swaps else self.mean and self.mean.value
         return self.raw if average is None else np.where(self.trainable, average, self.raw)
+
+    def _resting(self):
+        """The weights between two fits, unless a callback has restored the best."""
+        return self._shown() if self.mean else self.raw
 
     def _fit(self, epochs, scores):
         self.early, self.stock_plateau = Best(), Best()
@@ -177,8 +188,9 @@ class Oracle:
             if self.stopped:
                 break
         if (average := self.optimizer.average()) is not None:
-            self.raw = np.where(self.trainable, average, self.raw)
-        self.left = self._shown()
+            last, self.raw = self.raw, np.where(self.trainable, average, self.raw)
+            self.optimizer.restart(() if np.array_equal(last, self.raw) else Lookahead)
+        self.left = self._resting()
         for name, _ in sorted(self.listed.items(), key=lambda item: item[0].startswith("keras.")):
             best = {"PatienceStopping": self.patience, "keras.EarlyStopping": self.early}.get(name)
             if best and self.listed[name]["restore_best_weights"] and best.weights is not None:
@@ -188,15 +200,15 @@ class Oracle:
         self.after_fits.append(dict(zip(PROBES, self.left, strict=True)))
 
     def _go_on_from_left(self):
-        if not np.array_equal(self.left, self._shown()):
+        if not np.array_equal(self.left, self._resting()):
             self.raw = self.left
-            self.optimizer.restart(self.raw)
+            self.optimizer.restart()
             self._start_mean()
 
     def _between(self, name, how=None):
         if name == "set_weights":
             self.raw = self.left = 0.5 * self.left
-            self.optimizer.restart(self.raw)
+            self.optimizer.restart()
             self.optimizer.rate *= 1 if self.recipe["schedule"] else self.cut
             self._start_callbacks()
         elif name == "recompile":
@@ -244,7 +256,7 @@ class Oracle:
         return annealed
 
     def _end_epoch(self, score):
-        shown, listed = self._shown(), self.listed
+        shown, validated, listed = self._shown(), self._shown(to_kerasx=True), self.listed
         for name, value in zip(PROBES, shown, strict=True):
             self.history[name].append(value)
         if "MonitorBasedLRAdjuster" in listed:
@@ -256,19 +268,19 @@ class Oracle:
         if "keras.ReduceLROnPlateau" in listed and not self.stock_plateau.improves(score, shown):
             self.optimizer.rate *= 0.5
         if stopping := listed.get("PatienceStopping"):
-            self.patience.improves(score, shown)
+            self.patience.improves(score, validated)
             allowed = max(stopping["initial_patience"], 1.25 * self.patience.at)
             self.stopped |= self.patience.seen >= allowed
         if "keras.EarlyStopping" in listed:
             self.early.improves(score, shown)
             self.stopped |= self.early.seen - self.early.at >= 2
-        if "ReduceLROnPlateau" in listed and not self.plateau.improves(score, shown):
+        if "ReduceLROnPlateau" in listed and not self.plateau.improves(score, validated):
             self.cut *= 0.5
             if listed["ReduceLROnPlateau"]["restore_best_weights"] and self.plateau.at:
                 self.raw = self.plateau.weights
-                self.optimizer.restart(self.raw)
-                if self.mean:
-                    self.mean.restart(self.raw)
+                self.optimizer.rewind(self.raw)
+                if self.mean and self.mean.samples:  # They count for all samples so far.
+                    self.mean.value = self.raw
 
 
 def assert_agrees(script, recipe):

@@ -163,6 +163,9 @@ class Drawn(Setup):
     def __init__(self, recipe):
         self.recipe, listed = recipe, dict(recipe["callbacks"])
         self.resume_place, self.resume_every = recipe["resume"]["place"], recipe["resume"]["every"]
+        # Beside no kerasx callback the swap is Keras's own, with other bits and another order.
+        if "keras.SwapEMAWeights" in listed and all(name.startswith("keras.") for name in listed):
+            self.always_resumes = True
         self.restores_at_end = listed.get("PatienceStopping", {}).get("restore_best_weights")
         # Each fit ends with these averages as the weights, and begins the rest afresh.
         averaged = any(n == "Averaged" or a.get("use_ema") for n, a in recipe["optimizer"])

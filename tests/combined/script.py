@@ -31,7 +31,7 @@ class Setup:
     """What a script trains. Every method makes fresh objects."""
 
     # Whether two fits are promised to equal one, and how `Resume` is listed.
-    seamless, resume_place, resume_every = True, 0, 1
+    seamless, always_resumes, resume_place, resume_every = True, False, 0, 1
 
     def model(self):
         raise NotImplementedError
@@ -161,7 +161,7 @@ class Script:
     def __init__(self, setup, events, folder, resume=False):
         self.setup, self.folder = setup, folder
         self.fits, self.scores, self.kills = plan(events)
-        self.resumes = resume or bool(self.kills)
+        self.resumes = resume or setup.always_resumes or bool(self.kills)
         folder.mkdir()
         killed = []
         while True:

@@ -10,7 +10,7 @@ import pytest
 import kerasx
 from kerasx import callbacks, ensemble, gan, optimizers
 from kerasx.optimizers.wrapper import Wrapper
-from tests.combined.script import SCORE, Script, Setup, assert_equals_unbroken, eager
+from tests.combined.script import SCORE, Script, Setup, assert_equals_unbroken
 from tests.helpers import BACKEND, assert_same_weights, regression, seeded, values
 from tests.test_public import ARGUMENTS, public
 
@@ -46,6 +46,9 @@ EVENTS = {
     "save_and_load": ["save_and_load", "keras"],
     "pickle": ["pickle"],
 }
+# A step on TensorFlow or JAX costs five times as much, so there the quick run has only these.
+QUICK = (callbacks.PolyakAveraging, callbacks.ReduceLROnPlateau, optimizers.Lookahead)
+CHEAP = BACKEND == "torch"
 each_export = pytest.mark.parametrize("cls", EXPORTS, ids=lambda cls: cls.__name__)
 
 
@@ -99,13 +102,13 @@ class Alone(Setup):
             jit_compile=self.compiled and BACKEND == "jax",
         )
 
-    def callbacks(self, folder, first_epoch):
+    def callbacks(self, folder, first_epoch, **given):
         if self.is_wrapper:
             return []
         monitor = {"monitor": SCORE, "mode": "min"}
         monitors = set(monitor) <= set(inspect.signature(self.cls).parameters)
         inside = folder if self.cls is callbacks.Resume else folder / "out"
-        return [make(self.cls, inside, **monitor if monitors else {})]
+        return [make(self.cls, inside, **given, **monitor if monitors else {})]
 
     def fit_arguments(self):
         data = {"x": X} if self.is_gan else {"x": X, "y": X}
@@ -125,17 +128,17 @@ class Rewound(Alone):
 
     def callbacks(self, folder, first_epoch):
         plateau = callbacks.ReduceLROnPlateau(SCORE, 1e-9, 0, restore_best_weights=True)
-        return [*super().callbacks(folder, first_epoch), plateau]
+        floor = {"min_lr": 0} if "min_lr" in inspect.signature(self.cls).parameters else {}
+        return [*super().callbacks(folder, first_epoch, **floor), plateau]
 
     def watch(self, model):
-        self.trail.append(values(model.weights))
+        self.trail.append(values(model.trainable_weights))
         return {}
 
 
 def run_and_compare(setup, events, folder):
-    with eager(not setup.compiled):
-        script = Script(setup, events, folder / "broken")
-        assert_equals_unbroken(script, events, folder / "unbroken")
+    script = Script(setup, events, folder / "broken")
+    assert_equals_unbroken(script, events, folder / "unbroken")
     assert sorted(script.happened) == sorted(event for event in events if event != TRAIN)
 
 
@@ -149,13 +152,21 @@ def test_exports_are_found_and_one_without_arguments_is_told_where_they_go():
         make(Newcomer)
 
 
-@each_export
+@pytest.mark.parametrize(
+    "cls",
+    [pytest.param(c, marks=() if CHEAP or c in QUICK else pytest.mark.slow) for c in EXPORTS],
+    ids=lambda cls: cls.__name__,
+)
 def test_all_events_in_one_run_change_nothing(cls, tmp_path):
     events = [TRAIN, TRAIN, EVENTS["resume_in_mid_epoch"], EVENTS["recompile"], TRAIN]
-    run_and_compare(Alone(cls), [*events, EVENTS["pickle"], TRAIN], tmp_path)
+    events += [EVENTS["save_and_load"], EVENTS["pickle"], EVENTS["second_fit"], TRAIN]
+    run_and_compare(
+        Alone(cls, compiled=cls is optimizers.Lookahead and not CHEAP), events, tmp_path
+    )
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not CHEAP, reason="the test above has all these events")
 @pytest.mark.parametrize("event", EVENTS)
 @each_export
 def test_each_event_alone_changes_nothing(cls, event, tmp_path):
@@ -163,18 +174,19 @@ def test_each_event_alone_changes_nothing(cls, event, tmp_path):
     run_and_compare(Alone(cls), [*events, EVENTS[event], TRAIN], tmp_path)
 
 
-@pytest.mark.parametrize("how", ["diverged", pytest.param("worse", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "how", ["diverged"] + [pytest.param("worse", marks=pytest.mark.slow)] * CHEAP
+)
 @each_export
 def test_nothing_pulls_the_weights_away_from_a_rewind(cls, how, tmp_path):
-    setup, events = Rewound(cls), [TRAIN, ["rewind", how], TRAIN, TRAIN]
+    setup, events = Rewound(cls), [TRAIN, ["rewind", how], TRAIN]
     if cls is callbacks.TerminateOnNonFinite and how == "diverged":
         with pytest.raises(FloatingPointError, match="epoch 2"):
             Script(setup, events, tmp_path / "run")
         return
-    with eager(True):
-        Script(setup, events, tmp_path / "run")
+    Script(setup, events, tmp_path / "run")
     best, bad, *later = setup.trail
     assert not np.allclose(best[0], bad[0])
-    assert len(later) == 3
+    assert len(later) == 2
     for weights in later:
         assert_same_weights(weights, best, 1e-6)

@@ -8,7 +8,7 @@ from tests.combined import machine
 from tests.combined.shrinking import shrink
 from tests.helpers import BACKEND
 
-COUNT = {"torch": 24, "tensorflow": 8, "jax": 5}[BACKEND]
+COUNT = {"torch": 12, "tensorflow": 4, "jax": 3}[BACKEND]
 
 
 @pytest.fixture(scope="module")

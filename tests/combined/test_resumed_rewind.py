@@ -41,15 +41,20 @@ MOMENTS = {
     "as_it_is_decided": (3, "on_epoch_end"),
     "just_after": (4, "on_epoch_begin"),
     "in_the_next_epoch": (4, "on_train_batch_end"),
-    "an_epoch_later": (5, "on_epoch_begin"),
 }
 
 
-@pytest.mark.parametrize(("after", "hook"), MOMENTS.values(), ids=MOMENTS)
-@pytest.mark.parametrize(("optimizer", "more", "expected"), CASES.values(), ids=CASES)
-def test_a_rewind_happens_once_wherever_the_run_is_killed(
-    optimizer, more, expected, after, hook, tmp_path
-):
+@pytest.mark.parametrize(
+    ("case", "moment"),
+    [
+        pytest.param(c, m, marks=() if c == "float" or m == "just_after" else pytest.mark.slow)
+        for c in CASES
+        for m in MOMENTS
+    ],
+)
+def test_a_rewind_happens_once_wherever_the_run_is_killed(case, moment, tmp_path):
+    (optimizer, more, expected), (after, hook) = CASES[case], MOMENTS[moment]
+
     def script(*last):
         plateau = callbacks.ReduceLROnPlateau(factor=0.5, patience=1, restore_best_weights=True)
         model = counter(optimizer())

@@ -129,17 +129,16 @@ class Machine(stateful.RuleBasedStateMachine):
 
 def sequences(count, seed):
     """So many different pairs of a recipe and events. The seed decides which."""
-    chosen, settings = (
-        {},
-        hypothesis.settings(
-            max_examples=2,  # The first is the simplest, and later ones vary the second but slightly.
-            stateful_step_count=MOST_RULES,
-            deadline=None,
-            database=None,
-            derandomize=False,
-            phases=[hypothesis.Phase.generate],
-            suppress_health_check=list(hypothesis.HealthCheck),
-        ),
+    chosen = {}
+    # Hypothesis's first example is the simplest, and later ones vary the second but slightly.
+    settings = hypothesis.settings(
+        max_examples=2,
+        stateful_step_count=MOST_RULES,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
     )
 
     def keep(recipe, events):

@@ -287,8 +287,13 @@ def assert_agrees(script, recipe):
     """Holds a finished script's probes and logged rates to NumPy's."""
     with np.errstate(invalid="ignore"):
         oracle = Oracle(recipe, script.fits, script.scores)
-    compared = {f"logged {name}": (script.history[name], oracle.history[name]) for name in PROBES}
+    compared = {}
     for name in PROBES:
+        # Nothing is promised of an average while the weights are NaN.
+        compared[f"logged {name}"] = [
+            [v for e, v in enumerate(r.history[name]) if not math.isnan(script.scores[e])]
+            for r in (script, oracle)
+        ]
         compared[f"{name} after fit"] = [[f[name] for f in r.after_fits] for r in (script, oracle)]
     if "learning_rate" in script.history and script.kept:
         # An epoch whose updates were all skipped has used no rate.

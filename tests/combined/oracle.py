@@ -242,7 +242,8 @@ class Oracle:
         optimizer = self.optimizer
         steering = [STEERING[name] for name in self.listed if name in STEERING]
         # Left to itself, Keras gives a schedule the count of micro-batches.
-        step = optimizer.updates if steering else optimizer.batches
+        counts_updates = steering or "kerasx_model" in self.recipe["model"]
+        step = optimizer.updates if counts_updates else optimizer.batches
         base = optimizer.rate * SCHEDULES[self.recipe["schedule"]](step)
         return base * self.cut * math.prod(factor(step, epoch) for factor in steering)
 

@@ -166,6 +166,7 @@ class Drawn(Setup):
         # Beside no kerasx callback the swap is Keras's own, with other bits and another order.
         if "keras.SwapEMAWeights" in listed and all(name.startswith("keras.") for name in listed):
             self.always_resumes = True
+        self.shares_arrays = BACKEND == "jax" and "use_ema" in recipe["optimizer"][-1][1]
         self.restores_at_end = listed.get("PatienceStopping", {}).get("restore_best_weights")
         # Each fit ends with these averages as the weights, and begins the rest afresh.
         averaged = any(n == "Averaged" or a.get("use_ema") for n, a in recipe["optimizer"])

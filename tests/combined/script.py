@@ -33,6 +33,9 @@ class Setup:
     # Whether two fits are promised to equal one, and how `Resume` is listed.
     seamless, always_resumes, resume_place, resume_every = True, False, 0, 1
 
+    # Under `use_ema` Keras leaves a weight and its average one array, which JAX cannot train on.
+    shares_arrays = False
+
     def model(self):
         raise NotImplementedError
 
@@ -208,6 +211,8 @@ class Script:
             callbacks=[Feed(self.setup, self.scores), *listed, *kills, *more],
             verbose=0,
         )
+        if self.setup.shares_arrays:
+            self.model.set_weights(self.model.get_weights())
         if result.epoch[0] == 0:  # A folder that served the earlier fits has their epochs too.
             self.history, self.epochs = {}, []
         self.epochs += result.epoch

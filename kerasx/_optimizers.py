@@ -63,6 +63,11 @@ def nested(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     return [optimizer, *(found for part in parts for found in nested(part))]
 
 
+def is_leaf(optimizer: keras.Optimizer) -> bool:
+    """Whether it does the updating itself."""
+    return len(nested(optimizer)) == 1
+
+
 def share_parts(optimizers: Iterable[keras.Optimizer]) -> bool:
     """Whether one optimizer object is, or is inside, two of them."""
     parts = [part for optimizer in optimizers for part in nested(optimizer)]

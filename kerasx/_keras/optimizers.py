@@ -127,7 +127,7 @@ def clone(optimizer: keras.Optimizer) -> keras.Optimizer:
         if new._exclude_from_weight_decay:
             rule = "a factory, since its exclusions from weight decay name one model's variables"
             _checks.refuse("optimizer", rule, optimizer)
-        if len(_optimizers.nested(old)) == 1:
+        if _optimizers.is_leaf(old):
             is_variable = isinstance(source, keras.Variable)
             new.learning_rate = _variables.to_numpy(source) if is_variable else source
     return copy

@@ -138,6 +138,9 @@ class Backend:
 
     # Inside the step.
 
+    def accept_as_tensor(self, cls: type[keras.Variable]) -> None:
+        """Lets variables of a class stand where the backend's functions expect a number."""
+
     def gradients(
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]
     ) -> tuple[list[list[Tensor]], Nested]:

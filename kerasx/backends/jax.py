@@ -65,6 +65,9 @@ class Adapter(Backend):
         with models.holding(_flat(groups), _flat(state)):
             return step(data), tuple(map(_values, groups))
 
+    def accept_as_tensor(self, cls: type[keras.Variable]) -> None:
+        jax.tree_util.register_pytree_node(cls, lambda v: ([v.value], None), lambda _, x: x[0])
+
     def gradients(
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]
     ) -> tuple[list[list[Tensor]], Nested]:

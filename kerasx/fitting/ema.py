@@ -37,6 +37,15 @@ def with_exact_swaps(callbacks: Iterable[keras.callbacks.Callback]) -> Callbacks
     return found
 
 
+def part_from_weights(model: keras.Model) -> None:
+    """`fit` leaves the weights and their averages in one array, which JAX's next step refuses."""
+    if keras.backend.backend() == "jax":
+        for part in _optimizers.all_optimizers(model):
+            for weight, average in moving_averages(part) if _optimizers.is_leaf(part) else ():
+                if weight.value is average.value:
+                    average.assign(keras.ops.copy(average.value))
+
+
 class Swap(Callback):
     """Shows the average to validation and to kerasx's callbacks. With `swap_on_epoch`, to all."""
 

@@ -22,7 +22,7 @@ from kerasx.fitting import order, updates
 from kerasx.fitting.call import Call, named_arguments
 from kerasx.fitting.callback import Callback, models_set
 from kerasx.fitting.dispatcher import Dispatcher, end_own_loop
-from kerasx.fitting.ema import with_exact_swaps
+from kerasx.fitting.ema import part_from_weights, with_exact_swaps
 
 # Marks a model that a range test has built. On torch, reading a batch draws a random number.
 BUILT_EARLY = "kerasx_built_early"
@@ -77,7 +77,10 @@ def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> 
             here = listed if backend.is_chief(model) else order.without_writers(listed)
             arguments["callbacks"] = [*here, *keeper]
         with updates.watched(call) if ours or is_ours else contextlib.nullcontext():
-            return keras_fit(model, **arguments | {"initial_epoch": call.epoch})
+            history = keras_fit(model, **arguments | {"initial_epoch": call.epoch})
+        if ours or is_ours:
+            part_from_weights(model)
+        return history
 
 
 def _evaluate_or_predict(method: Function, model: keras.Model, *args: Any, **kwargs: Any) -> Any:

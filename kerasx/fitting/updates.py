@@ -34,7 +34,7 @@ def uses_kerasx(model: keras.Model) -> bool:
 def watched(call: Call) -> Iterator[None]:
     """A context around `fit`, which warns if gradients were accumulated and never applied."""
     parts = _optimizers.all_optimizers(call.model)
-    leaves = [part for part in parts if len(_optimizers.nested(part)) == 1]
+    leaves = [part for part in parts if _optimizers.is_leaf(part)]
     before, trains = count(leaves), call.epoch < call["epochs"]
     yield
     for leaf, updates in count(leaves).items():

@@ -73,7 +73,7 @@ def follow_rewind(model: keras.Model) -> None:
     for part in _optimizers.all_optimizers(model):
         if isinstance(part, _optimizers.FollowsWeights) and part.built:
             part._restart()
-        if len(_optimizers.nested(part)) == 1:
+        if _optimizers.is_leaf(part):
             for weight, average in private.moving_averages(part):
                 average.assign(keras.ops.copy(weight.value))
             _variables.zero(slot for slot in part.variables if not _variables.is_finite(slot))

@@ -180,7 +180,7 @@ def _layer(layer: keras.Layer) -> Arguments:
 def _optimizer(optimizer: keras.Optimizer) -> Arguments:
     config = {k: v for k, v in vars(optimizer).items() if k[0] != "_" and isinstance(v, _PLAIN)}
     config |= _config(optimizer)
-    if len(_optimizers.nested(optimizer)) == 1:
+    if _optimizers.is_leaf(optimizer):
         rate = optimizers.rate_source(optimizer)
         is_float = isinstance(rate, keras.Variable)
         config["learning_rate"] = float(f"{_variables.to_numpy(rate):.6g}") if is_float else rate

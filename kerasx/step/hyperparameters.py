@@ -41,6 +41,9 @@ class Knob(keras.Variable):
         return True if _is_zero(other) else super().__gt__(other)
 
 
+backend.accept_as_tensor(Knob)
+
+
 def _is_zero(value: Any) -> bool:
     return isinstance(value, int | float) and value == 0
 

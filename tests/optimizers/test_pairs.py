@@ -291,3 +291,10 @@ def test_a_hyperparameter_that_would_not_be_read_is_refused():
     late = counter(SGD(1.0, gradient_accumulation_steps=2))
     count(late, [callbacks.Anneal("clipvalue", 0.25)], 2)
     assert w(late) == 0.25
+
+
+def test_a_second_fit_goes_on_from_the_ema():
+    model = counter(SGD(1.0, use_ema=True, ema_momentum=0.5))
+    for _ in range(2):
+        count(model, [callbacks.TerminateOnNonFinite()], 2)
+    assert w(model) == 2.75

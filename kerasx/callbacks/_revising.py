@@ -1,17 +1,62 @@
-"""What a change of settings means for the saved state of the callbacks."""
+"""What a change of settings means for a saved run."""
 
 import dataclasses
+import math
+import warnings
 
 import keras
 
 from kerasx._types import State
 from kerasx.control import direction
+from kerasx.fitting import order
+from kerasx.fitting.call import Call
 from kerasx.state import settings
 from kerasx.state.callbacks import CallbackStates, Resumable
 
+_MOST_CHANGES = 10
+
+
+def revise(state: State, call: Call, reopen: bool) -> list[str]:
+    """Fits a saved run to the callbacks of `call`, and returns how those have changed."""
+    loss = repr(settings.loss_names(call.model))
+    ended = state["stopped"] or state["epochs"] >= state.get("last_epoch", math.inf)
+    changed = state["settings"].get("loss", loss) != loss
+    revision = _Revision(call.model, changed, reopen and bool(ended))
+    if revision.apply(CallbackStates(order.arrange(call.callbacks)), state["callbacks"]):
+        state["stopped"] = False
+    return revision.changes
+
+
+def warn_of_changes(
+    directory: str, state: State, call: Call, now: settings.Settings, of_callbacks: list[str]
+) -> None:
+    pair = state["settings"], now
+    if "last_epoch" not in state:
+        pair = settings.in_first_format(*pair, call.complete())
+    changed = [*settings.changes(*pair), *of_callbacks]
+    if len(changed) > _MOST_CHANGES:
+        changed[_MOST_CHANGES:] = [f"and {len(changed) - _MOST_CHANGES} more"]
+    if changed:
+        rate = any("learning_rate" in change for change in changed)
+        fate = "stays stopped, despite" if state["stopped"] else "goes on with"
+        fate = "is finished, despite" if state["epochs"] >= call["epochs"] else fate
+        warnings.warn(
+            f"The run in {directory} {fate} other settings: {'; '.join(changed)}. "
+            + "A float learning rate is part of the state, and is restored. " * rate
+            + "To go on after a stop, pass `reopen=True`. " * state["stopped"]
+            + "For a new run, use another folder.",
+            stacklevel=2,
+        )
+    if call["epochs"] < state["epochs"]:
+        warnings.warn(
+            f"The run in {directory} has {state['epochs']} epochs complete, more than "
+            f"epochs={call['epochs']}. The model gets the weights after {state['epochs']}.",
+            stacklevel=2,
+        )
+
 
 @dataclasses.dataclass
-class Revision:
+class _Revision:
     """Marks in a saved state what `CallbackStates.set_state` is to start afresh or to reopen.
 
     Attributes:

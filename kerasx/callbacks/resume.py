@@ -1,10 +1,8 @@
 """Exact resume."""
 
-import math
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 
@@ -15,17 +13,14 @@ from kerasx._patching import patched
 from kerasx._types import Logs, Part, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
-from kerasx.callbacks._revising import Revision
+from kerasx.callbacks._revising import revise, warn_of_changes
 from kerasx.fitting import order, sigterm
 from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
 from kerasx.state import held, identity, optimizers, settings
 from kerasx.state.callbacks import CallbackStates, can_keep
-from kerasx.state.folder import Folder, storable
+from kerasx.state.folder import MEMBER, Folder, choose_directory, storable
 from kerasx.state.inventory import by_path
-
-_MEMBER = "member-"
-_MOST_CHANGES = 10
 
 
 @register
@@ -66,7 +61,7 @@ class Resume(order.BringsCallbacks, Callback):
         reopen: bool = False,
     ) -> None:
         super().__init__()
-        self.directory = _directory(directory)
+        self.directory = choose_directory(directory)
         self.callbacks = keras.tree.flatten(callbacks)
         for callback in self.callbacks:
             if not isinstance(callback, keras.callbacks.Callback) or not can_keep(callback):
@@ -94,7 +89,7 @@ class Resume(order.BringsCallbacks, Callback):
         """The callback for one member of an ensemble that is trained in sequence."""
         if self._folder.saves():
             raise ValueError(f"{self.directory} holds a run of `fit`, not of one member at a time.")
-        directory = os.path.join(self.directory, f"{_MEMBER}{index}")
+        directory = os.path.join(self.directory, f"{MEMBER}{index}")
         same = {name: getattr(self, name) for name in ("every", "keep", "verbose", "reopen")}
         return Resume(directory, self.callbacks, **same)
 
@@ -103,7 +98,7 @@ class Resume(order.BringsCallbacks, Callback):
 
     def _before_fit(self, call: Call) -> None:
         """Takes the folder, and has `fit` begin after the newest save."""
-        if (self._folder.path / f"{_MEMBER}0" / "kerasx.lock").exists():
+        if (self._folder.path / f"{MEMBER}0" / "kerasx.lock").exists():
             raise ValueError(f"{self.directory} holds a run of `fit_sequentially`, not of `fit`.")
         for other in order.flatten(call["callbacks"]):
             if isinstance(other, Resume | keras.callbacks.BackupAndRestore) and other is not self:
@@ -129,7 +124,7 @@ class Resume(order.BringsCallbacks, Callback):
             if epochs < call["initial_epoch"]:
                 rule = f"at most the {epochs} epochs saved in {self.directory}"
                 _checks.refuse("initial_epoch", rule, call["initial_epoch"])
-            self._revise_saved(self._saved, call)
+            self._changes = revise(self._saved, call, self.reopen)
             call.epoch = max(epochs, call["epochs"]) if self._saved["stopped"] else epochs
             call.must_restore = True
 
@@ -201,7 +196,7 @@ class Resume(order.BringsCallbacks, Callback):
         if state is None:
             return
         self._check_same(state, "identity")
-        self._warn_of_changes(state)
+        warn_of_changes(self.directory, state, run.call, self._settings, self._changes)
         run.inventory.restore(state)
         for callback in run.callbacks:
             if isinstance(callback, keras.callbacks.History):
@@ -214,59 +209,6 @@ class Resume(order.BringsCallbacks, Callback):
             left = "" if run.call.epoch < run.call["epochs"] else " Nothing is left to train."
             run.say(f"Resuming from {self.directory} after epoch {state['epochs']}.{left}")
 
-    def _revise_saved(self, state: State, call: Call) -> None:
-        """Decides what the callbacks' settings mean for their saved state, and for their stop."""
-        loss = repr(settings.loss_names(call.model))
-        ended = state["stopped"] or state["epochs"] >= state.get("last_epoch", math.inf)
-        changed = state["settings"].get("loss", loss) != loss
-        revision = Revision(call.model, changed, self.reopen and bool(ended))
-        if revision.apply(CallbackStates(order.arrange(call.callbacks)), state["callbacks"]):
-            state["stopped"] = False
-        self._changes = revision.changes
-
-    def _warn_of_changes(self, state: State) -> None:
-        call, pair = self._run.call, (state["settings"], self._settings)
-        if "last_epoch" not in state:
-            pair = settings.in_first_format(*pair, call.complete())
-        changed = [*settings.changes(*pair), *self._changes]
-        if len(changed) > _MOST_CHANGES:
-            changed[_MOST_CHANGES:] = [f"and {len(changed) - _MOST_CHANGES} more"]
-        if changed:
-            rate = any("learning_rate" in change for change in changed)
-            fate = "stays stopped, despite" if state["stopped"] else "goes on with"
-            fate = "is finished, despite" if state["epochs"] >= call["epochs"] else fate
-            warnings.warn(
-                f"The run in {self.directory} {fate} other settings: {'; '.join(changed)}. "
-                + "A float learning rate is part of the state, and is restored. " * rate
-                + "To go on after a stop, pass `reopen=True`. " * state["stopped"]
-                + "For a new run, use another folder.",
-                stacklevel=2,
-            )
-        if call["epochs"] < state["epochs"]:
-            warnings.warn(
-                f"The run in {self.directory} has {state['epochs']} epochs complete, more than "
-                f"epochs={call['epochs']}. The model gets the weights after {state['epochs']}.",
-                stacklevel=2,
-            )
-
-
-def _directory(given: Any) -> str:
-    directory = _paths.local("directory", given)
-    written = os.fspath(given)
-    # The first release took `~` for the name of a folder, and its runs must go on.
-    if written != directory and _has_saves(written) and not _has_saves(directory):
-        warnings.warn(
-            f"The run goes on in {os.path.abspath(written)}, where it was saved. Move that folder "
-            f"to {directory}, which is what {written} means.",
-            stacklevel=3,
-        )
-        return os.path.abspath(written)
-    if _paths.fields(directory):
-        warnings.warn(
-            f"A run has one folder, so the fields in {directory} are not filled in.", stacklevel=3
-        )
-    return directory
-
 
 def _warn_of_noise(operations: list[str]) -> None:
     warnings.warn(
@@ -274,7 +216,3 @@ def _warn_of_noise(operations: list[str]) -> None:
         "saved, so a resumed run will not be exact. Use `keras.random` with a `SeedGenerator`.",
         stacklevel=2,
     )
-
-
-def _has_saves(directory: str) -> bool:
-    return any(Folder(os.path.join(directory, part)).saves() for part in ("", f"{_MEMBER}0"))

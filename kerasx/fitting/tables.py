@@ -24,17 +24,18 @@ class Table:
 
     def __init__(self, logger: CSVLogger, run: Run) -> None:
         self._logger, self._run, self._path = logger, run, os.fspath(logger.filename)
-        self._is_local = os.path.isfile(self._path)
-        self._journal = run.root.journal if logger.append and self._is_local else None
+        self._is_ours = os.path.isfile(self._path)
+        header, rows = self._read()
+        self._is_ours &= header[:1] in ([], ["epoch"])  # Another kind of table is left alone.
+        self._journal = run.root.journal if logger.append and self._is_ours else None
         run.cleanup.enter_context(patched(logger, append_header=logger.append_header))
         logger.keys = logger.writer = None  # Older Keras keeps those of the last fit.
-        header, rows = self._read()
         if repeated := self._repeated(rows):
             self._rewrite(header, [row for i, row in enumerate(rows) if i not in repeated])
         self._note([cells for cells in self._noted() if int(cells["epoch"]) <= run.latest[0]])
         if header[:1] == ["epoch"]:
             logger.keys = header[1:]
-        if not logger.append or (self._is_local and not rows):
+        if not logger.append or (self._is_ours and not rows):
             for epoch, logs in run.history:
                 self.write(epoch, dict(logs))
 
@@ -46,7 +47,7 @@ class Table:
             if run.call.has_validation and not any(name.startswith("val_") for name in logs):
                 names |= {f"val_{n}" for n in names if not n.startswith(("learning_rate", "val_"))}
             logger.keys = sorted(names)
-        elif self._is_local and not set(logs) <= {"epoch", *logger.keys}:
+        elif self._is_ours and not set(logs) <= {"epoch", *logger.keys}:
             logger.keys = sorted({*logs, *logger.keys} - {"epoch"})
             self._rewrite(["epoch", *logger.keys], self._read()[1])
         if self._journal is not None:
@@ -55,7 +56,7 @@ class Table:
         logger.on_epoch_end(epoch, logs)
 
     def _read(self) -> tuple[list[str], list[Row]]:
-        if not self._is_local:
+        if not self._is_ours:
             return [], []
         with open(self._path, newline="") as file:
             reader = csv.DictReader(file, delimiter=self._logger.sep)

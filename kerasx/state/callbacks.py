@@ -109,7 +109,7 @@ class CallbackStates:
         return states
 
     def set_state(self, states: State) -> None:
-        """Follows the marks of a `Revision`, if there has been one."""
+        """Follows the marks that `Resume` has left for callbacks whose settings have changed."""
         for _, callback, state, about in self.match(states):
             if "variables" in about and isinstance(callback, Resumable):
                 _variables.assign(callback._added, about["variables"])

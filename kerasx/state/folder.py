@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import warnings
 import zipfile
@@ -15,11 +16,12 @@ import keras
 import ml_dtypes
 import numpy as np
 
-from kerasx import _files, _variables
+from kerasx import _files, _paths, _variables
 from kerasx._types import Arguments, State
 from kerasx.state.callbacks import ABOUT
 
 VERSION = 1
+MEMBER = "member-"
 _SAVE = re.compile(r"epoch-(\d{6,})\.zip")
 _ARRAY = "__array__"
 # The parts of the inventory that stand together under "variables".
@@ -200,3 +202,26 @@ def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
         return {key: _decode(item, archive) for key, item in value.items()}
     dtype = getattr(ml_dtypes, value["dtype"], value["dtype"])
     return np.frombuffer(archive.read(value[_ARRAY]), dtype).reshape(value["shape"]).copy()
+
+
+def choose_directory(given: Any) -> str:
+    """Checks the `directory` of `Resume`."""
+    directory = _paths.local("directory", given)
+    written = os.fspath(given)
+    # The first release took `~` for the name of a folder, and its runs must go on.
+    if written != directory and _has_saves(written) and not _has_saves(directory):
+        warnings.warn(
+            f"The run goes on in {os.path.abspath(written)}, where it was saved. Move that folder "
+            f"to {directory}, which is what {written} means.",
+            stacklevel=3,
+        )
+        return os.path.abspath(written)
+    if _paths.fields(directory):
+        warnings.warn(
+            f"A run has one folder, so the fields in {directory} are not filled in.", stacklevel=3
+        )
+    return directory
+
+
+def _has_saves(directory: str) -> bool:
+    return any(Folder(os.path.join(directory, part)).saves() for part in ("", f"{MEMBER}0"))

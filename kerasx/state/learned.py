@@ -11,6 +11,7 @@ from keras.layers import Discretization, IntegerLookup, Normalization, StringLoo
 
 from kerasx import _variables, _walk
 from kerasx._keras import models
+from kerasx._models import own_weights
 from kerasx._types import Nested, State
 
 
@@ -30,11 +31,11 @@ def put(model: keras.Layer, state: State) -> None:
 @contextlib.contextmanager
 def following_weights(model: keras.Layer) -> Iterator[None]:
     """A context in which to assign weights. Layers then derive from them what loading would."""
-    layers = [layer for layer in _adaptable(model).values() if layer.weights]
-    before = [_variables.checksum(layer.weights) for layer in layers]
+    layers = list(_adaptable(model).values())
+    before = [_variables.checksum(own_weights(layer)) for layer in layers]
     yield
     for layer, checksum in zip(layers, before, strict=True):
-        if _variables.checksum(layer.weights) != checksum:
+        if _variables.checksum(own_weights(layer)) != checksum:
             layer.load_own_variables(_store(layer))
             _forget_traces(model)
 

@@ -23,7 +23,7 @@ from kerasx._types import Arguments, Data
 Settings = dict[str, str]
 _PLAIN = (type(None), bool, int, float, str)
 _MOST_DEPTH, _MOST_ITEMS, _MOST_TEXT = 12, 64, 120
-_MOST_BYTES = 2**28  # Of a larger array, evenly spaced rows are compared.
+_PIECE, _MOST_NUMBERS = 2**20, 2**26  # Of a larger array, evenly spaced pieces are compared.
 _FIT = ("batch_size", "class_weight", "shuffle", "steps_per_epoch", "validation_steps")
 _HOW_STEPS_RUN = ("jit_compile", "run_eagerly", "steps_per_execution")
 # What only makes the first state, or is state, or is found elsewhere.
@@ -142,14 +142,16 @@ def _numbers(function: Any) -> list[float]:
 
 
 def _array(array: Any) -> str:
-    shape = tuple(array.shape)
-    if (stride := math.prod(shape) * 4 // _MOST_BYTES + 1) > 1:
-        array = array[::stride]
-    array = _variables.to_numpy(array) if keras.ops.is_tensor(array) else np.asarray(array)
-    content = (
-        ascii(array.tolist()).encode() if array.dtype.hasobject else _variables.to_bytes(array)
-    )
-    return f"an array of shape {shape} with checksum {zlib.crc32(content)}"
+    shape, checksum = tuple(array.shape), 0
+    array = array if shape else _variables.to_numpy(array).reshape(1)
+    rows = max(_PIECE // max(math.prod(shape[1:]), 1), 1)
+    for start in range(0, len(array), rows)[:: math.prod(shape) // _MOST_NUMBERS + 1]:
+        piece = array[start : start + rows]
+        piece = _variables.to_numpy(piece) if keras.ops.is_tensor(piece) else np.asarray(piece)
+        is_text = piece.dtype.hasobject
+        content = ascii(piece.tolist()).encode() if is_text else _variables.to_bytes(piece)
+        checksum = zlib.crc32(content, checksum)
+    return f"an array of shape {shape} with checksum {checksum}"
 
 
 def _data(name: str, data: Data) -> Arguments:

@@ -227,6 +227,12 @@ def test_a_csv_file_gets_the_columns_that_its_first_row_lacks(tmp_path):
     assert (found["val_raw_loss"], found["epoch"]) == (["NA", "-2.0", "NA"], ["0", "1", "2"])
 
 
+def test_a_table_of_another_kind_is_only_appended_to(tmp_path):
+    (path := tmp_path / "a.csv").write_text("epoch;loss\n0;1\n")
+    count(counter(), [callbacks.Evaluate({"b": ones()}, every=2), CSVLogger(path, append=True)], 2)
+    assert path.read_text().splitlines()[:3] == ["epoch;loss", "0;1", "0,1.0,0.0"]
+
+
 @pytest.mark.parametrize("after", [2, 5])
 def test_appending_writes_each_row_once_and_keeps_those_of_other_runs(after, tmp_path):
     def run(*listed):

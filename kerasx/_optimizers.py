@@ -22,8 +22,8 @@ class FollowsWeights:
 
     built: bool
 
-    def _restart(self) -> None:
-        """Goes on from the weights as they are now, which no step of its own has led to."""
+    def _restart(self, only: list[keras.Variable] | None = None) -> None:
+        """Goes on from weights that no step of its own has led to: all, or `only` those."""
         raise NotImplementedError
 
     def _later_variables(self) -> list[keras.Variable]:

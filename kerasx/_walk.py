@@ -55,6 +55,9 @@ def contents(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, types.FunctionType):
         empty = types.CellType()
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        return [(name, cell.cell_contents) for name, cell in cells if cell != empty]
+        closure = {name: cell.cell_contents for name, cell in cells if cell != empty}
+        return contents(
+            closure | dict(enumerate(value.__defaults__ or ())) | (value.__kwdefaults__ or {})
+        )
     own = getattr(value, "__dict__", {})
     return [(name, item) for name, item in own.items() if not _COPIES.fullmatch(name)]

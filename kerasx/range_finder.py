@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _optimizers, plots
+from kerasx import _checks, _optimizers, _variables, plots
 from kerasx._keras import optimizers
 from kerasx._keras.losses import compiled
 from kerasx._patching import patched
@@ -20,7 +20,8 @@ from kerasx.data import batches
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.entry import BUILT_EARLY
 from kerasx.state import optimizers as optimizer_state
-from kerasx.state.inventory import RANDOM, Inventory
+from kerasx.state.held import generators_in
+from kerasx.state.inventory import RANDOM, Inventory, by_path
 
 _WINDOW = 5
 
@@ -86,6 +87,8 @@ def find_learning_rate(
         peeks = not isinstance(model, Driven) and keras.backend.backend() == "torch"
         if vars(model).pop(BUILT_EARLY, 0) or (peeks and not getattr(compiled(model), "built", 1)):
             undo.callback(vars(model).update, {BUILT_EARLY: True})
+        parts = by_path(lambda: generators_in("data", data, model))
+        undo.callback(parts.set_state, _variables.detached(parts.get_state()))
         changes = {"train_function": None, "steps_per_execution": 1, "stop_training": False}
         undo.enter_context(patched(model, history=None, **changes))
         if not model.optimizer.built and not isinstance(model.optimizer, _optimizers.Several):

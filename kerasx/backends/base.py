@@ -104,8 +104,8 @@ class Backend:
     def set_random(self, state: State) -> None:
         """Sets those that `state` has."""
 
-    def generator(self, value: object) -> Part | None:
-        """The state of `value`, if it is one of the framework's random generators."""
+    def state_of(self, value: object) -> Part | None:
+        """The state of `value`, if it is one of the framework's random generators or optimizers."""
         return None
 
     def buffers(self, value: object) -> dict[str, Part]:

@@ -108,13 +108,11 @@ class Adapter(Backend):
             else:  # A trace may hold this one.
                 generator.reset(state["tensorflow"][0])
 
-    def generator(self, value: object) -> Part | None:
+    def state_of(self, value: object) -> Part | None:
         return self.buffers(value.state)[""] if isinstance(value, tf.random.Generator) else None
 
     def buffers(self, value: object) -> dict[str, Part]:
-        if isinstance(value, tf.Module):
-            return {str(i): self.buffers(each)[""] for i, each in enumerate(value.variables)}
-        if isinstance(value, tf.Variable):
+        if isinstance(value, tf.Variable) and (value.dtype.is_numeric or value.dtype.is_bool):
             return {"": Part(lambda: _variables.to_numpy(value), value.assign)}
         return {}
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 
 from kerasx._keras import models
@@ -33,6 +34,24 @@ def _buffer(module: torch.nn.Module, name: str) -> Part:
     return Part(lambda: keras.ops.convert_to_numpy(getattr(module, name)).copy(), put)
 
 
+def _optimizer(optimizer: torch.optim.Optimizer) -> Part:
+    def get() -> State:
+        state = optimizer.state_dict()
+        state["state"] = [[index, slots] for index, slots in state["state"].items()]
+        return keras.tree.map_structure(
+            lambda x: keras.ops.convert_to_numpy(x).copy() if torch.is_tensor(x) else x, state
+        )
+
+    def put(state: State) -> None:
+        state = keras.tree.map_structure(
+            lambda x: keras.ops.convert_to_tensor(x).cpu() if isinstance(x, np.ndarray) else x,
+            state,
+        )
+        optimizer.load_state_dict(state | {"state": dict(state["state"])})
+
+    return Part(get, put)
+
+
 class Adapter(Backend):
     def get_random(self) -> State:
         return {name: part.get_state() for name, part in _generators().items()}
@@ -42,7 +61,9 @@ class Adapter(Backend):
             if name in state:
                 part.set_state(state[name])
 
-    def generator(self, value: object) -> Part | None:
+    def state_of(self, value: object) -> Part | None:
+        if isinstance(value, torch.optim.Optimizer):
+            return _optimizer(value)
         return (
             _part(value.get_state, value.set_state) if isinstance(value, torch.Generator) else None
         )

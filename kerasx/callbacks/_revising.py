@@ -3,8 +3,7 @@
 import dataclasses
 import math
 import warnings
-
-import keras
+from typing import Any
 
 from kerasx._types import State
 from kerasx.control import direction
@@ -18,10 +17,9 @@ _MOST_CHANGES = 10
 
 def revise(state: State, call: Call, reopen: bool) -> list[str]:
     """Fits a saved run to the callbacks of `call`, and returns how those have changed."""
-    loss = repr(settings.loss_names(call.model))
     ended = state["stopped"] or state["epochs"] >= state.get("last_epoch", math.inf)
-    changed = state["settings"].get("loss", loss) != loss
-    revision = _Revision(call.model, changed, reopen and bool(ended))
+    changed = bool(settings.changes(state["settings"], settings.of_loss(call.model)))
+    revision = _Revision(call, changed, reopen and bool(ended))
     if revision.apply(CallbackStates(order.arrange(call.callbacks)), state["callbacks"]):
         state["stopped"] = False
     return revision.changes
@@ -65,7 +63,7 @@ class _Revision:
         changes: The differences found so far, in words.
     """
 
-    model: keras.Model
+    call: Call
     loss_changed: bool
     reopen: bool
     changes: list[str] = dataclasses.field(default_factory=list)
@@ -74,7 +72,7 @@ class _Revision:
         """Returns whether training goes on, if it had been stopped."""
         stoppers = []
         for label, callback, state, about in callbacks.match(states):
-            saved, now = callbacks.comparable(label, about)
+            saved, now = _arguments(about, state), self.call.configs.get(id(callback), {})
             changes = settings.changes(saved, now)
             self.changes += [f"{prefix}{label} {change}" for change in changes]
             about["afresh"] = self._is_incomparable(callback, saved, now)
@@ -94,6 +92,16 @@ class _Revision:
             return True
         modes = {str(each.get("mode")).strip("'") for each in (saved, now)}
         if len(modes) > 1 and "auto" in modes:
-            higher = direction.is_better_when_higher(monitor, self.model)
+            higher = direction.is_better_when_higher(monitor, self.call.model)
             modes = modes - {"auto"} | {{True: "max", False: "min", None: "auto"}[higher]}
         return len(modes) > 1
+
+
+def _arguments(about: State, state: Any) -> settings.Settings:
+    """A callback's saved arguments. One that it also keeps in its state is only a first value."""
+    # The first release wrote "settings" alone, with angle brackets for what it could not tell.
+    saved = about.get("config") or {
+        n: t for n, t in about.get("settings", {}).items() if t[0] != "<"
+    }
+    kept = state if isinstance(state, dict) else ()
+    return {name: text for name, text in saved.items() if name.split()[0] not in kept}

@@ -18,7 +18,7 @@ from kerasx.fitting import order, sigterm
 from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
 from kerasx.state import held, identity, optimizers, settings
-from kerasx.state.callbacks import CallbackStates, can_keep
+from kerasx.state.callbacks import CallbackStates, can_keep, configs_of
 from kerasx.state.folder import MEMBER, Folder, choose_directory, storable
 from kerasx.state.inventory import by_path
 
@@ -114,6 +114,7 @@ class Resume(order.BringsCallbacks, Callback):
         if any(map(_walk.is_users, code)):
             call.cleanup.enter_context(backend.noticing_lost_randomness(call.model, _warn_of_noise))
         call.cleanup.enter_context(patched(self, _call=call, _saved=self._folder.read_newest()))
+        call.configs = configs_of(call.callbacks)
         epochs = self._saved["epochs"] if self._saved else 0
         if len(set(found := backend.from_workers(call.model, epochs))) > 1:
             raise ValueError(
@@ -192,7 +193,6 @@ class Resume(order.BringsCallbacks, Callback):
         if state is not None:
             optimizers.build_as(self.model, state.get("trained"))
         self._settings = settings.of_run(self.model, run.call.complete(), run.callbacks)
-        run.states.configs()
         if state is None:
             return
         self._check_same(state, "identity")

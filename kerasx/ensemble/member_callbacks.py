@@ -183,8 +183,6 @@ class Members(Callback):
             dispatcher.model.stop_training = stopped
             dispatcher.begin()
         self._states = [each.run.states for each in self._dispatchers if each.run]
-        for states in self._states:
-            states.configs()
         self._note_stops()
 
     def _forward(self, hook: str, *args: Any) -> None:

@@ -49,6 +49,7 @@ class Call:
         epoch: The epoch in progress, from 0. Before training, the one that will be first.
         must_restore: Whether epochs are skipped whose result is yet to be put in the model.
         callbacks: Those of `fit`, with those that they bring or hold.
+        configs: Their arguments as the call began, if `Resume` keeps them.
         cleanup: Left when the call ends, in whichever way.
     """
 
@@ -57,6 +58,7 @@ class Call:
         self.epoch: int = self["initial_epoch"]
         self.must_restore = False
         self.callbacks: list[keras.callbacks.Callback] = []
+        self.configs: dict[int, dict[str, str]] = {}
         self.cleanup = contextlib.ExitStack()
         self._first_build: tuple[Function, Any] | None = None
 

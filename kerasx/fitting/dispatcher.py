@@ -130,7 +130,9 @@ class Dispatcher(CallbackGroup):
             callback._join(run)
         if run.root is run:
             run.follow()  # A callback may have compiled the model just now.
-        run.states = CallbackStates(_variables.unique([*run.callbacks, *run.joined]), run.stoppers)
+        run.states = CallbackStates(
+            _variables.unique([*run.callbacks, *run.joined]), run.call.configs, run.stoppers
+        )
         run.inventory.parts["callbacks"] = run.states
         run.run_deferred()
         if broken := _variables.non_finite(run.model):

@@ -13,6 +13,7 @@ from keras.callbacks import CSVLogger
 from kerasx import _files
 from kerasx._patching import patched
 from kerasx._types import State
+from kerasx.fitting.order import overrides
 from kerasx.fitting.run import Run
 
 Row = dict[Any, str]
@@ -41,7 +42,9 @@ class Table:
 
     def write(self, epoch: int, logs: State) -> None:
         logger, run = self._logger, self._run
-        if logger.keys is None:
+        if logger.keys is None and overrides(logger, ["on_epoch_end"], CSVLogger):
+            pass  # A subclass may add columns of its own.
+        elif logger.keys is None:
             # Foreseen where that can be done, since a remote file cannot be widened.
             names = set(logs) | {name for name in run.optional_logs if not name.endswith("_")}
             if run.call.has_validation and not any(name.startswith("val_") for name in logs):

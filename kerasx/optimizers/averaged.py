@@ -61,8 +61,11 @@ class Averaged(Following):
                 if isinstance(part, Averaged) and part.built:
                     part._pause()
 
-    def _restart(self) -> None:
-        self._average.reset()
+    def _restart(self, only: Variables | None = None) -> None:
+        if only is None:
+            self._average.reset()
+        else:
+            self._average.restart_from_model(only)
 
     def _later_variables(self) -> list[keras.Variable]:
         return [*super()._later_variables(), *self._average.later_variables]

@@ -1,9 +1,11 @@
 """Wrappers whose state derives from the weights, and so must notice when others set those."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasx import _optimizers, _variables
 from kerasx._keras import optimizers as private
@@ -16,15 +18,15 @@ from kerasx.optimizers.wrapper import Wrapper
 class Following(_optimizers.FollowsWeights, BringsCallbacks, Wrapper):
     """Restarts if the weights that an epoch of `fit` finds are not those that the last one left.
 
-    Their checksum is a variable, so it is saved and resumed. Each step sets it to 0, for unknown.
+    Their checksums are a variable, and so are saved and resumed. Each step sets 0, for unknown.
     """
 
     def _build(self, variables: Variables) -> None:
-        self._left_at = self.add_variable((), dtype="int", name="weights_checksum")
+        self._left_at = self.add_variable((len(variables),), dtype="int", name="checksums")
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> None:
         super().apply(grads, trainable_variables)
-        self._left_at.assign(0)
+        _variables.zero([self._left_at])
 
     def _later_variables(self) -> list[keras.Variable]:
         return [self._left_at]
@@ -33,14 +35,17 @@ class Following(_optimizers.FollowsWeights, BringsCallbacks, Wrapper):
         return [_Watch()]
 
     def _pause(self) -> None:
-        self._left_at.assign(self._checksum())
+        self._left_at.assign(self._checksums())
 
     def _go_on(self) -> None:
-        if (left_at := _variables.to_numpy(self._left_at).item()) and left_at != self._checksum():
-            self._restart()
+        if (left_at := _variables.to_numpy(self._left_at)).any():
+            weights, differs = private.trained_variables(self), left_at != self._checksums()
+            if differs.any():
+                self._restart(None if differs.all() else list(itertools.compress(weights, differs)))
 
-    def _checksum(self) -> int:
-        return _variables.checksum(private.trained_variables(self)) % (2**31 - 1) + 1
+    def _checksums(self) -> np.ndarray:
+        sums = [_variables.checksum([weight]) for weight in private.trained_variables(self)]
+        return (np.array(sums) % (2**31 - 1) + 1).astype(self._left_at.dtype)
 
 
 class _Watch(Ordered, keras.callbacks.Callback):

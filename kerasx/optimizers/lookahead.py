@@ -45,7 +45,7 @@ class Lookahead(Following):
         self._slow = [self.add_variable_from_reference(v, "slow") for v in variables]
         super()._build(variables)
 
-    def _restart(self) -> None:
+    def _restart(self, only: Variables | None = None) -> None:
         self._steps.assign(0)
 
     @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -64,10 +64,13 @@ class CallbackStates:
     """
 
     def __init__(
-        self, callbacks: Iterable[keras.callbacks.Callback], stoppers: list[object] | None = None
+        self,
+        callbacks: Iterable[keras.callbacks.Callback],
+        configs: Mapping[int, settings.Settings] | None = None,
+        stoppers: list[object] | None = None,
     ) -> None:
-        """`stoppers` is the list to which a run adds the callbacks that stop it."""
-        self._stoppers = [] if stoppers is None else stoppers
+        """`configs` is from `configs_of`. To `stoppers` a run adds the callbacks that stop it."""
+        self._configs, self._stoppers = configs or {}, [] if stoppers is None else stoppers
         self._callbacks: dict[str, keras.callbacks.Callback] = {}
         seen = collections.Counter[str]()
         for callback in callbacks:
@@ -79,13 +82,6 @@ class CallbackStates:
                 seen[name] += 1
                 self._callbacks[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
         self._settings = {label: dict(_settings(c)) for label, c in self._callbacks.items()}
-        self._configs: dict[str, settings.Settings] | None = None
-
-    def configs(self) -> dict[str, settings.Settings]:
-        """The callbacks' arguments, as they were when this was first asked."""
-        if self._configs is None:
-            self._configs = {label: _config(c) for label, c in self._callbacks.items()}
-        return self._configs
 
     def identity(self) -> list[str]:
         return sorted(
@@ -102,7 +98,7 @@ class CallbackStates:
             variables = list(callback._added) if isinstance(callback, Resumable) else []
             states[ABOUT][label] = {
                 "settings": self._settings[label],
-                "config": self.configs()[label],
+                "config": self._configs.get(id(callback), {}),
                 "variables": variables,
                 "stopped": _variables.overlap([callback], self._stoppers),
             }
@@ -123,13 +119,6 @@ class CallbackStates:
                 self._stoppers.append(callback)
             if about.get("afresh") and isinstance(callback, Resumable):
                 callback._forget_best()
-
-    def comparable(self, label: str, about: State) -> tuple[settings.Settings, settings.Settings]:
-        """The arguments of a callback as they were saved, and as they are."""
-        if "config" in about:
-            return about["config"], self.configs()[label]
-        saved = about.get("settings", {})  # All that the first release wrote.
-        return {name: text for name, text in saved.items() if text[0] != "<"}, self.configs()[label]
 
     def match(self, states: State) -> Iterator[tuple[str, keras.callbacks.Callback, Any, State]]:
         """Each label and callback, its saved state, and what is known about that."""
@@ -153,11 +142,19 @@ def _go_on(callback: keras.callbacks.Callback, anew: bool) -> None:
         callback.stopped_epoch, callback.wait = 0, 0 if anew else callback.wait
 
 
-def _config(callback: keras.callbacks.Callback) -> settings.Settings:
-    given = settings.arguments_of(callback)
-    if _stock_attributes(callback) and "min_delta" in given:
-        given["min_delta"] = abs(given["min_delta"])  # Keras turns it around in the first epoch.
-    return settings.described({n: value for n, value in given.items() if n not in _FREE_TO_CHANGE})
+def configs_of(callbacks: Iterable[keras.callbacks.Callback]) -> dict[int, settings.Settings]:
+    """By `id`, the arguments of the callbacks and of those inside them, before any has begun."""
+    found = {}
+    for holder in filter(can_keep, callbacks):
+        given = settings.arguments_of(holder)
+        if _stock_attributes(holder) and "min_delta" in given:
+            given["min_delta"] = abs(given["min_delta"])  # Keras turns it around as it trains.
+        found[id(holder)] = settings.described(
+            {n: given[n] for n in given if n not in _FREE_TO_CHANGE}
+        )
+        if isinstance(holder, Resumable):
+            found |= configs_of(keras.tree.flatten(given.get("callbacks")))
+    return found
 
 
 def _settings(callback: keras.callbacks.Callback) -> Iterator[tuple[str, str]]:

@@ -20,8 +20,8 @@ class Held:
 
     Attributes:
         layer_state: Such as a stateful RNN's, or the buffers of a torch module.
-        variables: Those of the losses, which do not decide the model's outputs.
-        generators: Of Keras, Python, NumPy and the backend.
+        variables: Those of the losses and of frozen helpers, which do not decide the model's outputs.
+        generators: Random generators, and the backend's own optimizers.
         optimizers: Those beyond the model's own attributes.
     """
 
@@ -49,6 +49,9 @@ def find(model: keras.Layer) -> Held:
         for path, value in _walk.walk(layer, seen, _enters):
             where = held.variables if path[0] == "loss" else held.layer_state
             _add(held, where, f"layer {index} {'.'.join(path)}", value, listed)
+    for index, optimizer in enumerate(_optimizers.all_optimizers(model, deep=False)):
+        if _walk.is_users(optimizer):
+            held.generators |= generators_in(f"optimizer {index}", vars(optimizer), model)
     return held
 
 
@@ -75,6 +78,7 @@ def numpy_part(generator: Any) -> Part:
 
 def _enters(value: Any) -> bool:
     stock = isinstance(value, keras.Loss | keras.callbacks.LambdaCallback)
+    stock |= type(value).__module__.startswith("torch.utils.data.")
     return (stock or _walk.is_users(value)) and not isinstance(value, keras.Optimizer)
 
 
@@ -95,8 +99,7 @@ def _add(held: Held, variables: dict[str, Part], path: str, value: Any, listed: 
     elif not isinstance(value, keras.Metric):
         if isinstance(value, keras.Layer) and id(value) not in listed:  # Keras does not see it.
             held.generators |= unlisted(_variables.without(value.variables, value.weights))
-            variables |= unlisted(value.weights if value.trainable else ())
-            listed.update(map(id, value.weights))
+            (variables if value.trainable else held.variables).update(unlisted(value.weights))
         variables |= {f"{path}.{name}": part for name, part in backend.buffers(value).items()}
 
 
@@ -110,4 +113,4 @@ def _generator(value: Any) -> Part | None:
         return numpy_part(value)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return python_part(value)
-    return backend.generator(value)
+    return backend.state_of(value)

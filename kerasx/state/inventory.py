@@ -146,7 +146,8 @@ class Inventory:
             if not copy.built:
                 copy.build_from_config(model.get_build_config())
         learned.put(copy, learned.get(model))
-        Inventory(copy).show(snapshot)
+        with self.preserved("held"):  # Its layers may share a variable with the model's.
+            Inventory(copy).show(snapshot)
         return copy
 
     def _held(self) -> dict[str, Part]:

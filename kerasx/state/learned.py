@@ -55,9 +55,8 @@ def _tables(layer: keras.Layer) -> State:
         bounds = layer.bin_boundaries
         return {} if bounds is None else {"boundaries": np.array(bounds, "float64")}
     if isinstance(layer, StringLookup | IntegerLookup):
-        # Not through its assets, which cannot hold a token with a line break.
-        adapted = layer.input_vocabulary is None and layer.get_vocabulary(False)
-        return {"vocabulary": np.array(layer.get_vocabulary()), **_store(layer)} if adapted else {}
+        adapted = layer.input_vocabulary is None and layer.lookup_table.size()
+        return _vocabulary(layer) | _store(layer) if adapted else {}
     if isinstance(layer, Normalization) or not _walk.is_users(layer) or not layer.built:
         return {}
     with tempfile.TemporaryDirectory() as folder:
@@ -66,12 +65,25 @@ def _tables(layer: keras.Layer) -> State:
         return {"store": _store(layer), "assets": {f.name: np.fromfile(f, "uint8") for f in files}}
 
 
+def _vocabulary(layer: keras.Layer) -> State:
+    """From its table: a token may be any bytes, which assets and `get_vocabulary` cannot hold."""
+    tokens, indices = (x.numpy() for x in layer.lookup_table.export()[:: -1 if layer.invert else 1])
+    tokens = tokens[np.argsort(indices)]
+    if not tokens.dtype.hasobject:
+        return {"vocabulary": tokens}
+    ends = np.cumsum([len(token) for token in tokens])
+    return {"vocabulary": np.frombuffer(b"".join(tokens), "uint8"), "ends": ends}
+
+
 def _set_tables(layer: keras.Layer, state: State) -> None:
     if "boundaries" in state:
         layer.bin_boundaries = state["boundaries"].tolist()
     elif "vocabulary" in state:
         tokens, weights = state["vocabulary"], state.get("idf_weights")
-        layer.set_vocabulary(tokens, None if weights is None else weights[: len(tokens)])
+        if "ends" in state:
+            tokens = np.array([t.tobytes() for t in np.split(tokens, state["ends"][:-1])], object)
+        layer.set_vocabulary(tokens, None if weights is None else np.ones(len(tokens)))
+        layer.load_own_variables(state)
     else:
         layer.load_own_variables(state["store"])
         with tempfile.TemporaryDirectory() as folder:

@@ -41,7 +41,12 @@ def of_run(model: keras.Model, fit: Arguments, callbacks: Iterable[object]) -> S
         found |= {f"optimizer {index} {key}": value for key, value in _optimizer(part).items()}
     schedulers = [c for c in callbacks if isinstance(c, keras.callbacks.LearningRateScheduler)]
     found["LearningRateScheduler"] = [callback.schedule for callback in schedulers]
-    return described(found | _compiled(model)) | {"loss": repr(loss_names(model))} | frozen(model)
+    return described(found | _compiled(model)) | of_loss(model) | frozen(model)
+
+
+def of_loss(model: keras.Model) -> Settings:
+    found = {k: v for k, v in _compiled(model).items() if k in ("loss", "loss_weights")}
+    return described(found) | {"loss": repr(loss_names(model))}
 
 
 def frozen(model: keras.Model) -> Settings:
@@ -136,7 +141,7 @@ def arguments_of(value: object) -> Arguments:
 
 def _numbers(function: Any) -> list[float]:
     """Those that are written in a function, or that it was made with."""
-    held = [*function.__code__.co_consts, *(function.__defaults__ or ())]
+    held = list(function.__code__.co_consts)
     held += [value for _, value in _walk.contents(function)]
     return [value for value in held if isinstance(value, int | float)]
 
@@ -148,9 +153,10 @@ def _array(array: Any) -> str:
     for start in range(0, len(array), rows)[:: math.prod(shape) // _MOST_NUMBERS + 1]:
         piece = array[start : start + rows]
         piece = _variables.to_numpy(piece) if keras.ops.is_tensor(piece) else np.asarray(piece)
-        is_text = piece.dtype.hasobject
-        content = ascii(piece.tolist()).encode() if is_text else _variables.to_bytes(piece)
-        checksum = zlib.crc32(content, checksum)
+        if piece.dtype.hasobject:  # The repr of any other object may hold its address.
+            text = ascii([x for x in piece.flat if isinstance(x, (*_PLAIN, bytes))])
+            piece = np.frombuffer(text.encode(), "uint8")
+        checksum = zlib.crc32(_variables.to_bytes(piece), checksum)
     return f"an array of shape {shape} with checksum {checksum}"
 
 
@@ -186,6 +192,8 @@ def _optimizer(optimizer: keras.Optimizer) -> Arguments:
         rate = optimizers.rate_source(optimizer)
         is_float = isinstance(rate, keras.Variable)
         config["learning_rate"] = float(f"{_variables.to_numpy(rate):.6g}") if is_float else rate
+        if is_float and _variables.to_numpy(optimizer.iterations):
+            del config["learning_rate"]  # By now it is state, which callbacks may have changed.
     # Those inside have their own turn. Multipliers count by `factors`, since patterns hold names.
     skipped = (
         "name",

@@ -186,6 +186,44 @@ def test_a_stop_by_the_users_callback(kept, tmp_path):
     assert stopped(tmp_path, Limit(4), reopen=True)[1] == 4
 
 
+def test_an_argument_that_a_stopper_sets_itself_is_no_change(tmp_path):
+    class Stop(keras.callbacks.Callback):
+        def __init__(self, best=None, limit=None):
+            super().__init__()
+            self.best, self.limit = best, limit
+
+        def on_train_begin(self, logs=None):
+            self.limit = self.limit or 1
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.best, self.model.stop_training = epoch, epoch >= self.limit
+
+        def get_state(self):
+            return {"best": self.best}
+
+        def set_state(self, state):
+            self.best = state["best"]
+
+    assert [stopped(tmp_path, Stop(best))[1] for best in (None, None, 5)] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("changed", [{"loss": Huber(9.0)}, {"loss_weights": [1e3]}])
+def test_a_loss_with_other_arguments_starts_its_best_afresh(changed, tmp_path):
+    for epochs, arguments in ((1, {}), (2, changed)):
+        model, best = mlp(outputs=1), callbacks.SaveBest(tmp_path / "a.keras", "loss")
+        model.compile("sgd", **{"loss": Huber(0.01)} | arguments)
+        model.fit(X, Y, 80, epochs, 0, [best, Resume(tmp_path)])
+    assert best.best_epoch == 2
+
+
+@pytest.mark.filterwarnings("error:The run in")
+def test_a_second_fit_after_a_cut_is_no_change(tmp_path):
+    model, plateau = counter(), callbacks.ReduceLROnPlateau(factor=0.5, patience=0)
+    for epochs in (2, 3):
+        count(model, [Scores([1, 2, 0]), plateau, Resume(tmp_path)], epochs)
+    assert w(model) == 2.5
+
+
 def ensemble():
     model = kerasx.ensemble.Ensemble([counter(), counter()])
     model.compile(loss=downhill)
@@ -225,6 +263,18 @@ def test_a_csv_file_gets_the_columns_that_its_first_row_lacks(tmp_path):
     found = table(tmp_path / "a.csv")
     assert found["other_loss"] == found["val_loss"] == ["NA", "-1.5", "NA"]
     assert (found["val_raw_loss"], found["epoch"]) == (["NA", "-2.0", "NA"], ["0", "1", "2"])
+
+
+def test_a_csv_logger_of_the_users_keeps_its_own_column(tmp_path):
+    class Timed(CSVLogger):
+        def on_epoch_end(self, epoch, logs=None):
+            super().on_epoch_end(epoch, logs | {"seconds": 1})
+
+    count(counter(), [callbacks.Evaluate({"b": ones()}, every=2), Timed(tmp_path / "a.csv")], 2)
+    assert [table(tmp_path / "a.csv")[n] for n in ("seconds", "b_loss")] == [
+        ["1", "1"],
+        ["NA", "-2.0"],
+    ]
 
 
 def test_a_table_of_another_kind_is_only_appended_to(tmp_path):

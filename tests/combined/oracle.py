@@ -151,6 +151,7 @@ class Oracle:
         self.optimizer, self.stopped = Optimizer(recipe["optimizer"]), False
         self.trainable = np.array([True, "frozen" not in recipe["model"]])
         self.raw = self.left = FIRST
+        self.paused = {}
         self.history, self.after_fits = {name: [] for name in (*PROBES, "learning_rate")}, []
         self._start_callbacks()
         for fit in fits:
@@ -182,14 +183,17 @@ class Oracle:
 
     def _fit(self, epochs, scores):
         self.early, self.stock_plateau = Best(), Best()
+        for kind, weights in self.paused.items():  # Each wrapper looks whether it left these.
+            self.optimizer.restart(() if np.array_equal(weights, self.raw) else kind)
         for epoch in epochs:
             self._train(epoch, diverges=math.isnan(scores[epoch]))
             self._end_epoch(scores[epoch])
             if self.stopped:
                 break
+        self.paused[Lookahead] = self.raw
         if (average := self.optimizer.average()) is not None:
-            last, self.raw = self.raw, np.where(self.trainable, average, self.raw)
-            self.optimizer.restart(() if np.array_equal(last, self.raw) else Lookahead)
+            self.raw = np.where(self.trainable, average, self.raw)
+        self.paused[Mean] = self.raw
         self.left = self._resting()
         for name, _ in sorted(self.listed.items(), key=lambda item: item[0].startswith("keras.")):
             best = {"PatienceStopping": self.patience, "keras.EarlyStopping": self.early}.get(name)
@@ -202,13 +206,11 @@ class Oracle:
     def _go_on_from_left(self):
         if not np.array_equal(self.left, self._resting()):
             self.raw = self.left
-            self.optimizer.restart()
             self._start_mean()
 
     def _between(self, name, how=None):
         if name == "set_weights":
             self.raw = self.left = 0.5 * self.left
-            self.optimizer.restart()
             self.optimizer.rate *= 1 if self.recipe["schedule"] else self.cut
             self._start_callbacks()
         elif name == "recompile":

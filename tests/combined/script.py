@@ -230,6 +230,8 @@ class Script:
         self._go_on_with(*pickle.loads(pickle.dumps((self.model, self.kept))))
 
     def _save_and_load(self, suffix):
+        if not self.model.optimizer.built:  # Keras would warn on loading that it has no slots.
+            self.model.optimizer.build(self.model.trainable_variables)
         if suffix == "keras":
             self.model.save(path := self.folder / "between.keras")
             model = keras.saving.load_model(path)
@@ -239,7 +241,7 @@ class Script:
             for new, old in zip(model.layers, self.model.layers, strict=True):
                 new.trainable = old.trainable
             self.setup.compile(model)
-            if self.model.optimizer.built:
+            if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
             model.load_weights(path)
         self._go_on_with(model, pickle.loads(pickle.dumps(self.kept)))

@@ -17,11 +17,13 @@ from tests.helpers import (
     Scores,
     Trail,
     assert_same_weights,
+    both,
     count,
     counter,
     mlp,
     ones,
     regression,
+    two_counters,
     w,
 )
 
@@ -96,6 +98,14 @@ def test_a_wrapper_follows_weights_that_were_set_between_fits(wrapper, via, tmp_
     model.optimizer.learning_rate = 0.0
     count(model, [], 2)
     assert w(model) == 100
+
+
+def test_setting_one_weight_leaves_the_average_of_the_others():
+    model = two_counters()
+    (late := model.get_layer("late")).trainable = True
+    model.compile(Averaged(SGD(1.0)), model.loss)
+    count(model, [LambdaCallback(None, lambda *_: late.kernel.assign([[0.0]]))], 5)
+    assert both(model) == [3, 0]
 
 
 def test_lookahead_follows_a_callback_that_sets_the_weights_and_no_other():

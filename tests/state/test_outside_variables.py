@@ -107,6 +107,41 @@ def loose_variable():
     return network(Noise(keras.Variable(0.0, trainable=False), step))
 
 
+def noisy_optimizer():
+    class Langevin(keras.Optimizer):
+        def __init__(self, **arguments):
+            super().__init__(**{"learning_rate": 0.01} | arguments)
+            self.seed = keras.random.SeedGenerator(1)
+
+        def update_step(self, gradient, variable, rate):
+            noise = keras.random.normal(tuple(variable.shape), seed=self.seed)
+            self.assign_sub(variable, rate * (gradient + noise))
+
+    model = mlp()
+    model.compile(Langevin(), "mse")
+    return model
+
+
+def drifting_teacher():
+    teacher, model = mlp(seed=1), mlp()
+    teacher.trainable = False
+
+    def loss(y, output, teacher=teacher):
+        teacher.weights[-1].assign_add(ops.ones(2))
+        return ops.square(output - teacher.weights[-1])
+
+    model.compile("adam", loss)
+    return model
+
+
+def odd_attributes():
+    import tensorflow as tf
+
+    module = tf.Module()
+    module.labels = {0: "cat", "other": "?"}
+    return network(Noise([module, tf.Variable(["a", "bc"])], lambda _: 0.0))
+
+
 def eager_noise(make, draw):
     return lambda: network(Noise(make(1), draw), eager=True)
 
@@ -129,6 +164,9 @@ MODELS = [
     case(eager_noise(np.random.default_rng, lambda g: g.normal()), on_torch, name="numpy"),
     case(eager_noise(np.random.RandomState, lambda g: g.normal()), on_torch, name="legacy"),
     case(eager_noise(random.Random, lambda g: g.random()), on_torch, name="python"),
+    case(noisy_optimizer, stateful_step),
+    case(drifting_teacher, on_torch),
+    case(odd_attributes, pytest.mark.tensorflow),
     case(torch_generator, on_torch),
     case(torch_buffers, on_torch),
     case(tensorflow_generator, pytest.mark.tensorflow),
@@ -196,6 +234,65 @@ def test_generators_of_callbacks_and_data_go_on(tmp_path):
 
     logs("halves", 2)
     assert logs("halves", 4) == logs("whole", 4)
+
+
+@on_torch
+def test_a_data_loaders_generator_and_a_torch_optimizer_go_on(tmp_path):
+    import torch
+
+    class Own(keras.Model):
+        def train_step(self, data):
+            (loss := ((self(data[0]) - data[1]) ** 2).mean()).backward()
+            self.held["adam"].step()
+            self.zero_grad()
+            return {"loss": loss}
+
+    def run(folder, epochs, test=False):
+        pairs = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+        data = torch.utils.data.DataLoader(
+            pairs, 4, True, generator=torch.Generator().manual_seed(0)
+        )
+        if test:
+            kerasx.find_learning_rate(network(), data, steps=10, verbose=0)
+        model = mlp(Own)
+        model.held = {"adam": torch.optim.Adam([weight.value for weight in model.weights], 0.05)}
+        model.compile()
+        model.fit(data, epochs=epochs, callbacks=[Resume(tmp_path / folder)], verbose=0)
+        return model
+
+    run("halves", 1, test=True)
+    assert_same_weights(run("halves", 3), run("whole", 3), 0)
+
+
+def test_a_copy_leaves_a_variable_alone_that_it_shares():
+    box = Box(keras.Variable(0.0, trainable=False))
+
+    class Shares(layers.Identity):
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
+            self.box = box
+
+    train(lambda: network(Shares()), 1, snapshots := Snapshots(1))
+    box.content.assign(3.0)
+    snapshots.members()
+    assert values([box.content]) == [3]
+
+
+@pytest.mark.tensorflow
+def test_tokens_may_be_any_bytes_of_any_length(tmp_path):
+    import tensorflow as tf
+
+    tokens = tf.constant([[b"caf\xe9"], [b"x" * 20_000], *([b"%d" % n] for n in range(998))])
+
+    def run(sample, epochs):
+        (lookup := layers.StringLookup()).adapt(sample)
+        model = keras.Sequential([keras.Input((1,), dtype="string"), lookup, layers.Dense(1)])
+        model.compile(SGD(0.0), "mse")
+        model.fit(tokens, np.ones(1000), 1000, epochs, 0, [Resume(tmp_path)])
+        return lookup(tokens).numpy().tolist()
+
+    assert run(tokens, 1) == run(tokens[:9], 2)
+    assert (tmp_path / "epoch-000002.zip").stat().st_size < 100_000
 
 
 def test_state_that_has_lost_its_owner_is_pointed_out(tmp_path):

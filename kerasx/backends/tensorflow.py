@@ -179,7 +179,12 @@ class Adapter(Backend):
             tf.cond(condition, then, otherwise)
 
     def assign_if(self, condition: Tensor, variables: Variables, compute: Function) -> None:
-        tf.cond(condition, lambda: _variables.assign(variables, compute()), lambda: None)
+        def once(_: Tensor) -> list[bool]:
+            _variables.assign(variables, compute())
+            return [False]
+
+        # A loop, since XLA copies the variables through a branch that leaves them alone.
+        tf.while_loop(lambda due: due, once, [condition], parallel_iterations=1)
 
     def read(self, variable: keras.Variable) -> Tensor:
         return tf.convert_to_tensor(variable.value)

@@ -20,7 +20,7 @@ class Held:
 
     Attributes:
         layer_state: Such as a stateful RNN's, or the buffers of a torch module.
-        variables: Those of the losses and of frozen helpers, which do not decide the model's outputs.
+        variables: Those of the losses and of frozen helpers. They do not decide the outputs.
         generators: Random generators, and the backend's own optimizers.
         optimizers: Those beyond the model's own attributes.
     """

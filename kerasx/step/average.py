@@ -196,11 +196,17 @@ class Average:
         fraction = ops.convert_to_tensor(self._fraction(self.steps.value), "float32")
         # While each sample counts for much, `recents` can be the whole average.
         left = ops.where(fraction > 2 / _BLOCK, 1.0, fraction)
+        share = backend.read(self._share)
+        whole = ops.cast(share == 1, "float32")
+        dtypes = {mean.dtype for mean in self._means}
+        numbers = {d: [ops.cast(x, d) for x in (share, whole, 1 - whole, left)] for d in dtypes}
         means, recents = [], []
+        # With operators, which between epochs take a fraction of the time of `keras.ops`.
         for mean, recent in zip(self._means, self._recents, strict=True):
-            share, old, new = ops.cast(self._share.value, mean.dtype), mean.value, recent.value
-            start = ops.where(share == 1, new, old)
+            share, whole, partly, rest = numbers[mean.dtype]
+            old, new = backend.read(mean), backend.read(recent)
+            start = whole * new + partly * old
             move = share * (new - start)
             means.append(start + move)
-            recents.append(means[-1] + (move - (means[-1] - start)) / ops.cast(left, mean.dtype))
+            recents.append(means[-1] + (move - (means[-1] - start)) / rest)
         return [left, *means, *recents]

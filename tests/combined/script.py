@@ -227,11 +227,15 @@ class Script:
         pass
 
     def _pickle(self):
+        self._build_optimizer()
         self._go_on_with(*pickle.loads(pickle.dumps((self.model, self.kept))))
 
-    def _save_and_load(self, suffix):
+    def _build_optimizer(self):
         if not self.model.optimizer.built:  # Keras would warn on loading that it has no slots.
             self.model.optimizer.build(self.model.trainable_variables)
+
+    def _save_and_load(self, suffix):
+        self._build_optimizer()
         if suffix == "keras":
             self.model.save(path := self.folder / "between.keras")
             model = keras.saving.load_model(path)

@@ -64,6 +64,12 @@ def tensorflow_generator() -> Any:
     return read(holder, "global_generator", feature)
 
 
+def traces_for_xla() -> bool:
+    """Whether TensorFlow is tracing a function for XLA. Only speed may depend on the answer."""
+    internal = getattr(module("tensorflow", "choose the faster branch"), "__internal__", None)
+    return bool(getattr(internal, "get_enclosing_xla_context", bool)())
+
+
 def compile_arguments(model: keras.Model) -> dict[str, Nested]:
     """The objects that it was compiled with. `get_compile_config` needs them to be registered."""
     feature = "keep a member's loss and metrics"

@@ -183,8 +183,10 @@ class Adapter(Backend):
             _variables.assign(variables, compute())
             return [False]
 
-        # A loop, since XLA copies the variables through a branch that leaves them alone.
-        tf.while_loop(lambda due: due, once, [condition], parallel_iterations=1)
+        if models.traces_for_xla():  # It copies variables through a branch that leaves them alone.
+            tf.while_loop(lambda due: due, once, [condition], parallel_iterations=1)
+        else:
+            tf.cond(condition, lambda: _variables.assign(variables, compute()), lambda: None)
 
     def read(self, variable: keras.Variable) -> Tensor:
         return tf.convert_to_tensor(variable.value)

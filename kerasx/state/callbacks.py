@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasx import _variables
 from kerasx._types import Function, State
@@ -113,6 +114,8 @@ class CallbackStates:
                 callback.set_state(state)
             elif not about.get("afresh"):
                 vars(callback).update(state)
+                if state.get("best_weights"):  # A scalar weight comes back as a plain number.
+                    callback.best_weights = list(map(np.asarray, state["best_weights"]))
             if about.get("go_on"):
                 _go_on(callback, about["go_on"] == "anew")
             elif about.get("stopped"):

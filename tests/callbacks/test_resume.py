@@ -72,6 +72,14 @@ def test_stock_early_stopping_is_kept_and_stays_stopped(tmp_path):
     assert w(again) == 2
 
 
+def test_stock_best_weights_may_hold_a_scalar(tmp_path):
+    for epochs in (2, 3):
+        (model := mlp(middle=[keras.layers.Normalization()])).compile("sgd", "mse")
+        stopping = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
+        model.fit(*regression(), 64, epochs, 0, [Scores([0, 1, 2]), stopping, Resume(tmp_path)])
+    assert_same_weights(model, stopping.best_weights, 0)
+
+
 def test_stock_plateau_is_kept(tmp_path):
     def make():
         return [Scores([1] * 6), keras.callbacks.ReduceLROnPlateau(factor=0.5, patience=3)]

@@ -74,6 +74,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", CHANGES)
 def test_a_change_is_named(named, tmp_path):
     train(tmp_path, **CHANGES[named](0))

@@ -182,6 +182,7 @@ def train(make, epochs, *listed, before=lambda model: None, data=(X, Y)):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", MODELS)
 def test_resuming_watching_and_a_range_test_change_no_bit(make, tmp_path):
     def range_test(model):

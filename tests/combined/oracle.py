@@ -198,8 +198,9 @@ class Oracle:
         for name, _ in sorted(self.listed.items(), key=lambda item: item[0].startswith("keras.")):
             best = {"PatienceStopping": self.patience, "keras.EarlyStopping": self.early}.get(name)
             if best and self.listed[name]["restore_best_weights"] and best.weights is not None:
-                self.left = best.weights
-                if best is self.early:  # Only kerasx's own undoes this in a second fit.
+                changed, self.left = not np.array_equal(self.left, best.weights), best.weights
+                # Only kerasx's own undoes this in a second fit, if the weights are still its best.
+                if best is self.early and changed:
                     self._go_on_from_left()
         self.after_fits.append(dict(zip(PROBES, self.left, strict=True)))
 

@@ -156,6 +156,7 @@ def test_a_stored_folder_of_version_1_resumes(name, tmp_path):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.skipif(OLD_KERAS, reason="Keras 3.16 wrote it, and earlier ones cannot read it")
 def test_a_stored_optimizer_has_all_its_state():
     loaded, made = keras.saving.load_model(STORED / "averaged.keras"), train(averaged(), 1)
     assert values([loaded.optimizer.dynamic_scale]) == values([made.optimizer.dynamic_scale]) != [4]

@@ -150,6 +150,8 @@ def configs_of(callbacks: Iterable[keras.callbacks.Callback]) -> dict[int, setti
     found = {}
     for holder in filter(can_keep, callbacks):
         given = settings.arguments_of(holder)
+        if _stock_attributes(holder) and "mode" not in given:  # Older Keras keeps only its effect.
+            given["mode"] = "max" if "greater" in repr(getattr(holder, "monitor_op", "")) else "min"
         if _stock_attributes(holder) and "min_delta" in given:
             given["min_delta"] = abs(given["min_delta"])  # Keras turns it around as it trains.
         found[id(holder)] = settings.described(

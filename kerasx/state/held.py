@@ -77,7 +77,7 @@ def numpy_part(generator: Any) -> Part:
 
 
 def _enters(value: Any) -> bool:
-    stock = isinstance(value, keras.Loss | keras.callbacks.LambdaCallback)
+    stock = isinstance(value, keras.Loss | keras.Model | keras.callbacks.LambdaCallback)
     stock |= type(value).__module__.startswith("torch.utils.data.")
     return (stock or _walk.is_users(value)) and not isinstance(value, keras.Optimizer)
 

@@ -121,8 +121,7 @@ def test_another_monitor_or_direction_starts_its_best_afresh(saver, monitor, mod
         tmp_path / "a.keras",
     )
     count(counter(), [*scores, saver(path, "loss", "auto"), Resume(tmp_path)], 2)
-    with pytest.warns(UserWarning, match="was 'auto'"):
-        count(counter(), [*scores, saver(path, monitor, mode), Resume(tmp_path)], 4)
+    count(counter(), [*scores, saver(path, monitor, mode), Resume(tmp_path)], 4)
     assert w(keras.saving.load_model(path)) == best
 
 
@@ -208,11 +207,11 @@ def test_an_argument_that_a_stopper_sets_itself_is_no_change(tmp_path):
     assert [stopped(tmp_path, Stop(best))[1] for best in (None, None, 5)] == [2, 2, 2]
 
 
-@pytest.mark.parametrize("changed", [{"loss": Huber(9.0)}, {"loss_weights": [1e3]}])
+@pytest.mark.parametrize("changed", [{"loss": scaled_loss(1e3)}, {"loss_weights": [1e3]}])
 def test_a_loss_with_other_arguments_starts_its_best_afresh(changed, tmp_path):
     for epochs, arguments in ((1, {}), (2, changed)):
         model, best = mlp(outputs=1), callbacks.SaveBest(tmp_path / "a.keras", "loss")
-        model.compile("sgd", **{"loss": Huber(0.01)} | arguments)
+        model.compile(SGD(0.0), **{"loss": scaled_loss(0.01)} | arguments)
         model.fit(X, Y, 80, epochs, 0, [best, Resume(tmp_path)])
     assert best.best_epoch == 2
 

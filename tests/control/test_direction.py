@@ -6,7 +6,7 @@ import pytest
 
 from kerasx import callbacks
 from kerasx.control.direction import is_better_when_higher
-from tests.helpers import Scores, count, counter, w
+from tests.helpers import OLD_KERAS, Scores, count, counter, w
 
 LOWER = """loss val_loss test_mae val_nll val_logloss log_loss val_negative_log_likelihood
 neg_log_likelihood NegativeLogLikelihood neg_loglik negative_marginal_log_likelihood
@@ -57,6 +57,9 @@ def test_only_a_stock_metric_is_believed_against_its_name():
 
 @pytest.mark.parametrize("as_dict", [False, True])
 def test_the_name_of_an_output_says_nothing(as_dict):
+    if as_dict and OLD_KERAS:
+        pytest.skip("earlier Keras matches metrics to the names of layers, not to a dict's keys")
+
     def bleu(y, predicted):
         return y
 

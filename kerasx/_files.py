@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import keras
+
+from kerasx import _paths
 
 PARTIAL = ".partial-"
 # What a file system answers that has no such thing as a flush or a lock, as some mounted ones.
@@ -19,6 +22,12 @@ UNSUPPORTED = (errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EO
 @contextlib.contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
     """Yields a file to write, which then takes the place of `path`, flushed to disk."""
+    if _paths.is_url(path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield (partial := Path(folder, os.path.basename(path)))
+            with uploading(str(path)) as (system, target):
+                system.put_file(str(partial), target)
+        return
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     # A fixed name, so that kills leave at most one such file. Keras needs the suffix.
@@ -31,6 +40,35 @@ def replacing(path: str | Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
     if os.name == "posix":
         _flush(path.parent, os.O_RDONLY)
+
+
+@contextlib.contextmanager
+def uploading(url: str) -> Iterator[tuple[Any, str]]:
+    """Yields a file system and a path to write there, which is then moved to `url`.
+
+    A file that an error has cut short would otherwise be closed under its true name.
+    """
+    system, path = _paths.file_system(url)
+    folder, _, name = path.rpartition("/")
+    partial = f"{folder}/{PARTIAL}{name}"
+    system.makedirs(folder, exist_ok=True)
+    try:
+        yield system, partial
+        system.mv(partial, path)
+    except Exception:
+        with contextlib.suppress(Exception):  # The first error says more.
+            system.rm_file(partial)
+        raise
+
+
+def delete(path: str) -> None:
+    """Deletes a file, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        if _paths.is_url(path):
+            system, path = _paths.file_system(path)
+            system.rm_file(path)
+        else:
+            os.remove(path)
 
 
 @contextlib.contextmanager

@@ -15,20 +15,52 @@ _UNCLOSED = re.compile(r"(?<!\{)\{\w[^{}]*$")
 
 
 def local(name: str, value: Any, suffixes: tuple[str, ...] = ("",)) -> str:
-    """Checks a path, and expands `~`. Object stores are refused: they cannot rename atomically."""
-    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
-    if not path or "://" in path:
+    """Checks a path, and expands `~`."""
+    if is_url(path := anywhere(name, value, suffixes)):
         _checks.refuse(name, "a path on a local or mounted file system", value)
+    return path
+
+
+def anywhere(name: str, value: Any, suffixes: tuple[str, ...] = ("",)) -> str:
+    """Checks a path or an fsspec URL, without connecting to anything."""
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not path:
+        _checks.refuse(name, "a path or a URL", value)
     if not path.endswith(suffixes):
         _checks.refuse(name, "a path that ends in " + " or ".join(suffixes), value)
+    if is_url(path := path.removeprefix("file://")):
+        try:
+            import fsspec
+
+            fsspec.get_filesystem_class(path.partition("://")[0].rpartition("::")[2])
+        except (ImportError, ValueError) as error:
+            rule = f"a path, or a URL that the extra `kerasx[storage]` can open ({error})"
+            _checks.refuse(name, rule, value)
     return os.path.expanduser(path)
 
 
 def template(name: str, value: Any, suffixes: tuple[str, ...] = ("",)) -> str:
-    """Checks a path that may hold fields such as `{epoch:03d}`."""
-    if _UNCLOSED.search(path := local(name, value, suffixes)):
+    """Checks a path or URL that may hold fields such as `{epoch:03d}`."""
+    if _UNCLOSED.search(path := anywhere(name, value, suffixes)):
         _checks.refuse(name, "a path whose braces enclose fields", value)
     return path
+
+
+def is_url(path: str | Path) -> bool:
+    return "://" in str(path)
+
+
+def join(url: str, name: str) -> str:
+    return url + "/" * (not url.endswith("/")) + name
+
+
+def file_system(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path in it."""
+    import fsspec
+
+    system, path = fsspec.url_to_fs(url)
+    system.invalidate_cache()  # Another process may have written since.
+    return system, path
 
 
 def fields(path: str) -> set[str]:
@@ -60,6 +92,15 @@ def fixed_part(path: str) -> str:
 
 def check_writable(name: str, path: str) -> None:
     """Fails now, not an epoch later, if nothing can be written at `path`."""
+    if is_url(path):
+        system, probe = file_system(join(fixed_part(os.path.dirname(path)), ".kerasx-probe"))
+        try:
+            system.makedirs(os.path.dirname(probe), exist_ok=True)
+            system.pipe_file(probe, b"")
+            system.rm_file(probe)
+        except OSError as error:
+            _checks.refuse(name, f"a URL that can be written to ({error})", path)
+        return
     folder = next(parent for parent in Path(path).absolute().parents if parent.exists())
     if Path(path).is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         _checks.refuse(name, "a file in a folder that can be written to", path)

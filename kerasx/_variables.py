@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasx._constants import Constant, to_bytes
 from kerasx._types import T, Tensor
 
 
@@ -21,11 +22,6 @@ def to_numpy(value: Tensor | keras.Variable) -> np.ndarray:
     return np.asarray(keras.ops.convert_to_numpy(value))
 
 
-def to_bytes(array: np.ndarray) -> memoryview:
-    """The array's bytes, without a copy. `memoryview(array)` refuses bfloat16."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
 def detached(state: Any) -> Any:
     """A copy of lists and dicts in which each variable has become an array of its own."""
     if isinstance(state, list):
@@ -37,7 +33,7 @@ def detached(state: Any) -> Any:
 
 def assign(variables: Iterable[keras.Variable], values: Iterable[Any]) -> None:
     for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+        variable.assign(np.asarray(value) if isinstance(value, Constant) else value)
 
 
 def zero(variables: Iterable[keras.Variable]) -> None:

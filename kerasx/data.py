@@ -1,6 +1,7 @@
 """Input for `fit` in an order that can be reproduced."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,23 +19,32 @@ _BLOCK_BYTES = 2**21
 
 
 def batches(
-    arrays: Nested, batch_size: int, seed: int = 0, *, drop_remainder: bool = False
+    arrays: Nested,
+    batch_size: int,
+    seed: int = 0,
+    *,
+    drop_remainder: bool = False,
+    shuffle: bool = True,
 ) -> "Batches":
     """Shuffled batches whose order depends on `(seed, epoch)` alone.
 
     The epoch is `fit`'s own, so `initial_epoch` and `Resume` continue the same sequence, on any
     backend and any number of workers. `evaluate` and `predict` get the examples unshuffled.
 
+    With `steps_per_epoch`, each epoch goes on where the last one ended, and the examples get a
+    new order whenever all have been used.
+
     Args:
         arrays: `x`, `(x, y)` or `(x, y, sample_weight)`. Each may be a list or dict of arrays.
         batch_size: The size of a batch, over all replicas together.
         seed: Decides the orders.
         drop_remainder: Whether training leaves out each epoch's last, smaller batch.
+        shuffle: False keeps the arrays' own order in training too.
 
     Returns:
         A `keras.utils.PyDataset`. Outside `fit`, set its `epoch` to choose an order.
     """
-    return Batches(arrays, batch_size, seed, drop_remainder)
+    return Batches(arrays, batch_size, seed, drop_remainder, shuffle)
 
 
 class Batches(keras.utils.PyDataset):
@@ -42,9 +52,12 @@ class Batches(keras.utils.PyDataset):
 
     # A view belongs to one call. The original, inside a user's dataset, serves whichever is on.
     _call: Call | None = None
-    _steps = 2**63
+    _steps: int | None = None
+    _last_order: tuple[tuple[int, int], np.ndarray] | None = None
 
-    def __init__(self, arrays: Nested, batch_size: int, seed: int, drop_remainder: bool) -> None:
+    def __init__(
+        self, arrays: Nested, batch_size: int, seed: int, drop_remainder: bool, shuffle: bool = True
+    ) -> None:
         super().__init__()
         arrays = arrays if isinstance(arrays, tuple | list) else (arrays,)
         leaves = keras.tree.flatten(arrays)
@@ -61,6 +74,7 @@ class Batches(keras.utils.PyDataset):
         most = self.size if drop_remainder else 2**31 - 1
         self.batch_size = _checks.integer("batch_size", batch_size, at_least=1, at_most=most)
         self.seed = _checks.integer("seed", seed, at_most=2**63 - 1)
+        self.shuffle = _checks.boolean("shuffle", shuffle)
         self.epoch = 0
 
     @property
@@ -71,9 +85,7 @@ class Batches(keras.utils.PyDataset):
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         self._epoch = _checks.integer("epoch", epoch)
-        # RandomState, since NumPy keeps only its streams the same from release to release.
-        generator = np.random.RandomState(np.random.MT19937([self.seed, self._epoch]))
-        self._order, self._shuffled = generator.permutation(self.size), True
+        self._trains = True
 
     def view(self, call: Call, steps: int | None) -> tuple[Data, int | None]:
         """The data and the number of steps for Keras to read in `call`, apart from any other."""
@@ -84,21 +96,19 @@ class Batches(keras.utils.PyDataset):
                 rule = "None for data with sample weights or several targets"
                 _checks.refuse("class_weight", rule, call["class_weight"])
             view.arrays = (*self.arrays, class_weights(self.arrays[1], call["class_weight"]))
-        if steps is not None and 0 < steps <= len(view):
-            view._steps, steps = steps, None  # So that each epoch begins at its first batch.
-        return backend.in_blocks(view, view._blocks, self.batch_size), steps
+        if steps is not None and 0 < steps <= (math.inf if call.name == "fit" else len(view)):
+            view._steps, steps = steps, None  # Keras would keep one iterator for all epochs.
+        # Only if a pass ends within an epoch can a smaller batch be followed by others.
+        even = view._steps is None or view.drop_remainder or not self.size % self.batch_size
+        return backend.in_blocks(view, view._blocks, self.batch_size, even), steps
 
     def __len__(self) -> int:
-        # TensorFlow also asks from a thread of its own, which is in no call.
-        call = self._call or Call.current()
-        whole = self.drop_remainder and (call.name == "fit" if call else self._shuffled)
-        count = self.size // self.batch_size if whole else -(-self.size // self.batch_size)
-        return min(count, self._steps)
+        return self._steps or self._in_pass()
 
     def __getitem__(self, index: int) -> Nested:
-        if not 0 <= index * self.batch_size < self.size:
+        if not 0 <= index < (self._steps or -(-self.size // self.batch_size)):
             raise IndexError(f"Batch {index} is out of range: there are {len(self)}.")
-        return self._take(index, index + 1)
+        return self._take(*self._place(index), 1)
 
     def __iter__(self) -> Iterator[Nested]:
         return (self[index] for index in range(len(self)))
@@ -107,23 +117,51 @@ class Batches(keras.utils.PyDataset):
         if (call := self._call or Call.current()) is not None and call.name == "fit":
             self.epoch = call.epoch
         elif call is not None:
-            self._order, self._shuffled = np.arange(self.size), False
+            self._trains = False
 
     def on_epoch_end(self) -> None:
         if not (self._call or Call.current()):
             self.epoch += 1
 
+    def _in_pass(self) -> int:
+        """The batches in one pass over the examples."""
+        # TensorFlow also asks from a thread of its own, which is in no call.
+        call = self._call or Call.current()
+        whole = self.drop_remainder and (call.name == "fit" if call else self._trains)
+        return self.size // self.batch_size if whole else -(-self.size // self.batch_size)
+
+    def _place(self, index: int) -> tuple[int, int]:
+        """The pass that a batch of this epoch belongs to, and its number there."""
+        if self._steps is None or not self._trains:
+            return self.epoch, index
+        return divmod(self.epoch * self._steps + index, self._in_pass())
+
+    def _order(self, number: int) -> np.ndarray:
+        """That of the examples in one pass."""
+        known = self._last_order
+        if known is None or known[0] != (self.seed, number):
+            # RandomState, since NumPy keeps only its streams the same from release to release.
+            generator = np.random.RandomState(np.random.MT19937([self.seed, number]))
+            known = self._last_order = (self.seed, number), generator.permutation(self.size)
+        return known[1]
+
     def _blocks(self) -> Iterator[Nested]:
-        """This epoch's examples, many batches at a time."""
-        epoch, count = copy.copy(self), len(self)
+        """This epoch's examples, many batches at a time. Only a block's last may be smaller."""
+        epoch, index = copy.copy(self), 0
         epoch.on_epoch_begin()
         size = sum(array[: self.batch_size].nbytes for array in keras.tree.flatten(self.arrays))
         span = max(_BLOCK_BYTES // max(size, 1), 1)
-        for first in range(0, count, span):
-            yield epoch._take(first, min(first + span, count))
+        while index < len(self):
+            number, first = epoch._place(index)
+            count = min(span, len(self) - index, self._in_pass() - first)
+            yield epoch._take(number, first, count)
+            index += count
+        self._last_order = epoch._last_order  # The next epoch may be in the same pass.
 
-    def _take(self, first: int, last: int) -> Nested:
-        rows = self._order[first * self.batch_size : last * self.batch_size]
+    def _take(self, number: int, first: int, count: int) -> Nested:
+        start, stop = first * self.batch_size, min((first + count) * self.batch_size, self.size)
+        shuffled = self.shuffle and self._trains
+        rows = self._order(number)[start:stop] if shuffled else np.arange(start, stop)
 
         def take(array: np.ndarray) -> Nested:
             part = array.take(rows, axis=0)

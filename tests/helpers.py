@@ -1,7 +1,11 @@
 """Small models whose training can be worked out by hand."""
 
+import os
+import signal
+
 import keras
 import numpy as np
+import pytest
 from keras import ops
 
 BACKEND = keras.backend.backend()
@@ -151,3 +155,31 @@ def two_counters(cls=keras.Model, **compile_args):
 
 def both(model):
     return [model.get_layer(name).get_weights()[0].item() for name in ("early", "late")]
+
+
+class Terminate(keras.callbacks.Callback):
+    """Sends the process SIGTERM after so many calls of the train function, and counts them all."""
+
+    def __init__(self, after=None):
+        super().__init__()
+        self.after, self.calls = after, 0
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.calls += 1
+        if self.calls == self.after:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def in_jobs(script, *stops):
+    """Runs `script(callback)` once for each SIGTERM, and to its end. Returns that and all calls."""
+    jobs = [Terminate(after) for after in (*stops, None)]
+    for job in jobs[:-1]:
+        with pytest.raises(SystemExit, match="143"):
+            script(job)
+    return script(jobs[-1]), sum(job.calls for job in jobs)
+
+
+def outcome(model):
+    """All bits of a trained model and its optimizer, and its History."""
+    state = values(model.variables + model.optimizer.variables)
+    return [array.tobytes() for array in state], model.history.epoch, model.history.history

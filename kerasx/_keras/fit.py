@@ -1,6 +1,8 @@
 """Getting between a caller and Keras's `fit`, and what that knows of its data."""
 
 import functools
+import inspect
+import re
 from typing import Any
 
 import keras
@@ -10,6 +12,8 @@ from kerasx._types import Function, Nested
 
 # Keras builds a model ahead of the first step in one of these, by backend and version.
 BUILD_METHODS = ("_maybe_symbolic_build", "_symbolic_build")
+# TensorBoard's steps, and ModelCheckpoint's way to its next `save_freq`.
+_COUNTER = re.compile("_(global_.*_batch|batches_seen.*|last_batch_seen)")
 
 
 def intercept(cls: type, name: str, around: Function) -> None:
@@ -32,11 +36,24 @@ def intercept(cls: type, name: str, around: Function) -> None:
 
 def shuffles(iterator: Any) -> int | None:
     """The counter that seeds Keras's own shuffling of an epoch iterator's data, if it has one."""
-    return getattr(_adapter(iterator), "_epoch", None)
+    return getattr(adapter(iterator), "_epoch", None)
 
 
-def set_shuffles(iterator: Any, count: int) -> None:
-    _adapter(iterator)._epoch = count
+def set_shuffles(iterator: Any, count: int | None) -> None:
+    if count is not None and shuffles(iterator) is not None:
+        adapter(iterator)._epoch = count
+
+
+def deals_stacks(iterator: Any) -> bool:
+    """Whether JAX gets all batches of a call as one element of the data."""
+    stacks = "super_batch" in inspect.signature(adapter(iterator).get_jax_iterator).parameters
+    return stacks and iterator.steps_per_execution > 1
+
+
+def counters(callback: keras.callbacks.Callback) -> dict[str, int]:
+    """The batches that a stock callback has counted. Without them it would count from 0 again."""
+    own = vars(callback).items()
+    return {name: value for name, value in own if type(value) is int and _COUNTER.fullmatch(name)}
 
 
 def batch_spec(iterator: Any = None, batch: Nested = None) -> Nested:
@@ -46,7 +63,7 @@ def batch_spec(iterator: Any = None, batch: Nested = None) -> Nested:
         # Reading a batch would advance a shuffled pipeline.
         batch = read(iterator, "_distributed_dataset", feature).element_spec
     elif batch is None:
-        batch = next(iter(read(_adapter(iterator), "get_numpy_iterator", feature)()))
+        batch = next(iter(read(adapter(iterator), "get_numpy_iterator", feature)()))
 
     def symbolic(leaf: Any) -> keras.KerasTensor | None:
         if type(leaf).__name__ == "PerReplicaSpec":
@@ -58,5 +75,5 @@ def batch_spec(iterator: Any = None, batch: Nested = None) -> Nested:
     return keras.tree.map_structure(symbolic, batch)
 
 
-def _adapter(iterator: Any) -> Any:
+def adapter(iterator: Any) -> Any:
     return read(iterator, "data_adapter", "follow the data of `fit`")

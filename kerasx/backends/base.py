@@ -1,13 +1,16 @@
 """What kerasx asks of a backend, with the answers for one device and mutable variables."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, Protocol, runtime_checkable
 
 import keras
+import numpy as np
 
 from kerasx import _variables
+from kerasx._constants import Constant
 from kerasx._patching import patched
 from kerasx._types import Context, Data, Function, Nested, Part, State, Tensor, Variables
 
@@ -91,11 +94,61 @@ class Backend:
         """Whether XLA is the faster choice for `model` where Keras would not pick it."""
         return False
 
-    def in_blocks(self, batches: keras.utils.PyDataset, blocks: Function, size: int) -> Data:
-        """What Keras reads fastest: `batches`, or the same from `blocks()` that hold several."""
+    def in_blocks(
+        self, batches: keras.utils.PyDataset, blocks: Function, size: int, even: bool = True
+    ) -> Data:
+        """What Keras reads fastest: `batches`, or the same from `blocks()` that hold several.
+
+        `even` says that all batches but the last have `size` examples.
+        """
         return batches
 
+    # The data that Keras hands to a train function.
+
+    def drop_batches(self, data: Any, count: int, iterator: Any) -> Any:
+        """The data of one call, less `count` batches. Raises `StopIteration` if it has none.
+
+        Args:
+            data: What the epoch `iterator` has dealt out for the call.
+            count: At most the batches of one call.
+            iterator: Keras's.
+        """
+        if isinstance(data, list):
+            return data[count:]
+        if not sum(1 for _ in itertools.islice(data, count)):
+            raise StopIteration
+        return data
+
+    def reads_ahead(self) -> bool:
+        """Whether a dataset is read some way beyond the batch that is being trained on."""
+        return False
+
+    def keeps_iterators(self, model: keras.Model) -> bool:
+        """Whether `set_iterator_state` can work for the data of `model`."""
+        return False
+
+    def iterator_state(self, iterator: Any) -> list[np.ndarray] | None:
+        """The state of a `tf.data` iterator, if it can be had."""
+        return None
+
+    def set_iterator_state(self, iterator: Any, state: list[np.ndarray]) -> None:
+        raise NotImplementedError
+
     # State that Keras does not know of.
+
+    def copy(self, value: Tensor) -> Constant:
+        """An array, tensor or variable as it is now, in the host's memory."""
+        array = _variables.to_numpy(value)
+        if array.dtype.hasobject:  # The text that a string variable holds.
+            return Constant.of(array.astype(bytes))
+        return Constant.of(array if array.flags.owndata and array is not value else array.copy())
+
+    def running_sums(self, model: keras.Model) -> Part:
+        """The variables of the model's metrics. All workers must get or set them together."""
+        return Part(
+            lambda: [_variables.to_numpy(v)[None].copy() for v in model.metrics_variables],
+            lambda state: _variables.assign(model.metrics_variables, (x.sum(0) for x in state)),
+        )
 
     def get_random(self) -> State:
         """The state of the framework's global generators."""

@@ -8,6 +8,7 @@ import keras
 
 from kerasx import _variables
 from kerasx._keras import models, optimizers
+from kerasx._keras.fit import deals_stacks
 from kerasx._patching import patched
 from kerasx._types import Function, Nested, Tensor, Variables
 from kerasx.backends.base import Backend, StepHook
@@ -33,6 +34,20 @@ def _values(variables: Variables) -> list[Tensor]:
 
 
 class Adapter(Backend):
+    def drop_batches(self, data: Any, count: int, iterator: Any) -> Any:
+        if not deals_stacks(iterator):
+            return super().drop_batches(data, count, iterator)
+        stack = next(data)
+        if count == iterator.steps_per_execution:
+            return iter(())
+        if isinstance(stack, list) and type(stack) is not list:  # Batches of unequal shapes.
+            return iter([type(stack)(stack[count:])] if stack[count:] else [])
+        rest = jax.tree.map(lambda leaf: leaf[count:], stack)
+        return iter([rest] if len(jax.tree.leaves(rest)[0]) else [])
+
+    def reads_ahead(self) -> bool:
+        return bool(jax.default_backend() != "cpu")
+
     def steered_function(self, model: keras.Model, hook: StepHook, make: Function) -> Function:
         inner, groups = model.train_step, _groups(model)
         carried = _variables.without(_variables.unique(hook.variables), _flat(groups))

@@ -2,23 +2,27 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from kerasx import _variables, distribute
-from kerasx._keras import models
+from kerasx._constants import Constant
+from kerasx._keras import models, pipelines
 from kerasx._keras import optimizers as private_optimizers
 from kerasx._patching import patched
 from kerasx._types import Context, Data, Function, Nested, Part, State, Tensor, Variables
-from kerasx.backends import tensorflow_chunks, tensorflow_loop, tensorflow_replicas
+from kerasx.backends import (
+    tensorflow_chunks,
+    tensorflow_loop,
+    tensorflow_replicas,
+    tensorflow_state,
+)
 from kerasx.backends.base import Backend, StepHook
-
-_STATEFUL = re.compile("Random(?!Dataset|Index).*|(Parameterized)?TruncatedNormal|Multinomial")
 
 
 class Adapter(Backend):
@@ -79,13 +83,19 @@ class Adapter(Backend):
     def prefers_xla(self, model: keras.Model) -> bool:
         return not self.builds_before_training(model) and tensorflow_chunks.is_dense(model)
 
-    def in_blocks(self, batches: keras.utils.PyDataset, blocks: Function, size: int) -> Data:
+    def in_blocks(
+        self, batches: keras.utils.PyDataset, blocks: Function, size: int, even: bool = True
+    ) -> Data:
         # TensorFlow pays dearly for each call into Python.
         spec = keras.tree.map_structure(
             lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), batches[0]
         )
         data = tf.data.Dataset.from_generator(blocks, output_signature=spec).prefetch(1)
-        data = data.rebatch(size).apply(tf.data.experimental.assert_cardinality(len(batches)))
+        if even:
+            data = data.rebatch(size)
+        else:
+            data = data.flat_map(lambda *block: tf.data.Dataset.from_tensors(block).rebatch(size))
+        data = data.apply(tf.data.experimental.assert_cardinality(len(batches)))
         options = tf.data.Options()
         # The tuner's thread can take as long to stop as the epoch took.
         options.autotune.enabled = False
@@ -94,6 +104,26 @@ class Adapter(Backend):
             tf.data.experimental.AutoShardPolicy.DATA
         )
         return data.with_options(options)
+
+    def reads_ahead(self) -> bool:
+        return True
+
+    def keeps_iterators(self, model: keras.Model) -> bool:
+        return not self.builds_before_training(model)
+
+    def iterator_state(self, iterator: Any) -> list[np.ndarray] | None:
+        return tensorflow_state.of_iterator(iterator)
+
+    def set_iterator_state(self, iterator: Any, state: list[np.ndarray]) -> None:
+        tensorflow_state.set_iterator(iterator, state)
+
+    def copy(self, value: Tensor) -> Constant:
+        return tensorflow_state.held(value) or super().copy(value)
+
+    def running_sums(self, model: keras.Model) -> Part:
+        if model.distribute_strategy.num_replicas_in_sync == 1:
+            return super().running_sums(model)
+        return tensorflow_state.running_sums(model)
 
     def get_random(self) -> State:
         generator = models.tensorflow_generator()
@@ -123,9 +153,9 @@ class Adapter(Backend):
         def looking(*args: Any) -> Nested:
             result = step(*args)
             if not tf.executing_eagerly():
-                graph = tf.compat.v1.get_default_graph().as_graph_def()
-                nodes = [*graph.node, *(n for f in graph.library.function for n in f.node_def)]
-                if names := sorted({node.op for node in nodes if _STATEFUL.fullmatch(node.op)}):
+                nodes = pipelines.nodes_of(tf.compat.v1.get_default_graph().as_graph_def())
+                random = pipelines.RANDOM_OPERATIONS
+                if names := sorted({node.op for node in nodes if random.fullmatch(node.op)}):
                     notice(names)
             return result
 

@@ -18,7 +18,9 @@ from kerasx.callbacks.evaluate import Evaluate
 from kerasx.callbacks.guard import TerminateOnNonFinite
 from kerasx.callbacks.patience import PatienceStopping
 from kerasx.callbacks.resume import Resume
+from kerasx.callbacks.rollback import Rollback
 from kerasx.callbacks.save_best import SaveBest
+from kerasx.callbacks.time_limit import TimeLimit
 from kerasx.fitting.callback import Callback
 
 __all__ = [
@@ -37,7 +39,9 @@ __all__ = [
     "PolyakAveraging",
     "ReduceLROnPlateau",
     "Resume",
+    "Rollback",
     "SaveBest",
     "StochasticWeightAveraging",
     "TerminateOnNonFinite",
+    "TimeLimit",
 ]

@@ -37,6 +37,7 @@ class _Averaging(Callback):
     """Swaps the average in when an epoch's training ends, and out when the next begins."""
 
     _stage = Stage.WEIGHTS
+    _takes_constants = True
     _TRANSIENT = (*Callback._TRANSIENT, "_average", "_marks")
     _marks: Sequence[tuple[keras.Variable, int]] = ()
     _average: average.Average

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from kerasx import _checks
 from kerasx._config import register
-from kerasx._types import Logs
+from kerasx._types import Logs, State
 from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import Stage
+from kerasx.fitting.order import Later, Stage
+from kerasx.state.encoding import storable
 
 
 @register
@@ -18,13 +21,26 @@ class Evaluate(Callback):
         datasets: A name for each `(x, y)`, `(x, y, sample_weight)` or dataset.
         batch_size: For arrays. By default that of `fit`'s validation.
         every: Evaluates every so many epochs.
+        steps: Reads only the first so many batches of each, as an endless dataset needs.
+        before_training: Whether to evaluate the first weights too, into `initial_logs`. A resumed
+            run, or a second `fit` that continues the first, keeps those results.
+
+    Attributes:
+        initial_logs: The results before training, such as `{"test_loss": 2.3}`.
     """
 
     _stage = Stage.MEASURE
     _only_watches = True
+    initial_logs: State
 
     def __init__(
-        self, datasets: Mapping[str, Any], batch_size: int | None = None, *, every: int = 1
+        self,
+        datasets: Mapping[str, Any],
+        batch_size: int | None = None,
+        *,
+        every: int = 1,
+        steps: int | None = None,
+        before_training: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(datasets, Mapping) or not datasets:
@@ -39,6 +55,18 @@ class Evaluate(Callback):
             batch_size = _checks.integer("batch_size", batch_size, at_least=1)
         self.batch_size = batch_size
         self.every = _checks.integer("every", every, at_least=1)
+        self.steps = None if steps is None else _checks.integer("steps", steps, at_least=1)
+        self.before_training = _checks.boolean("before_training", before_training)
+        self._reset()
+
+    def get_state(self) -> State:
+        return {"initial_logs": storable(self.initial_logs)}
+
+    def set_state(self, state: State) -> None:
+        self.initial_logs = state["initial_logs"]
+
+    def _reset(self) -> None:
+        self.initial_logs = {}
 
     def _check(self) -> None:
         if "val" in self.datasets and self._run.call.has_validation:
@@ -47,11 +75,26 @@ class Evaluate(Callback):
             )
         if self.every > 1:
             self._run.optional_logs |= {f"{name}_" for name in self.datasets}
+        if self.before_training:
+            self._run.build()
+            self._run.root.defer(self._evaluate_first, Later.SAVE)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
-        if (epoch + 1) % self.every:
-            return
+        if (epoch + 1) % self.every == 0:
+            logs.update(self._results())
+
+    def _evaluate_first(self) -> None:
+        run = self._run
+        if not self.initial_logs and run.call.begun == run.call["initial_epoch"]:
+            self.initial_logs = self._results()
+            if run.call["verbose"]:
+                shown = (f"{n}: {np.round(v, 4)}" for n, v in self.initial_logs.items())
+                run.say(f"Before training: {' - '.join(shown)}")
+
+    def _results(self) -> State:
+        call, logs = self._run.call, State()
         for name, data in self.datasets.items():
-            results = self._run.call.evaluate(self.model, data, self.batch_size)
-            logs.update({f"{name}_{metric}": value for metric, value in results.items()})
+            results = call.evaluate(self.model, data, self.batch_size, self.steps)
+            logs |= {f"{name}_{metric}": value for metric, value in results.items()}
+        return logs

@@ -38,6 +38,7 @@ class PatienceStopping(Monitoring):
     best_epoch: int | None
     stopped_epoch: int | None
     _best_weights: Snapshot | None
+    _takes_constants = True
 
     def __init__(
         self,

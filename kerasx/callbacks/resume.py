@@ -1,54 +1,68 @@
 """Exact resume."""
 
+import inspect
+import math
 import os
+import time
 import warnings
 from collections.abc import Sequence
 
 import keras
 
-from kerasx import _checks, _paths, _walk
+from kerasx import _checks, _walk
 from kerasx._config import register
 from kerasx._keras.models import all_layers
 from kerasx._patching import patched
-from kerasx._types import Logs, Part, State
+from kerasx._types import Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
+from kerasx.callbacks._progress import Progress
 from kerasx.callbacks._revising import revise, warn_of_changes
 from kerasx.fitting import order, sigterm
 from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
-from kerasx.state import held, identity, optimizers, settings
+from kerasx.reading import sources
+from kerasx.state import identity, optimizers, settings
 from kerasx.state.callbacks import CallbackStates, can_keep, configs_of
-from kerasx.state.folder import MEMBER, Folder, choose_directory, storable
-from kerasx.state.inventory import by_path
+from kerasx.state.encoding import storable
+from kerasx.state.folder import MEMBER, Folder, choose_directory
+
+# What one worker may have noticed, and all must then act on.
+_TERMINATED, _TIME_IS_UP = 1, 2
 
 
 @register
 class Resume(order.BringsCallbacks, Callback):
     """Saves a run as it goes, so that running the same script again takes it up exactly.
 
-    It keeps the weights, optimizers, random state, epoch, History, and the state of every
-    callback in `fit` that is kerasx's, is Keras's EarlyStopping, ReduceLROnPlateau or
-    ModelCheckpoint, or has `get_state()` and `set_state(state)`.
+    It keeps the weights, optimizers, random state, the position in the data, History, and the
+    state of every callback in `fit` that is kerasx's, is Keras's EarlyStopping, ReduceLROnPlateau
+    or ModelCheckpoint, or has `get_state()` and `set_state(state)`.
 
-    On SIGTERM it raises `SystemExit(143)` before the next batch, or after saving if an epoch has
-    just ended.
+    On SIGTERM it saves before the next batch, and raises `SystemExit(143)`.
 
     Args:
-        directory: The run's own folder, which all workers can read.
+        directory: The run's own folder, which all workers can read: a path or an fsspec URL.
         callbacks: Further callbacks to run and keep. Those given to `fit` need not be repeated.
         every: Saves every so many epochs, and after the last.
+        every_steps: Also saves every so many batches, counted over all epochs. With
+            `steps_per_execution`, it does so after the call that reaches the number.
+        every_seconds: Also saves when the last save is so many seconds old.
         keep: How many saves to keep. With two or more, a damaged one is survived.
+        background: Whether training goes on while a save is written, from a copy of the state.
         verbose: 1 prints where a run is taken up, even if `fit` is silent.
         reopen: Whether to train on if a callback had stopped the run. The callback then has its
             patience anew. By default the run goes on only if that callback's settings differ.
     """
 
-    _TRANSIENT = (*Callback._TRANSIENT, "_call", "_saved")
+    _TRANSIENT = (*Callback._TRANSIENT, "_call", "_folder", "_progress", "_saved", "_source")
     _stage = order.Stage.LAST
     _only_watches = True
     _call: Call | None = None
     _saved: State | None = None
+    _folder: Folder
+    _progress: Progress
+    _source: sources.Source
 
     def __init__(
         self,
@@ -56,7 +70,10 @@ class Resume(order.BringsCallbacks, Callback):
         callbacks: Sequence[keras.callbacks.Callback] = (),
         *,
         every: int = 1,
+        every_steps: int | None = None,
+        every_seconds: float | None = None,
         keep: int = 3,
+        background: bool = True,
         verbose: int = 0,
         reopen: bool = False,
     ) -> None:
@@ -67,67 +84,74 @@ class Resume(order.BringsCallbacks, Callback):
             if not isinstance(callback, keras.callbacks.Callback) or not can_keep(callback):
                 _checks.refuse("callbacks", "callbacks with `get_state` and `set_state`", callback)
         self.every = _checks.integer("every", every, at_least=1)
+        if every_steps is not None:
+            every_steps = _checks.integer("every_steps", every_steps, at_least=1)
+        if every_seconds is not None:
+            every_seconds = _checks.number("every_seconds", every_seconds, above=0)
+        self.every_steps, self.every_seconds = every_steps, every_seconds
         self.keep = _checks.integer("keep", keep, at_least=1)
+        self.background = _checks.boolean("background", background)
         self.verbose = _checks.boolean("verbose", verbose)
         self.reopen = _checks.boolean("reopen", reopen)
-        self._folder = Folder(self.directory)
         self._sigterm = sigterm.Notice()
-
-    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        self._sigterm.exit_if_received()
-
-    def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        self._sigterm.exit_if_received()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._run.defer(lambda: self._end_epoch(epoch, logs or {}), order.Later.SAVE)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self._sigterm.exit_if_received()
+        self._folder.wait()
+        if self._sigterm.received:
+            self._sigterm.exit()
+
+    def _period(self) -> int | None:
+        return self.every_steps
 
     def _for_member(self, index: int) -> "Resume":
         """The callback for one member of an ensemble that is trained in sequence."""
-        if self._folder.saves():
+        if (folder := Folder(self.directory)).saves():
             raise ValueError(f"{self.directory} holds a run of `fit`, not of one member at a time.")
-        directory = os.path.join(self.directory, f"{MEMBER}{index}")
-        same = {name: getattr(self, name) for name in ("every", "keep", "verbose", "reopen")}
-        return Resume(directory, self.callbacks, **same)
+        same = {name: getattr(self, name) for name in inspect.signature(Resume).parameters}
+        same["directory"] = folder.store.join(f"{MEMBER}{index}")
+        return Resume(**same)
 
     def _brought_callbacks(self) -> order.Callbacks:
         return self.callbacks
 
     def _before_fit(self, call: Call) -> None:
         """Takes the folder, and has `fit` begin after the newest save."""
-        if (self._folder.path / f"{MEMBER}0" / "kerasx.lock").exists():
+        if (folder := Folder(self.directory)).has_members():
             raise ValueError(f"{self.directory} holds a run of `fit_sequentially`, not of `fit`.")
         for other in order.flatten(call["callbacks"]):
             if isinstance(other, Resume | keras.callbacks.BackupAndRestore) and other is not self:
                 raise ValueError(
                     f"Resume cannot share a `fit` with another {type(other).__name__}."
                 )
-        if backend.is_chief(call.model):
-            _paths.check_writable("directory", os.path.join(self.directory, "kerasx.lock"))
-            call.cleanup.enter_context(self._folder.locked())
         call.cleanup.enter_context(self._sigterm.listening())
+        if backend.is_chief(call.model):
+            call.cleanup.enter_context(folder.claimed())
         layers, loss = all_layers(call.model), getattr(call.model, "loss", None)
         code = [*layers, *keras.tree.flatten(loss), *(getattr(x, "function", 0) for x in layers)]
         if any(map(_walk.is_users, code)):
             call.cleanup.enter_context(backend.noticing_lost_randomness(call.model, _warn_of_noise))
-        call.cleanup.enter_context(patched(self, _call=call, _saved=self._folder.read_newest()))
-        call.configs = configs_of(call.callbacks)
-        epochs = self._saved["epochs"] if self._saved else 0
-        if len(set(found := backend.from_workers(call.model, epochs))) > 1:
-            raise ValueError(
-                f"The workers found saves of {found} epochs in {self.directory}. It must be one "
-                "folder that all of them can read."
-            )
-        if self._saved:
+        source = sources.of(call["x"], bool(call["shuffle"]))
+        own = patched(self, _call=call, _folder=folder, _source=source, _progress=None, _saved=None)
+        call.cleanup.enter_context(own)
+        saved = self._saved = folder.read_newest()
+        call.configs, call.data = configs_of(call.callbacks), source.data
+        epochs, batches = (saved["epochs"], saved["batches"]) if saved else (0, None)
+        for unit, count in ("epochs", epochs), ("further batches", batches or 0):
+            if len(set(found := backend.from_workers(call.model, count))) > 1:
+                raise ValueError(
+                    f"The workers found saves of {found} {unit} in {self.directory}. It must be "
+                    "one folder that all of them can read."
+                )
+        if saved:
             if epochs < call["initial_epoch"]:
                 rule = f"at most the {epochs} epochs saved in {self.directory}"
                 _checks.refuse("initial_epoch", rule, call["initial_epoch"])
-            self._changes = revise(self._saved, call, self.reopen)
-            call.epoch = max(epochs, call["epochs"]) if self._saved["stopped"] else epochs
-            call.must_restore = True
+            self._changes = revise(saved, call, self.reopen)
+            call.epoch = max(epochs, call["epochs"]) if saved["stopped"] else epochs
+            call.begun, call.must_restore = epochs + (batches is not None), True
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         self._run.build()
@@ -140,10 +164,10 @@ class Resume(order.BringsCallbacks, Callback):
                 "Resume chooses the epoch at which `fit` begins, so it cannot work in a loop of "
                 "your own. In `fit`, list it in `callbacks` or keep it as an attribute of one."
             )
-        run.journal = self._folder.journal if run.is_chief else None
-        run.inventory.parts["history"] = Part(run.history.copy, run.history.extend)
-        run.inventory.parts["shuffles"] = Part(run.call.get_shuffles, run.call.set_shuffles)
-        run.inventory.parts["generators"] = by_path(self._generators)
+        self._progress = Progress(run, run.cursor(self), self._source, self._talks())
+        self._progress.cursor.between.append(self._between_steps)
+        run.journal = self._folder.store if run.is_chief else None
+        run.save_now = self._save_now
         run.inventory.save("global_seed", "shuffles")  # Makes the seed, in every run at this point.
         # A callback may yet compile the model anew, so this is compared with its like.
         self._first_identity = self._describe()
@@ -152,16 +176,6 @@ class Resume(order.BringsCallbacks, Callback):
             self._check_same(saved, "first_identity")
         run.call.must_restore = False
         run.defer(self._restore)
-
-    def _generators(self) -> dict[str, Part]:
-        """Those of the data and of the user's callbacks."""
-        run = self._run
-        holders = {name: run.call[name] for name in ("x", "validation_data")}
-        for callback in filter(order.is_users, run.callbacks):
-            name = type(callback).__name__
-            holders[f"{name} {sum(key.split()[0] == name for key in holders)}"] = callback
-        found = [held.generators_in(name, holder, self.model) for name, holder in holders.items()]
-        return {path: part for parts in found for path, part in parts.items()}
 
     def _check_same(self, state: State, key: str) -> None:
         tied = "first_identity" not in state and len(state["model"]) == len(self.model.variables)
@@ -173,41 +187,85 @@ class Resume(order.BringsCallbacks, Callback):
     def _describe(self) -> dict[str, list[str]]:
         return identity.identity(self.model, CallbackStates(self._run.callbacks))
 
+    def _talks(self) -> bool:
+        return self._run.is_chief and bool(self.verbose or self._run.call["verbose"])
+
+    def _between_steps(self) -> None:
+        cursor = self._progress.cursor
+        self._folder.raise_if_failed()
+        terminated, is_due = self._poll()
+        if terminated:
+            self._save_now()
+            self._sigterm.exit()
+        if is_due and not cursor.is_at_end:  # Else the epoch's own save is about to come.
+            self._save_in_epoch()
+
     def _end_epoch(self, epoch: int, logs: State) -> None:
         run, done, stopped = self._run, epoch + 1, bool(self.model.stop_training)
         run.history.append((epoch, storable(logs)))
-        ending = stopped or done >= run.call["epochs"] or self._sigterm.received
-        if run.is_chief and (ending or done % self.every == 0):
+        terminated, is_due = self._poll()
+        if terminated or is_due or stopped or done >= run.call["epochs"] or done % self.every == 0:
+            self._save({"epochs": done, "batches": None, "stopped": stopped})
+        if terminated:
+            self._wait()
+            self._sigterm.exit()
+
+    def _poll(self) -> tuple[bool, bool]:
+        """Whether any worker has had SIGTERM, and whether a save is due by steps or time."""
+        late = time.monotonic() - self._saved_at >= (self.every_seconds or math.inf)
+        flags = self._run.agree(_TERMINATED * self._sigterm.received | _TIME_IS_UP * late)
+        total, every = self._progress.cursor.total, self.every_steps
+        by_steps = bool(every and total // every > self._saved_total // every)
+        return bool(flags & _TERMINATED), by_steps or bool(flags & _TIME_IS_UP)
+
+    def _save_now(self) -> None:
+        self._save_in_epoch()
+        self._wait()
+
+    def _wait(self) -> None:
+        self._folder.wait()
+        self._run.agree(0)  # A worker that left early could take the chief with it.
+
+    def _save_in_epoch(self) -> None:
+        run, cursor = self._run, self._progress.cursor
+        if cursor.total != self._saved_total:
+            _ = self.model  # On JAX, brings the state back from the compiled step.
+            for callback in run.joined:
+                callback._check_before_saving()
+            place = {"epochs": run.call.epoch, "batches": cursor.batches, "stopped": False}
+            self._save(place | {"in_epoch": self._progress.in_epoch()})
+
+    def _save(self, place: State) -> None:
+        run, model = self._run, self.model
+        if run.is_chief:
+            self._progress.warn_if_not_exact()
             about: State = {"identity": self._describe(), "first_identity": self._first_identity}
-            about |= {"settings": self._settings | settings.frozen(self.model)}
-            about |= {
-                "trained": optimizers.get_trained(self.model),
-                "last_epoch": run.call["epochs"],
-            }
-            state = run.inventory.save() | about | {"epochs": done, "stopped": stopped}
-            self._folder.write(done, state, self.keep)
-        self._sigterm.exit_if_received()
+            about |= {"settings": self._settings | settings.frozen(model)}
+            about |= {"trained": optimizers.get_trained(model), "last_epoch": run.call["epochs"]}
+            state = run.inventory.save() | about | place
+            self._folder.write(state, model.non_trainable_weights, self.keep, self.background)
+        self._note_save()
+
+    def _note_save(self) -> None:
+        self._saved_total, self._saved_at = self._progress.cursor.total, time.monotonic()
 
     def _restore(self) -> None:
         run, state, self._saved = self._run, self._saved, None
         if state is not None:
             optimizers.build_as(self.model, state.get("trained"))
         self._settings = settings.of_run(self.model, run.call.complete(), run.callbacks)
-        if state is None:
-            return
-        self._check_same(state, "identity")
-        warn_of_changes(self.directory, state, run.call, self._settings, self._changes)
-        run.inventory.restore(state)
-        for callback in run.callbacks:
-            if isinstance(callback, keras.callbacks.History):
-                callback.history.clear()
-                for epoch, logs in run.history:
-                    callback.on_epoch_end(epoch, dict(logs))
-        run.latest = run.history[-1] if run.history else run.latest
-        self.model.stop_training = state["stopped"]
-        if self.verbose or run.call["verbose"]:
-            left = "" if run.call.epoch < run.call["epochs"] else " Nothing is left to train."
-            run.say(f"Resuming from {self.directory} after epoch {state['epochs']}.{left}")
+        if state is not None:
+            self._check_same(state, "identity")
+            warn_of_changes(self.directory, state, run.call, self._settings, self._changes)
+            self._progress.restore(state)
+            self.model.stop_training = state["stopped"]
+            if self._talks():
+                place = f" and {state['batches']} batches" if state["batches"] else ""
+                left = "" if run.call.epoch < run.call["epochs"] else " Nothing is left to train."
+                run.say(
+                    f"Resuming from {self.directory} after epoch {state['epochs']}{place}.{left}"
+                )
+        self._note_save()
 
 
 def _warn_of_noise(operations: list[str]) -> None:

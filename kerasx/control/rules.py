@@ -108,3 +108,22 @@ class Trend(Rule):
         if cost > previous + (self.high_trigger - 1) * abs(previous):
             return self.shrink
         return self.grow if cost > previous + (self.low_trigger - 1) * abs(previous) else 1.0
+
+
+@dataclasses.dataclass
+class Spike(Rule):
+    """Tells a loss that is not finite, or is above `ratio` times the largest of the latest ten."""
+
+    STATE = ("sizes",)
+
+    ratio: float
+    sizes: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+
+    def update(self, losses: dict[str, float]) -> str | None:
+        """Returns the name of such a loss. If there is none, it records them all."""
+        for name, loss in losses.items():
+            limit = self.ratio * (max(self.sizes.get(name, ()), default=0) or math.inf)
+            if not math.isfinite(loss) or loss > limit:
+                return name
+        self.sizes |= {n: [*self.sizes.get(n, ())[-9:], abs(loss)] for n, loss in losses.items()}
+        return None

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _models, _variables
+from kerasx import _checks, _constants, _models, _variables
 from kerasx._patching import patched
 from kerasx._types import Context, Function, Logs, State
 from kerasx.backends.base import StepHook
@@ -16,7 +16,7 @@ from kerasx.fitting.dispatcher import Dispatcher
 from kerasx.fitting.order import Callbacks, Stage, arrange, flatten
 from kerasx.fitting.run import Run
 from kerasx.state.callbacks import CallbackStates
-from kerasx.state.folder import storable
+from kerasx.state.encoding import storable
 from kerasx.training import steps
 
 
@@ -72,6 +72,7 @@ class Members(Callback):
     """Logs each member's loss, and runs its callbacks as though it were in a `fit` of its own."""
 
     _stage = Stage.GUARD
+    _takes_constants = True
 
     def __init__(self, callbacks: Sequence[Callbacks]) -> None:
         super().__init__()
@@ -89,20 +90,29 @@ class Members(Callback):
         return {
             "stopped": list(self._stopped),
             "callbacks": [states.get_state() for states in self._states],
-            "histories": [c.model.history.history for c in self._dispatchers],
-            "epochs": [c.model.history.epoch for c in self._dispatchers],
             "logs": [each.run.history for each in self._dispatchers if each.run],
+            "counters": [each.run.counters.get_state() for each in self._dispatchers if each.run],
         }
 
     def set_state(self, state: State) -> None:
         for index, dispatcher in enumerate(self._dispatchers):
             self._states[index].set_state(state["callbacks"][index])
-            history = dispatcher.model.history
-            history.history, history.epoch = state["histories"][index], state["epochs"][index]
             dispatcher.model.stop_training = state["stopped"][index]
-            if "logs" in state and (run := dispatcher.run) is not None:
-                run.history[:] = state["logs"][index]
-                run.latest = run.history[-1] if run.history else run.latest
+            history, run = dispatcher.model.history, dispatcher.run
+            assert run is not None
+            if "logs" in state:
+                run.history.replace(state["logs"][index])
+            else:  # The first release kept only the History.
+                columns = _constants.loaded(state["histories"][index]).items()
+                run.history.replace(
+                    [
+                        (epoch, {name: own[row] for name, own in columns if row < len(own)})
+                        for row, epoch in enumerate(state["epochs"][index])
+                    ]
+                )
+            run.retell(history)
+            if "counters" in state:
+                run.counters.set_state(state["counters"][index])
         self._note_stops()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:

@@ -13,9 +13,10 @@ from kerasx._config import register
 from kerasx._keras import losses as private_losses
 from kerasx._keras import models
 from kerasx._keras import optimizers as private_optimizers
-from kerasx._patching import patched
+from kerasx._patching import patched, together
 from kerasx._types import Arguments, Data, Nested, Tensor
 from kerasx.backends import backend
+from kerasx.callbacks.time_limit import TimeLimit
 from kerasx.control.monitor import Monitor
 from kerasx.ensemble import bagging as resampling
 from kerasx.ensemble import joint, member_callbacks, merge
@@ -174,14 +175,20 @@ class Ensemble(Trainer):
             for i in range(len(self.members))
         ]
         member_callbacks.check_own_files(own)
-        histories = []
-        for index, member in enumerate(self.members):
-            histories.append(self._fit_one(index, arguments | {"callbacks": own[index]}))
-            if not keep_optimizers:
-                with backend.scope(self):
-                    self.optimizer.optimizers[index] = private_optimizers.clone(member.optimizer)
-                self._compile_like_member(member, self.optimizer.optimizers[index])
-                self.train_function = None
+        histories, shared = [], member_callbacks.split(arguments.get("callbacks"))[0]
+        limits = [callback for callback in shared if isinstance(callback, TimeLimit)]
+        with together(limit._spanning_fits() for limit in limits):
+            for index, member in enumerate(self.members):
+                histories.append(self._fit_one(index, arguments | {"callbacks": own[index]}))
+                if any(limit.reached for limit in limits):
+                    return histories
+                if not keep_optimizers:
+                    with backend.scope(self):
+                        self.optimizer.optimizers[index] = private_optimizers.clone(
+                            member.optimizer
+                        )
+                    self._compile_like_member(member, self.optimizer.optimizers[index])
+                    self.train_function = None
         self.merge_sub_models()
         return histories
 

@@ -3,8 +3,7 @@
 import contextlib
 import contextvars
 import inspect
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -13,6 +12,7 @@ from kerasx._keras import fit as private
 from kerasx._keras.guard import changed
 from kerasx._patching import patched
 from kerasx._types import Arguments, Data, Function, Nested
+from kerasx.reading.cursor import Cursor
 from kerasx.state.inventory import Inventory
 
 _current: contextvars.ContextVar["Call | None"] = contextvars.ContextVar("call", default=None)
@@ -47,16 +47,22 @@ class Call:
         name: "fit", "evaluate" or "predict", or "loop" for a training loop of the user's own.
         arguments: As the user gave them.
         epoch: The epoch in progress, from 0. Before training, the one that will be first.
+        begun: How many epochs had been begun before this call, by a saved run or `initial_epoch`.
         must_restore: Whether epochs are skipped whose result is yet to be put in the model.
         callbacks: Those of `fit`, with those that they bring or hold.
         configs: Their arguments as the call began, if `Resume` keeps them.
+        data: What Keras is to read in place of `x`, if `Resume` has to watch that.
+        end_training: The `on_train_end` of its callbacks.
         cleanup: Left when the call ends, in whichever way.
     """
 
     def __init__(self, name: str, model: keras.Model, arguments: Arguments) -> None:
         self.name, self.model, self.arguments = name, model, arguments
         self.epoch: int = self["initial_epoch"]
-        self.must_restore = False
+        self.begun, self.must_restore = self.epoch, False
+        self.cursor: Cursor | None = None
+        self.data: Data = None
+        self.end_training: Callable[[], None] = lambda: None
         self.callbacks: list[keras.callbacks.Callback] = []
         self.configs: dict[int, dict[str, str]] = {}
         self.cleanup = contextlib.ExitStack()
@@ -136,16 +142,13 @@ class Call:
         with Inventory(model).undisturbed():
             return model.evaluate(x, y, sample_weight=weights, **how)
 
-    def get_shuffles(self) -> int:
-        """The data's position, which between epochs is the counter behind Keras's shuffling."""
-        return private.shuffles(self.iterator) or 0
+    def attach_cursor(self) -> Cursor:
+        """The cursor, which is made when a callback first needs it."""
+        if self.cursor is None:
+            self.cursor = Cursor(self.model, self.iterator)
+            self.cleanup.callback(self.cursor.close)
+        return self.cursor
 
-    def set_shuffles(self, count: int) -> None:
-        if private.shuffles(self.iterator) is not None:
-            private.set_shuffles(self.iterator, count)
-        elif self["shuffle"] and hasattr(keras.tree.flatten(self["x"])[0], "shape"):
-            warnings.warn(
-                f"kerasx cannot restore the order in which Keras {keras.__version__} shuffles "
-                "arrays, so the resumed run is valid but not exact. Use `kerasx.data.batches`.",
-                stacklevel=2,
-            )
+
+class Pause(BaseException):
+    """Leaves Keras's loop between two steps, with no end of the epoch. `fit` then returns."""

@@ -159,6 +159,13 @@ class Callback(Ordered, Resumable, Configurable, keras.callbacks.Callback):
     def _check(self) -> None:
         """Checks and prepares what every fit needs. No callback has opened a file yet."""
 
+    def _check_before_saving(self) -> None:
+        """Raises if the run is not fit to be saved in mid-epoch."""
+
+    def _mends_weights(self) -> bool:
+        """Whether it will replace restored weights that are not finite."""
+        return False
+
     # What they share.
 
     @property

@@ -21,13 +21,16 @@ from kerasx.fitting.ema import Swap, with_exact_swaps
 from kerasx.fitting.order import (
     CallbackGroup,
     Later,
+    Stage,
     arrange,
     changes_after_batches,
     flatten,
+    stage,
     without_writers,
 )
 from kerasx.fitting.run import Run
 from kerasx.fitting.tables import Table
+from kerasx.reading.cursor import IDLE
 from kerasx.state import optimizers
 from kerasx.state.callbacks import CallbackStates
 
@@ -73,6 +76,8 @@ class Dispatcher(CallbackGroup):
     def open(self, call: Call, parent: Run | None = None) -> Run:
         """Makes the run, and lets callbacks undo what they did to the weights after the last."""
         self.run = run = Run(self.model, call, self.callbacks, parent)
+        if parent is None:
+            call.end_training = lambda: self.on_train_end(run.latest[1])
         for callback in self._ours():
             callback._reopen(run)
         return run
@@ -103,6 +108,8 @@ class Dispatcher(CallbackGroup):
             callback.on_train_begin(logs)
             if self.run is not None and isinstance(callback, CSVLogger):
                 self._tables[callback] = Table(callback, self.run)
+        if self.run is not None:
+            self.run.counters.set_again()
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if (model := self.model) is None:
@@ -135,7 +142,8 @@ class Dispatcher(CallbackGroup):
         )
         run.inventory.parts["callbacks"] = run.states
         run.run_deferred()
-        if broken := _variables.non_finite(run.model):
+        mended = any(callback._mends_weights() for callback in run.root.joined)
+        if not mended and (broken := _variables.non_finite(run.model)):
             raise ValueError(
                 f"'{run.model.name}' cannot train: NaN or infinity in {', '.join(broken)}."
             )
@@ -167,7 +175,23 @@ class Dispatcher(CallbackGroup):
                 run.model.make_train_function()
             run.steering.rates.forget_used()
 
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        for callback in self.callbacks:
+            if batch != IDLE or stage(callback) == Stage.WATCH:
+                callback.on_train_batch_begin(batch, logs=logs)
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        if self.run is not None and self.run.is_open and self.run.model.stop_training:
+            self._end_steps(self.run)
+        self._forward("on_test_begin", logs)
+
+    def _end_steps(self, run: Run) -> None:
+        if run.root is run and run.call.cursor is not None:
+            run.call.cursor.end()
+
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if batch == IDLE:
+            return
         # Where no step records the rate, it is read before a user's callback can set the next.
         if self._last_batch <= batch and self.model is not None and self.run is not None:
             self._used = self.run.logged_rates()
@@ -185,6 +209,7 @@ class Dispatcher(CallbackGroup):
         if not self._in_epoch:
             raise RuntimeError("kerasx callbacks need `on_epoch_begin` before each `on_epoch_end`.")
         self._in_epoch, logs = False, {} if logs is None else logs
+        self._end_steps(run)
         run.latest = epoch, logs
         self._count_updates(run)  # Warns when a counter wraps around.
         self._check_steered(run)
@@ -252,6 +277,8 @@ class Dispatcher(CallbackGroup):
     def _check_steered(self, run: Run) -> None:
         """Notices, after the first epoch, updates that the hooks have had no part in."""
         if run.root is not run or not run.steering.hooks or not self._updates:
+            return
+        if (cursor := run.call.cursor) is not None and cursor.is_irregular:
             return
         updated, self._updates = self._updates != self._count_updates(run), {}
         for optimizer, before in self._unsteered.items():

@@ -19,7 +19,7 @@ from kerasx.backends import backend
 from kerasx.backends.base import Driven
 from kerasx.data import Batches
 from kerasx.fitting import order, updates
-from kerasx.fitting.call import Call, named_arguments
+from kerasx.fitting.call import Call, Pause, named_arguments
 from kerasx.fitting.callback import Callback, models_set
 from kerasx.fitting.dispatcher import Dispatcher, end_own_loop
 from kerasx.fitting.ema import part_from_weights, with_exact_swaps
@@ -66,8 +66,11 @@ def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> 
         call.callbacks, peek = unique([*listed, *ours]), vars(model).pop(BUILT_EARLY, False)
         if peek or isinstance(model, Driven) or not all(map(order.is_stock, listed)):
             call.watch_build(peek)
-        for callback in ours:
+        # `Resume` first, so that the others know where the run begins.
+        for callback in sorted(ours, key=lambda callback: callback._stage != order.Stage.LAST):
             callback._before_fit(call)
+        if call.data is not None and call.data is not call["x"]:
+            arguments["x"] = call.data
         # A user's dataset may have `Batches` inside it.
         keeper = [_Keeper(call)] if ours or isinstance(call["x"], keras.utils.PyDataset) else []
         if isinstance(whole, CallbackList) and not brought:
@@ -77,10 +80,24 @@ def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> 
             here = listed if backend.is_chief(model) else order.without_writers(listed)
             arguments["callbacks"] = [*here, *keeper]
         with updates.watched(call) if ours or is_ours else contextlib.nullcontext():
-            history = keras_fit(model, **arguments | {"initial_epoch": call.epoch})
+            try:
+                history = keras_fit(model, **arguments | {"initial_epoch": call.epoch})
+            except Pause:
+                history = _end_early(call)
         if ours or is_ours:
             part_from_weights(model)
         return history
+
+
+def _end_early(call: Call) -> History:
+    """What `fit` does after its last epoch."""
+    model = call.model
+    if keras.backend.backend() == "torch":
+        model.eval()
+    if keras.backend.backend() != "jax" and isinstance(model.optimizer, keras.Optimizer):
+        model.optimizer.finalize_variable_values(model.trainable_weights)  # JAX's has done so.
+    call.end_training()
+    return model.history
 
 
 def _evaluate_or_predict(method: Function, model: keras.Model, *args: Any, **kwargs: Any) -> Any:

@@ -34,10 +34,14 @@ class Later(enum.Enum):
 
 
 class Ordered:
-    """A callback that says when it is to be called, and whether it must see every batch."""
+    """A callback that says when it is to be called, and how often it must get between batches."""
 
     _stage = Stage.LISTED
     _watches_batches = False
+
+    def _period(self) -> int | None:
+        """The number of batches after which it acts, if it has one."""
+        return None
 
 
 class BringsCallbacks:

@@ -1,9 +1,10 @@
 """What the kerasx callbacks of one model share while it trains."""
 
 import contextlib
+import functools
 import math
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import keras
@@ -11,12 +12,15 @@ import keras
 from kerasx import _checks, _models, _optimizers, _paths, _variables
 from kerasx._keras import models
 from kerasx._patching import patched
+from kerasx._stores import Store
 from kerasx._types import Function, State
 from kerasx.backends import backend
 from kerasx.backends.base import Driven, StepHook
 from kerasx.fitting.call import Call
 from kerasx.fitting.order import Callbacks, Later
-from kerasx.state.callbacks import CallbackStates
+from kerasx.reading.cursor import Cursor
+from kerasx.state.callbacks import CallbackStates, Counters
+from kerasx.state.encoding import Journal
 from kerasx.state.inventory import Inventory
 from kerasx.step.average import Average
 from kerasx.step.steering import Steering
@@ -39,6 +43,7 @@ class Run:
         driven: In the outermost run, the variables that a callback holds to a schedule.
         stoppers: The callbacks that have stopped the training.
         journal: Where `Resume` has the rows that are appended to a CSV file noted.
+        save_now: Has `Resume` save between two steps, and waits for that.
         latest: The last epoch that has ended, and its logs.
         optional_logs: Prefixes of log names that some epochs rightly lack.
         quiet: Prefixes of log names that the progress bar leaves out.
@@ -58,10 +63,11 @@ class Run:
         self.optional_logs: set[str] = set()
         self.quiet: tuple[str, ...] = ()
         self.averages: list[Average] = parent.averages if parent else []
-        self.history: list[tuple[int, State]] = []
+        self.history, self.counters = Journal(), Counters(callbacks)
         self.driven: list[keras.Variable] = []
         self.stoppers: list[object] = []
-        self.journal: Path | None = None
+        self.journal: Store | None = None
+        self.save_now: Callable[[], None] | None = None
         self.latest: tuple[int, State] = (call.epoch - 1, {})
         self._runs, self._steps = [self], model.steps_per_execution
         self._steerings = [Steering([], [])]
@@ -106,6 +112,8 @@ class Run:
             for name in (
                 "call",
                 "callbacks",
+                "counters",
+                "save_now",
                 "joined",
                 "inventory",
                 "states",
@@ -142,6 +150,26 @@ class Run:
         """The path argument `name`, with its fields filled in for `epoch`."""
         lacking = {n: math.nan for n in _paths.fields(template) if self.may_lack(n, epoch, logs)}
         return _paths.filled(name, template, lacking | logs | {"epoch": epoch + 1})
+
+    def retell(self, history: keras.callbacks.History) -> None:
+        """Has a `History` hold the epochs that have been restored."""
+        history.history, history.epoch = {}, []
+        for epoch, logs in self.history:
+            history.on_epoch_end(epoch, dict(logs))
+        self.latest = self.history[-1] if self.history else self.latest
+
+    def cursor(self, user: object) -> Cursor:
+        """For a callback that acts between steps."""
+        if self.call.name != "fit" or self.root is not self:
+            raise ValueError(
+                f"{type(user).__name__} acts between the steps of `fit`. Give it to `fit` itself, "
+                "not to a loop of your own or to one member of an ensemble that trains jointly."
+            )
+        return self.call.attach_cursor()
+
+    def agree(self, flags: int) -> int:
+        """The flags that any worker has set. All workers must call it."""
+        return functools.reduce(operator.or_, backend.from_workers(self.model, flags))
 
     def say(self, message: str) -> None:
         if self.is_chief:
@@ -236,7 +264,8 @@ class Run:
                 self.follow()
             make(force=force)
             plain = plain_of.get(model.train_function, model.train_function)
-            model.train_function = self.steering.function(model, plain, make)
+            function, cursor = self.steering.function(model, plain, make), self.call.cursor
+            model.train_function = cursor.noting(function) if cursor else function
             plain_of[model.train_function] = plain
 
         try:

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 # The handlers that a `Notice` has replaced, outermost first.
 _replaced: list[Any] = []
@@ -34,10 +34,9 @@ class Notice:
                 signal.signal(signal.SIGTERM, note)
             yield
 
-    def exit_if_received(self) -> None:
-        if self.received:
-            self.received = False
-            raise SystemExit(128 + signal.SIGTERM)
+    def exit(self) -> NoReturn:
+        self.received = False
+        raise SystemExit(128 + signal.SIGTERM)
 
 
 def _before_fork() -> None:

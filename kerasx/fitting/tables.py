@@ -18,6 +18,7 @@ from kerasx.fitting.run import Run
 
 Row = dict[Any, str]
 _MOST_NOTED = 1000
+_JOURNAL = "appended-rows.json"
 
 
 class Table:
@@ -97,12 +98,11 @@ class Table:
     def _note(self, rows: list[Row]) -> None:
         if self._journal is not None:
             notes = self._notes() | {os.path.realpath(self._path): rows[-_MOST_NOTED:]}
-            with _files.replacing(self._journal) as path:
-                path.write_text(json.dumps(notes))
+            with self._journal.writing(_JOURNAL) as file:
+                file.write(json.dumps(notes).encode())
 
     def _notes(self) -> dict[str, list[Row]]:
-        return (
-            json.loads(self._journal.read_text())
-            if self._journal and self._journal.exists()
-            else {}
+        notes: dict[str, list[Row]] = json.loads(
+            (self._journal and self._journal.read(_JOURNAL)) or "{}"
         )
+        return notes

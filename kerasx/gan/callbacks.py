@@ -198,7 +198,7 @@ class SampleGrid(_Sampling):
         every: int = 1,
     ) -> None:
         super().__init__(count, labels, every, at_least=1)
-        self.directory = _paths.template("directory", directory)
+        self.directory = _paths.template("directory", _paths.local("directory", directory))
         self.shape = shape and tuple(_checks.integer("shape", n, at_least=1) for n in shape)
         if value_range is not None and (
             np.shape(value_range) != (2,) or value_range[0] >= value_range[1]

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _variables
+from kerasx import _constants, _variables, _walk
+from kerasx._keras.fit import counters
 from kerasx._types import Function, State
 from kerasx.state import settings
 from kerasx.state.inventory import Stateful
@@ -28,10 +29,11 @@ class Resumable:
     """What a kerasx callback adds to `get_state` and `set_state`.
 
     One that bears on neither weights nor stopping sets `_only_watches`, and may then be added to
-    a resumed run or dropped from it.
+    a resumed run or dropped from it. One whose state holds the weights once more sets
+    `_takes_constants`, and then gets them unread.
     """
 
-    _only_watches = False
+    _only_watches = _takes_constants = False
     _added: Sequence[keras.Variable] = ()
 
     def _identity(self) -> Iterable[str]:
@@ -57,6 +59,14 @@ def can_keep(callback: object) -> bool:
     return isinstance(callback, Stateful) or bool(_stock_attributes(callback))
 
 
+def _only_watches(callback: object) -> bool:
+    return isinstance(callback, Resumable) and callback._only_watches
+
+
+def _is_stateless(callback: Any) -> bool:
+    return type(callback).get_state.__qualname__ == "Callback.get_state"
+
+
 class CallbackStates:
     """The callbacks that bear on the result, as one part of the inventory.
 
@@ -75,9 +85,7 @@ class CallbackStates:
         self._callbacks: dict[str, keras.callbacks.Callback] = {}
         seen = collections.Counter[str]()
         for callback in callbacks:
-            if can_keep(callback) and not (
-                isinstance(callback, Resumable) and callback._only_watches
-            ):
+            if can_keep(callback) and not (_only_watches(callback) and _is_stateless(callback)):
                 name = type(callback).__name__
                 name = f"keras.{name}" if type(callback).__module__.startswith("keras.") else name
                 seen[name] += 1
@@ -88,6 +96,7 @@ class CallbackStates:
         return sorted(
             label + detail
             for label, callback in self._callbacks.items()
+            if not _only_watches(callback)
             for detail in (callback._identity() if isinstance(callback, Resumable) else [""])
         )
 
@@ -110,6 +119,8 @@ class CallbackStates:
         for _, callback, state, about in self.match(states):
             if "variables" in about and isinstance(callback, Resumable):
                 _variables.assign(callback._added, about["variables"])
+            if _walk.is_users(callback) or not getattr(callback, "_takes_constants", False):
+                state = _constants.loaded(state)
             if isinstance(callback, Stateful):
                 callback.set_state(state)
             elif not about.get("afresh"):
@@ -136,6 +147,28 @@ class CallbackStates:
             label, saved = max(pairs, key=likeness)
             pairs = [(a, b) for a, b in pairs if a != label and b != saved]
             yield label, self._callbacks[label], states[saved], about.setdefault(saved, {})
+
+
+class Counters:
+    """The batches that stock callbacks have counted, as one part of the inventory."""
+
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        kinds = (keras.callbacks.ModelCheckpoint, keras.callbacks.TensorBoard)
+        self._callbacks = {k.__name__: [c for c in callbacks if isinstance(c, k)] for k in kinds}
+        self._state: State = {}
+
+    def get_state(self) -> State:
+        return {kind: list(map(counters, found)) for kind, found in self._callbacks.items()}
+
+    def set_state(self, state: State) -> None:
+        self._state = state
+        self.set_again()
+
+    def set_again(self) -> None:
+        """TensorBoard begins only after the restoring, and then counts from 0."""
+        for kind, saved in self._state.items():
+            for callback, own in zip(self._callbacks[kind], saved, strict=False):
+                vars(callback).update({n: own[n] for n in own.keys() & vars(callback).keys()})
 
 
 def _go_on(callback: keras.callbacks.Callback, anew: bool) -> None:

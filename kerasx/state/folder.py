@@ -1,124 +1,91 @@
 """The folder that `Resume` keeps. docs/resume.md describes the format."""
 
 import contextlib
-import json
 import os
 import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import filelock
-import keras
-import ml_dtypes
-import numpy as np
+from kerasx import _files, _paths, _stores
+from kerasx._types import State, Variables
+from kerasx.state import saves
+from kerasx.state.saves import Draft
 
-from kerasx import _files, _paths, _variables
-from kerasx._types import Arguments, State
-from kerasx.state.callbacks import ABOUT
-
-VERSION = 1
 MEMBER = "member-"
-_SAVE = re.compile(r"epoch-(\d{6,})\.zip")
-_ARRAY = "__array__"
-# The parts of the inventory that stand together under "variables".
-_VARIABLES = ("model", "optimizers", "global_seed")
-_REQUIRED = {"epochs": int, "stopped": int, "history": list} | dict.fromkeys(
-    ("identity", "settings", "callbacks"), dict
-)
-# One piece is written while the checksum of the next is taken.
-_PIECE = 2**22
+_SAVE = re.compile(r"epoch-(\d{6,})(?:-step-(\d{6,}))?\.zip")
+_SHARED = re.compile(r"shared-[0-9a-f]{16}\.zip")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, NotImplementedError, OSError)
-_DAMAGE_OR_NONSENSE = (*_DAMAGE, RuntimeError, TypeError, ValueError)
+_DAMAGE_OR_NONSENSE = (*_DAMAGE, AttributeError, RuntimeError, TypeError, ValueError)
 
 
 class Folder:
-    """Saves of one run, each a zip file named after the number of epochs complete."""
+    """The saves of one run, each named after the epochs and the further batches that are done."""
 
     def __init__(self, path: str) -> None:
-        self.path = Path(path)
-
-    @property
-    def journal(self) -> Path:
-        return self.path / "appended-rows.json"
+        self.store = _stores.at(path)
+        self._places, self._needs = saves.Places(), dict[str, set[str]]()
+        self._writing: Future[None] | None = None
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps other runs out. The system frees the lock of a process that is killed."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        # A marker file in place of a lock would outlive a killed run, and keep out the next.
-        how: Arguments = {"timeout": 0, "thread_local": False, "fallback_to_soft": False}
-        lock = filelock.FileLock(self.path / "kerasx.lock", **how)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise RuntimeError(
-                f"Another run is using the folder {self.path}. Give each run a folder of its own."
-            ) from None
-        except OSError as error:
-            if error.errno not in _files.UNSUPPORTED:
-                raise
-            warnings.warn(
-                f"The file system of {self.path} has no locks, so kerasx cannot tell whether "
-                "another run is using the folder.",
-                stacklevel=2,
-            )
-        try:
-            for partial in self.path.glob(f"{_files.PARTIAL}epoch-*.zip"):
-                partial.unlink()
-            yield
-        finally:
-            lock.release()
+    def claimed(self) -> Iterator[None]:
+        """The context in which to write. It ends only once the last save is whole."""
+        with self.store.claimed():
+            for name in self.store.names():
+                whole = name.removeprefix(_files.PARTIAL)
+                if whole != name and (_SAVE.fullmatch(whole) or _SHARED.fullmatch(whole)):
+                    self.store.delete(name)
+            try:
+                yield
+            finally:
+                self.wait()
 
-    def saves(self) -> dict[int, Path]:
-        """The saves by their number of epochs, newest first."""
-        matches = [(_SAVE.fullmatch(path.name), path) for path in self.path.glob("epoch-*.zip")]
-        return dict(sorted(((int(m[1]), path) for m, path in matches if m), reverse=True))
+    def saves(self) -> list[str]:
+        """Newest first."""
+        return _saves(self.store.names())
 
-    def write(self, epochs: int, state: State, keep: int) -> None:
+    def has_members(self) -> bool:
+        return _stores.LOCK in _stores.at(self.store.join(f"{MEMBER}0")).names()
+
+    def write(self, state: State, frozen: Variables, keep: int, background: bool) -> None:
         """Adds a save, and only then deletes the oldest."""
-        path = self.path / f"epoch-{epochs:06d}.zip"
-        state = dict(state)
-        state["variables"] = {name: state.pop(name) for name in _VARIABLES}
-        try:
-            with (
-                _files.replacing(path) as partial,
-                _files.writing_behind(partial) as file,
-                zipfile.ZipFile(file, "w") as archive,
-            ):
-                content = {"version": VERSION, "state": encode(state, archive)}
-                archive.writestr("state.json", json.dumps(content))
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"Could not save the run to {path}: {error.strerror or error}. "
-                "Earlier saves are intact: mend the cause and run again",
-            ) from error
-        # Any later save is a damaged one that was passed over, and must not displace good ones.
-        for old in [path for count, path in self.saves().items() if count <= epochs][keep:]:
-            old.unlink()
+        self.wait()  # So that there is one copy of the state at most.
+        step = "" if state["batches"] is None else f"-step-{state['batches']:06d}"
+        name = f"epoch-{state['epochs']:06d}{step}.zip"
+        draft = Draft(state, frozen, copy=background)
+        if background:
+            pool = ThreadPoolExecutor(1, "kerasx-save")
+            self._writing = pool.submit(self._write, draft, name, keep)
+            pool.shutdown(wait=False)
+        else:
+            self._write(draft, name, keep)
+
+    def wait(self) -> None:
+        """Returns when no save is being written, and raises the error of one that has failed."""
+        if self._writing is not None:
+            self._writing.exception()  # A Ctrl-C here leaves the save to be waited for again.
+            writing, self._writing = self._writing, None
+            writing.result()
+
+    def raise_if_failed(self) -> None:
+        if self._writing is not None and self._writing.done():
+            self.wait()
 
     def read_newest(self) -> State | None:
         """The newest state that can be read whole, or None if nothing was ever saved."""
-        damaged = []
-        for path in self.saves().values():
+        names, damaged = self.store.names(), list[str]()
+        for name in _saves(names):
+            path = self.store.join(name)
             try:
-                with zipfile.ZipFile(path) as archive:
-                    content = json.loads(archive.read("state.json"))
-                    version = content["version"]
-                    known = version <= VERSION
-                    state = _with_todays_parts(_decode(content["state"], archive)) if known else {}
+                state, self._places = saves.read(self.store, name, _shared(names))
+            except saves.NewerFormat:
+                raise
             except _DAMAGE_OR_NONSENSE as error:
                 damaged.append(f"{path} ({type(error).__name__}: {error})")
                 continue
-            if not known:
-                raise ValueError(
-                    f"{path} has format version {version}, and this kerasx reads up to version "
-                    f"{VERSION}. Upgrade kerasx."
-                )
             if damaged:
                 message = (
                     f"Resuming from {path}, since later saves are damaged: {'; '.join(damaged)}"
@@ -127,89 +94,56 @@ class Folder:
             return state
         if damaged:
             raise ValueError(
-                f"No save in {self.path} can be read: {'; '.join(damaged)}. "
+                f"No save in {self.store.path} can be read: {'; '.join(damaged)}. "
                 "To start over, delete them or name another folder."
             )
         return None
 
-
-def _with_todays_parts(state: State) -> State:
-    """Raises if `state` is not a whole one."""
-    if lacking := [key for key, kind in _REQUIRED.items() if not isinstance(state[key], kind)]:
-        raise TypeError(f"it has no proper {', '.join(lacking)}")
-    state |= {name: list(state["variables"][name]) for name in _VARIABLES}
-    # The first release kept the callbacks' settings among the others, under their labels.
-    if ABOUT not in state["callbacks"]:
-        about: State = {label: {"settings": {}} for label in state["callbacks"]}
-        state["callbacks"][ABOUT] = about
-        for key, value in state["settings"].items():
-            label, _, name = key.rpartition(" ")
-            if label in about:
-                about[label]["settings"][name] = value
-    return state
-
-
-def encode(value: Any, archive: zipfile.ZipFile | None) -> Any:
-    """`value` as JSON, with each array written to `archive` at once, so that none piles up."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, list | tuple):
-        return [encode(item, archive) for item in value]
-    if isinstance(value, Mapping) and all(isinstance(k, str) and k != _ARRAY for k in value):
-        return {key: encode(item, archive) for key, item in value.items()}
-    is_array = isinstance(value, np.ndarray) and not value.dtype.hasobject
-    if not (is_array or isinstance(value, keras.Variable) or keras.ops.is_tensor(value)):
-        raise TypeError(
-            "A state may hold None, numbers, text, arrays, variables, lists, and dicts with text "
-            f"keys. Received: {value!r:.200}"
-        )
-    if archive is None:
-        return None
-    array = value if is_array else _variables.to_numpy(value)
-    name = f"arrays/{len(archive.filelist)}"
-    dtype = array.dtype.str if array.dtype.kind in "SU" else array.dtype.name
-    if array.dtype.hasobject:  # The text that a string variable holds.
-        array = array.astype(bytes)
-        dtype = array.dtype.str
-    with archive.open(name, "w", force_zip64=True) as entry:
-        content = _variables.to_bytes(array)
-        for start in range(0, len(content), _PIECE):
-            entry.write(content[start : start + _PIECE])
-    return {_ARRAY: name, "dtype": dtype, "shape": list(array.shape)}
-
-
-def storable(logs: State) -> State:
-    """The logs as they can be saved. An odd value must not end a long run."""
-
-    def plain(value: Any) -> Any:
+    def _write(self, draft: Draft, name: str, keep: int) -> None:
         try:
-            encode(value, None)
-        except TypeError:
-            return repr(value)
-        return value
+            names = self.store.names()
+            there = {entry: file for entry, file in self._places.shared.items() if file in names}
+            self._places = draft.write(self.store, name, saves.Places(there, self._places.own))
+            self._needs[name] = set(self._places.shared.values())
+            self._prune({*names, name}, name, keep)
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Could not save the run to {self.store.join(name)}: {error.strerror or error}. "
+                "Earlier saves are intact: mend the cause and run again",
+            ) from error
 
-    return {name: plain(value) for name, value in logs.items()}
+    def _prune(self, names: set[str], newest: str, keep: int) -> None:
+        # Any later save is a damaged one that was passed over, and must not displace good ones.
+        found = _saves(list(names))
+        kept = found[: found.index(newest) + keep]
+        for name in found[len(kept) :]:
+            self.store.delete(name)
+        # While a save cannot be read, nobody can tell what it needs.
+        with contextlib.suppress(*_DAMAGE_OR_NONSENSE):
+            self._needs = {
+                name: self._needs[name] if name in self._needs else saves.needs(self.store, name)
+                for name in kept
+            }
+            for name in set(_shared(list(names))).difference(*self._needs.values()):
+                self.store.delete(name)
 
 
-def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, archive) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if _ARRAY not in value:
-        return {key: _decode(item, archive) for key, item in value.items()}
-    dtype = getattr(ml_dtypes, value["dtype"], value["dtype"])
-    return np.frombuffer(archive.read(value[_ARRAY]), dtype).reshape(value["shape"]).copy()
+def _saves(names: list[str]) -> list[str]:
+    matches = filter(None, map(_SAVE.fullmatch, names))
+    return [m[0] for m in sorted(matches, key=lambda m: (int(m[1]), int(m[2] or -1)), reverse=True)]
+
+
+def _shared(names: list[str]) -> list[str]:
+    return list(filter(_SHARED.fullmatch, names))
 
 
 def choose_directory(given: Any) -> str:
     """Checks the `directory` of `Resume`."""
-    directory = _paths.local("directory", given)
+    directory = _paths.anywhere("directory", given)
     written = os.fspath(given)
     # The first release took `~` for the name of a folder, and its runs must go on.
-    if written != directory and _has_saves(written) and not _has_saves(directory):
+    if written.startswith("~") and _has_saves(written) and not _has_saves(directory):
         warnings.warn(
             f"The run goes on in {os.path.abspath(written)}, where it was saved. Move that folder "
             f"to {directory}, which is what {written} means.",

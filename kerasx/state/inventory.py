@@ -1,6 +1,7 @@
 """The one list of what a run consists of. Saving, restoring, rewinding and copying all use it."""
 
 import contextlib
+import math
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 import keras
 import numpy as np
 
-from kerasx import _optimizers, _variables
+from kerasx import _constants, _optimizers, _variables
 from kerasx._keras import models
 from kerasx._types import Part, State, Variables
 from kerasx.backends import backend
@@ -18,6 +19,8 @@ from kerasx.state import held, learned, optimizers
 # The weights, and after them a dict if the layers have any other state.
 Snapshot = Sequence[Any]
 RANDOM = ("python_random", "numpy_random", "backend_random")
+# The parts that read a large state from disk one array at a time.
+_PIECEMEAL = ("model", "optimizers", "callbacks")
 
 
 @runtime_checkable
@@ -71,7 +74,7 @@ class Inventory:
         self.parts: dict[str, Stateful | Part] = {
             "learned": Part(lambda: learned.get(model), lambda state: learned.put(model, state)),
             "model": _held_in(lambda: model.variables),  # Weights, and the layers' seeds.
-            "held": by_path(self._held),
+            "held": by_path(self.held_parts),
             "optimizers": _held_in(lambda: _optimizers.optimizer_variables(model)),
             "more_optimizers": by_path(self._more_optimizers),
             "global_seed": _held_in(lambda: [models.global_seed_state()]),
@@ -89,7 +92,8 @@ class Inventory:
         with learned.following_weights(self.model):
             for name, part in self.parts.items():
                 if name in state:
-                    part.set_state(state[name])
+                    own = state[name]
+                    part.set_state(own if name in _PIECEMEAL else _constants.loaded(own))
 
     @contextlib.contextmanager
     def preserved(self, *names: str) -> Iterator[None]:
@@ -112,15 +116,21 @@ class Inventory:
             _variables.assign(seeds, values)
 
     def snapshot(self) -> Snapshot:
-        """A copy of what decides the model's outputs."""
+        """A copy of what decides the model's outputs. Large weights wait in a temporary file."""
         rest = {"learned": learned.get(self.model), "held": _get(held.find(self.model).layer_state)}
-        return _variables.detached([*self.model.weights, *[rest] * any(rest.values())])
+        weights = self.model.weights
+        if 4 * sum(math.prod(weight.shape) for weight in weights) > _constants.LARGE:
+            spill = _constants.Spill()
+            weights = [
+                spill.add(_variables.to_numpy(w)) if _variables.is_float(w) else w for w in weights
+            ]
+        return _variables.detached([*weights, *[rest] * any(rest.values())])
 
     def show(self, snapshot: Snapshot) -> None:
         """Puts a snapshot in the model, and leaves the rest of the run as it is."""
         with learned.following_weights(self.model):
             if snapshot and isinstance(snapshot[-1], dict):
-                *snapshot, rest = snapshot
+                snapshot, rest = snapshot[:-1], _constants.loaded(snapshot[-1])
                 learned.put(self.model, rest["learned"])
                 _set(held.find(self.model).layer_state, rest["held"])
             _variables.assign(self.model.weights, snapshot)
@@ -150,7 +160,8 @@ class Inventory:
             Inventory(copy).show(snapshot)
         return copy
 
-    def _held(self) -> dict[str, Part]:
+    def held_parts(self) -> dict[str, Part]:
+        """What the part "held" consists of. Finding that takes longer than reading it."""
         found = held.find(self.model)
         return found.layer_state | found.variables | found.generators
 

@@ -17,6 +17,7 @@ import keras
 import numpy as np
 
 from kerasx import _optimizers, _variables, _walk
+from kerasx._constants import to_bytes
 from kerasx._keras import models, optimizers
 from kerasx._types import Arguments, Data
 
@@ -25,6 +26,7 @@ _PLAIN = (type(None), bool, int, float, str)
 _MOST_DEPTH, _MOST_ITEMS, _MOST_TEXT = 12, 64, 120
 _PIECE, _MOST_NUMBERS = 2**20, 2**26  # Of a larger array, evenly spaced pieces are compared.
 _FIT = ("batch_size", "class_weight", "shuffle", "steps_per_epoch", "validation_steps")
+_OF_BATCHES = ("batch_size", "seed", "shuffle")
 _HOW_STEPS_RUN = ("jit_compile", "run_eagerly", "steps_per_execution")
 # What only makes the first state, or is state, or is found elsewhere.
 _NOT_OF_LAYERS = ("initializer", "seed", "dtype", "layers", "vocabulary_size", "bin_boundaries")
@@ -70,7 +72,7 @@ def in_first_format(saved: Settings, now: Settings, fit: Arguments) -> tuple[Set
     """What can be compared with a save of the first release, which wrote other things otherwise."""
     arrays = keras.tree.flatten(getattr(fit["x"], "arrays", (fit["x"], fit["y"])))
     arrays = [a for a in arrays if isinstance(a, np.ndarray) and a.ndim and not a.dtype.hasobject]
-    checksum = zlib.crc32(b"".join(_variables.to_bytes(a[:: len(a) // 64 + 1]) for a in arrays))
+    checksum = zlib.crc32(b"".join(to_bytes(a[:: len(a) // 64 + 1]) for a in arrays))
     kept = {n: text for n, text in saved.items() if n == "loss" or text[0] not in "'\""}
     return kept, now | {"the data's checksum": str(checksum)}
 
@@ -156,14 +158,14 @@ def _array(array: Any) -> str:
         if piece.dtype.hasobject:  # The repr of any other object may hold its address.
             text = ascii([x for x in piece.flat if isinstance(x, (*_PLAIN, bytes))])
             piece = np.frombuffer(text.encode(), "uint8")
-        checksum = zlib.crc32(_variables.to_bytes(piece), checksum)
+        checksum = zlib.crc32(to_bytes(piece), checksum)
     return f"an array of shape {shape} with checksum {checksum}"
 
 
 def _data(name: str, data: Data) -> Arguments:
     """Arrays by their content, and a dataset by what it tells without being read."""
     if hasattr(data, "arrays"):
-        how = {f"{name}'s {key}": getattr(data, key, None) for key in ("batch_size", "seed")}
+        how = {f"{name}'s {key}": getattr(data, key, None) for key in _OF_BATCHES}
         return how | {name: data.arrays, f"{name}'s number of batches": len(data)}
     if data is None or all(x is None or hasattr(x, "shape") for x in keras.tree.flatten(data)):
         return {name: data}

@@ -1,0 +1,81 @@
+"""Arrays that never change, and so can wait on disk and need not be copied for a save."""
+
+import contextlib
+import functools
+import hashlib
+import math
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+# A state of more bytes than this is worth the way to the disk and back.
+LARGE = 2**24
+
+
+def to_bytes(array: np.ndarray) -> memoryview:
+    """The array's bytes, without a copy. `memoryview(array)` refuses bfloat16."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def digest(array: np.ndarray) -> str:
+    return hashlib.sha256(to_bytes(array)).hexdigest()[:32]
+
+
+class Constant:
+    """Stands in a state for the array that `read()` gives, which must be left as it is."""
+
+    def __init__(self, read: Callable[[], np.ndarray]) -> None:
+        self.read = read
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Constant":
+        return cls(lambda: array)
+
+    @functools.cached_property
+    def facts(self) -> tuple[str, np.dtype, tuple[int, ...]]:
+        """Its digest, type and shape."""
+        array = self.read()
+        return digest(array), array.dtype, array.shape
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.read(), dtype)
+
+    def __reduce__(self) -> Any:
+        return np.array, (self.read(),)
+
+
+class Spill:
+    """A temporary file without a name. It is gone with its last constant, or with the process."""
+
+    def __init__(self) -> None:
+        self._file, self._lock, self._end = tempfile.TemporaryFile(), threading.Lock(), 0  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def add(self, array: np.ndarray) -> Constant:
+        # A full temporary folder must not end a run that has the memory.
+        with contextlib.suppress(OSError), self._lock:
+            self._file.seek(start := self._end)
+            self._end += self._file.write(to_bytes(array))
+            self._file.flush()
+            return Constant(functools.partial(self._read, start, array.dtype, array.shape))
+        return Constant.of(array.copy())
+
+    def _read(self, start: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        array = np.empty(math.prod(shape), dtype)
+        with self._lock:
+            self._file.seek(start)
+            self._file.readinto(to_bytes(array))
+        return array.reshape(shape)
+
+
+def loaded(state: Any) -> Any:
+    """A copy of lists and dicts in which each constant has become an array."""
+    if isinstance(state, list):
+        return list(map(loaded, state))
+    if isinstance(state, dict):
+        return {key: loaded(value) for key, value in state.items()}
+    return np.asarray(state) if isinstance(state, Constant) else state

@@ -1,0 +1,93 @@
+"""What is random in a `tf.data` pipeline.
+
+Its graph would tell, but holds a copy of all data in memory. So this looks through the attributes
+of the datasets, by their type, and knows the datasets by the names of their classes.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from kerasx._keras.guard import module
+from kerasx._types import Data
+
+RANDOM_OPERATIONS = re.compile(
+    "Random(?!Dataset|Index).*|(Parameterized)?TruncatedNormal|Multinomial"
+)
+_SHUFFLES = re.compile("Shuffle|Random")
+# These make further iterators of their input as they are read, or keep what it gave.
+_REREADS = re.compile("Repeat|Cache|Snapshot|Concatenate|DirectedInterleave")
+_UPDATES = re.compile("Assign.*VariableOp|RngReadAndSkip")
+
+
+@dataclasses.dataclass
+class Facts:
+    """Of one pipeline.
+
+    Attributes:
+        shuffles: Whether a new iterator may give a new order.
+        draws_on: Whether what it gives depends on how much was read before.
+        is_opaque: Whether it has state that a checkpoint of its iterator leaves out.
+        doubt: Why a new process would get other batches, and the cure.
+    """
+
+    shuffles: bool = False
+    draws_on: bool = False
+    is_opaque: bool = False
+    doubt: str | None = None
+
+
+def inspect(dataset: Data) -> Facts:
+    tf = module("tensorflow", "follow a `tf.data` pipeline")
+    facts = Facts()
+    if not isinstance(dataset, tf.data.Dataset):
+        doubt = "kerasx cannot look into a distributed dataset. Pass the dataset itself"
+        return Facts(shuffles=True, is_opaque=True, doubt=doubt)
+    if dataset.options().deterministic is False:
+        facts.doubt = "the pipeline's options have deterministic=False"
+    for part, reread in _parts(tf, dataset, False, set()):
+        name, own = type(part).__name__, vars(part)
+        if _SHUFFLES.search(name):
+            facts.shuffles, facts.draws_on = True, facts.draws_on or reread
+            seeds = [v for key, v in own.items() if "seed" in key and isinstance(v, tf.Tensor)]
+            if seeds and not any(map(int, seeds)):
+                facts.doubt = "the pipeline shuffles with no seed. Give it one"
+        if "false" in [value for value in own.values() if isinstance(value, str)]:
+            facts.doubt = "a step of the pipeline has deterministic=False"
+        for function in (getattr(value, "function", None) for value in own.values()):
+            if isinstance(function, tf.types.experimental.ConcreteFunction):
+                _add_function(facts, function.graph.as_graph_def(), "Parallel" in name)
+    facts.draws_on &= facts.doubt is None  # Reading it all again would be in vain.
+    return facts
+
+
+def _parts(tf: Any, dataset: Data, reread: bool, seen: set[Any]) -> Iterator[tuple[Data, bool]]:
+    if (id(dataset), reread) not in seen:
+        seen.add((id(dataset), reread))
+        yield dataset, reread
+        reread = reread or bool(_REREADS.search(type(dataset).__name__))
+        for value in keras.tree.flatten(list(vars(dataset).values())):
+            if isinstance(value, tf.data.Dataset):
+                yield from _parts(tf, value, reread, seen)
+
+
+def nodes_of(graph: Any) -> list[Any]:
+    return [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+
+
+def _add_function(facts: Facts, graph: Any, is_parallel: bool) -> None:
+    for node in nodes_of(graph):
+        is_random = bool(RANDOM_OPERATIONS.fullmatch(node.op))
+        facts.is_opaque |= "PyFunc" in node.op
+        if is_random and not (node.attr["seed"].i or node.attr["seed2"].i):
+            facts.doubt = f"the pipeline uses `tf.random` ({node.op}) with no seed. Give it one"
+        if is_random or _UPDATES.fullmatch(node.op) or _SHUFFLES.match(node.op):
+            facts.is_opaque = facts.draws_on = True
+            if is_parallel:
+                facts.doubt = (
+                    "a parallel step of the pipeline draws random numbers in no fixed order. Use "
+                    "`tf.random.stateless_*` with seeds from `Dataset.random`"
+                )

@@ -1,0 +1,129 @@
+"""A folder of files that appear whole or not at all: on a disk, or at an fsspec URL."""
+
+import contextlib
+import os
+import secrets
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+
+from kerasx import _files, _paths
+from kerasx._types import Arguments
+
+LOCK = "kerasx.lock"
+
+
+def at(path: str) -> "Store":
+    return RemoteStore(path) if _paths.is_url(path) else Store(path)
+
+
+class Store:
+    """A folder on a local or mounted file system."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def join(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def names(self) -> list[str]:
+        return os.listdir(self.path) if os.path.isdir(self.path) else []
+
+    def open(self, name: str) -> IO[bytes]:
+        return open(self.join(name), "rb")
+
+    def read(self, name: str) -> bytes:
+        """The file's content, which is empty if there is no such file."""
+        with contextlib.suppress(FileNotFoundError), self.open(name) as file:
+            return file.read()
+        return b""
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Any]:
+        """Yields a binary file, which gets its name once it is whole."""
+        with _files.replacing(self.join(name)) as partial, _files.writing_behind(partial) as file:
+            yield file
+
+    def delete(self, name: str) -> None:
+        os.remove(self.join(name))
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other runs out. The system frees the lock of a process that is killed."""
+        _paths.check_writable("directory", self.join(LOCK))
+        Path(self.path).mkdir(parents=True, exist_ok=True)
+        # A marker file in place of a lock would outlive a killed run, and keep out the next.
+        how: Arguments = {"timeout": 0, "thread_local": False, "fallback_to_soft": False}
+        lock = filelock.FileLock(self.join(LOCK), **how)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise RuntimeError(
+                f"Another run is using the folder {self.path}. Give each run a folder of its own."
+            ) from None
+        except OSError as error:
+            if error.errno not in _files.UNSUPPORTED:
+                raise
+            warnings.warn(
+                f"The file system of {self.path} has no locks, so kerasx cannot tell whether "
+                "another run is using the folder.",
+                stacklevel=2,
+            )
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def check_claim(self) -> None:
+        """Raises if another run has taken the folder since `claimed`."""
+
+
+class RemoteStore(Store):
+    """Such a store has no locks, and a pre-empted run cannot give one back. So the newest run wins.
+
+    Each run writes a token of its own, and reads it again before it adds or deletes a file.
+    """
+
+    _token = b""
+
+    def join(self, name: str) -> str:
+        return _paths.join(self.path, name)
+
+    def names(self) -> list[str]:
+        system, path = _paths.file_system(self.path)
+        with contextlib.suppress(FileNotFoundError):
+            return [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)]
+        return []
+
+    def open(self, name: str) -> IO[bytes]:
+        system, path = _paths.file_system(self.join(name))
+        file: IO[bytes] = system.open(path, "rb")
+        return file
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Any]:
+        with _files.uploading(self.join(name)) as (system, partial):
+            with system.open(partial, "wb") as file:
+                yield file
+            self.check_claim()
+
+    def delete(self, name: str) -> None:
+        system, path = _paths.file_system(self.join(name))
+        system.rm_file(path)
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        self._token = secrets.token_hex(16).encode()
+        with _files.uploading(self.join(LOCK)) as (system, partial):
+            system.pipe_file(partial, self._token)
+        yield
+
+    def check_claim(self) -> None:
+        if self.read(LOCK) != self._token:
+            raise RuntimeError(
+                f"Another run has taken over the folder {self.path}, so this one saves nothing "
+                "more. Give each run a folder of its own."
+            )

@@ -1,0 +1,223 @@
+"""Going back to the last good state when training diverges."""
+
+import copy
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _checks, _constants, _optimizers, _variables
+from kerasx._config import register
+from kerasx._keras import models
+from kerasx._types import State
+from kerasx.backends import backend
+from kerasx.backends.base import StepHook
+from kerasx.control import rules
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.order import Stage
+from kerasx.state.encoding import storable
+from kerasx.step.rates import Cut
+
+
+@register
+class Rollback(Callback):
+    """Checks the training every so many batches, and undoes them if it has diverged.
+
+    It goes back to the last check that passed, or to the start of the epoch: in the weights, the
+    optimizers, the averages and the running metrics. The data is not rewound, so the batches in
+    between are skipped. It also checks before each validation. Each rollback is a warning.
+
+    Args:
+        every_steps: The batches between two checks, counted over all epochs.
+        spike: A mean loss since the last check counts as diverged if it is above `spike` times the
+            largest in magnitude of the ten before it. With None, only NaN and infinity count.
+        factor: What each rollback multiplies the learning rate by, for the rest of the run.
+        max_in_a_row: How many rollbacks may follow each other with no check that passes. One
+            more raises `FloatingPointError`, with the last good state in the model.
+
+    Attributes:
+        rollbacks: How many there have been.
+    """
+
+    _stage = Stage.GUARD
+    _takes_constants = True
+    _TRANSIENT = (*Callback._TRANSIENT, "_cuts", "_good", "_tracked", "_parts")
+    _cuts: Sequence[Cut] = ()
+    _good: State | None = None
+
+    def __init__(
+        self,
+        every_steps: int = 100,
+        *,
+        spike: float | None = 10.0,
+        factor: float = 1.0,
+        max_in_a_row: int = 3,
+    ) -> None:
+        super().__init__()
+        self.every_steps = _checks.integer("every_steps", every_steps, at_least=1)
+        self.spike = None if spike is None else _checks.number("spike", spike, above=1)
+        self.factor = _checks.number("factor", factor, above=0, at_most=1)
+        self.max_in_a_row = _checks.integer("max_in_a_row", max_in_a_row)
+        self._reset()
+
+    def get_state(self) -> State:
+        counts = {"rollbacks": self.rollbacks, "in_a_row": self._in_a_row}
+        scales = [cut.product for cut in self._cuts]
+        return counts | {"rule": self._rule.get_state(), "scales": scales, "good": self._good}
+
+    def set_state(self, state: State) -> None:
+        self.rollbacks, self._in_a_row = state["rollbacks"], state["in_a_row"]
+        self._good = state["good"]
+        self._rule.set_state(copy.deepcopy(state["rule"]))
+        _variables.assign([cut.product for cut in self._cuts], state["scales"])
+
+    def _period(self) -> int:
+        return self.every_steps
+
+    def _reset(self) -> None:
+        self._rule = rules.Spike(self.spike or math.inf)
+        self.rollbacks = self._in_a_row = 0
+        self._forget_optimizers()
+
+    def _forget_optimizers(self) -> None:
+        for cut in self._cuts:
+            cut.product.assign(1.0)
+
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
+        self._run.build()
+        known = {cut.optimizer: cut for cut in self._cuts}
+        optimizers = self._run.optimizers().values()
+        self._cuts = [known.get(o) or Cut(o, 0.0, math.inf) for o in optimizers]
+        self._tracked: list[keras.Variable] | None = None
+        # With no factor there is nothing to add to the step.
+        return self._cuts if self.factor < 1 else []
+
+    def _check(self) -> None:
+        run, self._good = self._run, None
+        if any(isinstance(other, keras.callbacks.TerminateOnNaN) for other in run.callbacks):
+            raise ValueError("TerminateOnNaN would stop the run before Rollback can mend it.")
+        cursor = run.cursor(self)
+        cursor.on_begin.append(self._collect)
+        cursor.between.insert(0, self._between_steps)  # Before anything can save a broken state.
+        cursor.on_end.insert(0, self._end_steps)
+
+    def _mends_weights(self) -> bool:
+        return self._good is not None
+
+    def _collect(self) -> None:
+        """Finds, once an epoch, all that a step can change."""
+        run, model = self._run, self.model
+        optimizers = _optimizers.all_optimizers(model)
+        hooks = [hook for hook in run.steering.hooks if not isinstance(hook, Cut)]
+        own = [v for holder in (model, *optimizers, *hooks) for v in holder.variables]
+        self._tracked = _variables.unique([*own, models.global_seed_state()])
+        self._parts = run.inventory.held_parts() | {
+            "backend": run.inventory.parts["backend_random"]
+        }
+        if self._good is not None and self._good["layout"] != self._layout():
+            self._good = None  # The callbacks or the trainable weights have changed since.
+
+    def _layout(self) -> list[Any]:
+        return [list(variable.shape) for variable in self._tracked or ()]
+
+    def _between_steps(self) -> bool:
+        total, every = self._run.cursor(self).total, self.every_steps
+        if self._tracked is None:
+            self._collect()
+        if self._good is None:
+            self._good = self._take()
+            return False
+        return total // every > self._good["total"] // every and self._look()
+
+    def _end_steps(self) -> bool:
+        is_new = self._good is not None and self._run.cursor(self).total > self._good["total"]
+        went_back = is_new and self._tracked is not None and self._look()
+        self._good = None
+        return went_back
+
+    def _take(self) -> State:
+        model, cursor = self.model, self._run.cursor(self)
+        return {
+            "total": cursor.total,
+            "layout": self._layout(),
+            "variables": list(map(backend.copy, self._tracked or ())),
+            "parts": {name: _variables.detached(p.get_state()) for name, p in self._parts.items()},
+            "metrics": backend.running_sums(model).get_state() if cursor.batches else None,
+            "logs": storable(cursor.logs or {}) if cursor.batches else None,
+            "losses": _loss_sums(model),
+        }
+
+    def _look(self) -> bool:
+        """Returns whether it has gone back."""
+        good, now = self._good, self._take()
+        assert good is not None
+        fault = self._broken_variable(good, now) or self._bad_loss(good, now)
+        if fault is None:
+            self._good, self._in_a_row = now, 0
+            return False
+        self._put(good)
+        lost, place = now["total"] - good["total"], f"in epoch {self._run.call.epoch + 1}"
+        if self._in_a_row >= self.max_in_a_row:
+            raise FloatingPointError(
+                f"Training diverged {place}, after {self._in_a_row} rollbacks in a row: {fault}. "
+                "The model holds the last good weights."
+            )
+        self.rollbacks, self._in_a_row = self.rollbacks + 1, self._in_a_row + 1
+        for cut in self._cuts if self.factor < 1 else ():
+            cut.multiply(self.factor)
+        self._good = self._take() | {"logs": good["logs"]}
+        lowered = f", and multiplies the learning rate by {self.factor}" * (self.factor < 1)
+        if self._run.is_chief:
+            warnings.warn(
+                f"Training diverged {place}, by batch {now['total']} of the run: {fault}. Rollback "
+                f"goes back, skips the last {lost} batches{lowered}.",
+                stacklevel=2,
+            )
+        return True
+
+    def _broken_variable(self, good: State, now: State) -> str | None:
+        def is_finite(value: Any) -> bool:
+            array = value.read() if isinstance(value, _constants.Constant) else value
+            return bool(np.isfinite(array).all())
+
+        for variable, old, new in zip(
+            self._tracked or (), good["variables"], now["variables"], strict=True
+        ):
+            # A mask may hold an infinity from the start.
+            if _variables.is_float(variable) and not is_finite(new) and is_finite(old):
+                return f"NaN or infinity in {variable.path}"
+        return None
+
+    def _bad_loss(self, good: State, now: State) -> str | None:
+        means = {}
+        for name, (total, count) in now["losses"].items():
+            total_before, count_before = good["losses"].get(name, (0, 0))
+            if count > count_before:
+                means[name] = (total - total_before) / (count - count_before)
+        if not means and "loss" in (now["logs"] or {}):  # A `train_step` that keeps no mean.
+            means["loss"] = float(np.mean(_variables.to_numpy(now["logs"]["loss"])))
+        name = self._rule.update(means)
+        return name and f"a {name} of {means[name]:.4g}"
+
+    def _put(self, good: State) -> None:
+        _variables.assign(self._tracked or (), good["variables"])
+        rest = _constants.loaded({name: good[name] for name in ("parts", "metrics", "logs")})
+        for name in self._parts.keys() & rest["parts"].keys():
+            self._parts[name].set_state(rest["parts"][name])
+        if rest["metrics"] is None:
+            self.model.reset_metrics()
+        else:
+            backend.running_sums(self.model).set_state(rest["metrics"])
+            self._run.cursor(self).logs = rest["logs"]
+
+
+def _loss_sums(model: keras.Model) -> dict[str, list[float]]:
+    """The total and the count of each running mean of a loss."""
+    return {
+        metric.name: [float(_variables.to_numpy(v)) for v in (metric.total, metric.count)]
+        for metric in model.metrics
+        if isinstance(metric, keras.metrics.Mean) and metric.name.endswith("loss")
+    }

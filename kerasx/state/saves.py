@@ -1,0 +1,154 @@
+"""Writing and reading one save: its own zip file, and those with the arrays that saves share."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import secrets
+import zipfile
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from kerasx import _constants, _variables
+from kerasx._constants import Constant
+from kerasx._stores import Store
+from kerasx._types import State, Variables
+from kerasx.backends import backend
+from kerasx.state import encoding
+from kerasx.state.callbacks import ABOUT
+
+VERSION = 2
+# The parts of the inventory that stand together under "variables".
+_VARIABLES = ("model", "optimizers", "global_seed")
+_REQUIRED = {"epochs": int, "stopped": int, "history": list} | dict.fromkeys(
+    ("identity", "settings", "callbacks"), dict
+)
+# A smaller array takes less room than the reference to it.
+_LEAST_SHARED = 256
+
+
+class NewerFormat(ValueError):
+    """A save that is whole, as far as can be told, and that this release cannot read."""
+
+
+@dataclasses.dataclass
+class Places:
+    """Where the arrays of the latest save are, by their entry.
+
+    Attributes:
+        shared: The shared file that holds each.
+        own: Those in the save's own file.
+    """
+
+    shared: dict[str, str] = dataclasses.field(default_factory=dict)
+    own: set[str] = dataclasses.field(default_factory=set)
+
+
+class Draft:
+    """A state that is about to be written."""
+
+    def __init__(self, state: State, frozen: Variables, copy: bool) -> None:
+        """`frozen` are not expected to change. With `copy`, training may go on from here."""
+        state, self._arrays = dict(state), encoding.Arrays()
+        state = {"variables": {name: state.pop(name) for name in _VARIABLES}} | state
+        self._state = encoding.encode(state, self._arrays)
+        lasting = set(map(id, frozen))
+        self._lasts = [id(value) in lasting for _, value in self._arrays]
+        if copy:
+            values = _variables.unique(value for _, value in self._arrays)
+            copies = {id(v): v if isinstance(v, Constant) else backend.copy(v) for v in values}
+            self._arrays = [(node, copies[id(value)]) for node, value in self._arrays]
+
+    def write(self, store: Store, name: str, before: Places) -> Places:
+        """Shares an array that is frozen, or that the save before this one had too."""
+        places, new_file = Places(), f"shared-{secrets.token_hex(8)}.zip"
+        with contextlib.ExitStack() as stack:
+            archives: dict[str, zipfile.ZipFile] = {}
+
+            def archive(file: str) -> zipfile.ZipFile:
+                if file not in archives:
+                    opened = stack.enter_context(store.writing(file))
+                    archives[file] = stack.enter_context(zipfile.ZipFile(opened, "w"))
+                return archives[file]
+
+            archive(name)  # First, so that it is the last to get its name.
+            for lasts in self._lasts:
+                node, value = self._arrays.pop(0)  # Which frees each copy once it is written.
+                node.update(encoding.reference(constant := encoding.as_constant(value)))
+                entry, (_, dtype, shape) = node[encoding.ARRAY], constant.facts
+                if entry in before.shared:
+                    places.shared[entry] = before.shared[entry]
+                elif entry not in places.shared and entry not in places.own:
+                    large = math.prod(shape) * dtype.itemsize >= _LEAST_SHARED
+                    if shares := large and (lasts or entry in before.own):
+                        places.shared[entry] = new_file
+                    else:
+                        places.own.add(entry)
+                    target = archive(new_file if shares else name)
+                    encoding.write_array(target, entry, constant.read())
+                if entry in places.shared:
+                    node["file"] = places.shared[entry]
+            needs = sorted(set(places.shared.values()))
+            content = {"version": VERSION, "needs": needs, "state": self._state}
+            encoding.write_content(archive(name), content)
+        return places
+
+
+def read(store: Store, name: str, shared_files: Collection[str]) -> tuple[State, Places]:
+    """A whole state, or an error. Past a size, its arrays wait in a temporary file."""
+    places, size, spills = Places(), 0, list[_constants.Spill]()
+    with contextlib.ExitStack() as stack:
+        archives: dict[str, zipfile.ZipFile] = {}
+
+        def archive(file: str) -> zipfile.ZipFile:
+            if file != name and file not in shared_files:
+                raise FileNotFoundError(f"it needs {file}")
+            if file not in archives:
+                opened = stack.enter_context(store.open(file))
+                archives[file] = stack.enter_context(zipfile.ZipFile(opened))
+            return archives[file]
+
+        def read_array(node: State) -> np.ndarray | Constant:
+            nonlocal size
+            array = encoding.read_array(archive(node.get("file", name)), node)
+            if "file" in node:
+                places.shared[node[encoding.ARRAY]] = node["file"]
+            else:
+                places.own.add(node[encoding.ARRAY])
+            if (size := size + array.nbytes) <= _constants.LARGE:
+                return array.copy()
+            spills[:] = spills or [_constants.Spill()]
+            return spills[0].add(array)
+
+        content = json.loads(archive(name).read(encoding.CONTENT))
+        if content["version"] > VERSION:
+            raise NewerFormat(
+                f"{store.join(name)} has format version {content['version']}, and this kerasx "
+                f"reads up to version {VERSION}. Upgrade kerasx."
+            )
+        return _with_todays_parts(encoding.decode(content["state"], read_array)), places
+
+
+def needs(store: Store, name: str) -> set[str]:
+    """The shared files that a save needs."""
+    with store.open(name) as file, zipfile.ZipFile(file) as archive:
+        return set(json.loads(archive.read(encoding.CONTENT)).get("needs", ()))
+
+
+def _with_todays_parts(state: Any) -> State:
+    """Raises if `state` is not a whole one."""
+    if lacking := [key for key, kind in _REQUIRED.items() if not isinstance(state[key], kind)]:
+        raise TypeError(f"it has no proper {', '.join(lacking)}")
+    variables = state.pop("variables")
+    state |= {name: list(variables[name]) for name in _VARIABLES}
+    # The first release kept the callbacks' settings among the others, under their labels.
+    if ABOUT not in state["callbacks"]:
+        about: State = {label: {"settings": {}} for label in state["callbacks"]}
+        state["callbacks"][ABOUT] = about
+        for key, value in state["settings"].items():
+            label, _, name = key.rpartition(" ")
+            if label in about:
+                about[label]["settings"][name] = value
+    return {"batches": None, **state}

@@ -1,0 +1,240 @@
+"""A run that is ended by SIGTERM again and again equals one that never had `Resume`."""
+
+import importlib.util
+import itertools
+import random
+
+import keras
+import numpy as np
+import pytest
+
+import kerasx
+from kerasx.callbacks import Resume
+from tests.helpers import BACKEND, OLD_KERAS, Terminate, in_jobs, mlp, outcome, regression
+
+X, Y = regression(28)  # Seven batches of 4.
+pytestmark = pytest.mark.filterwarnings("error:.*(not exact|cannot restore)")
+
+
+def tf_data():
+    return pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((X, Y))
+
+
+def jitter(seed):
+    tf = pytest.importorskip("tensorflow")
+    return lambda x, y: (x + tf.random.normal(tf.shape(x), seed=seed), y)
+
+
+class Rows:
+    """Counts how often it is read."""
+
+    reads = 0
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        Rows.reads += 1
+        return X[index], Y[index]
+
+
+def grain_data(repeat):
+    if OLD_KERAS:
+        pytest.skip("Keras reads Grain only since 3.11")
+    grain = pytest.importorskip("grain")
+    data = grain.MapDataset.source(Rows()).shuffle(3).repeat(repeat).batch(4)
+    return data.to_iter_dataset(grain.ReadOptions(0, 0))
+
+
+def loader(stateful=False, **arguments):
+    if BACKEND != "torch" and importlib.util.find_spec("tensorflow"):
+        pytest.skip("torch and TensorFlow are not loaded into one process")
+    cls = pytest.importorskip("torch").utils.data.DataLoader
+    if stateful:
+        cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    pytest.importorskip("torch").manual_seed(0)
+    return cls(Rows(), 4, shuffle=True, **arguments)
+
+
+def stream(draw=None):
+    draw = draw or np.random.default_rng(0).permutation
+    while True:
+        for rows in draw(len(X)).reshape(-1, 4):
+            yield X[rows], Y[rows]
+
+
+class Reshuffling(keras.utils.PyDataset):
+    """As in Keras's own guides: it shuffles in place, from the global generator."""
+
+    def __init__(self, noise=0.0):
+        super().__init__()
+        self.order, self.noise = np.arange(len(X)), noise
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        rows = self.order[4 * index : 4 * index + 4]
+        return X[rows] + np.float32(self.noise and np.random.normal()), Y[rows]
+
+    def on_epoch_end(self):
+        np.random.shuffle(self.order)
+
+
+class Keeping(Reshuffling):
+    """Its order comes from what no generator holds."""
+
+    turns = 0
+
+    def on_epoch_end(self):
+        self.turns += 1
+        self.order = np.roll(self.order, self.turns)
+
+    def get_state(self):
+        return {"order": self.order, "turns": self.turns}
+
+    def set_state(self, state):
+        vars(self).update(state)
+
+
+def arrays(**more):
+    if OLD_KERAS and BACKEND == "tensorflow":
+        pytest.skip("shuffles with no seed")
+    return {"x": X, "y": Y, "batch_size": 4, "shuffle": True} | more
+
+
+SOURCES = {
+    "batches": lambda: {"x": kerasx.data.batches((X[:26], Y[:26]), 4)},
+    "batches, 5 steps": lambda: {
+        "x": kerasx.data.batches((X[:26], Y[:26]), 4),
+        "steps_per_epoch": 5,
+    },
+    "arrays": arrays,
+    "arrays, 3 steps": lambda: arrays(x=X[:24], y=Y[:24], steps_per_epoch=3, epochs=7),
+    "tf.data shuffled": lambda: {"x": tf_data().shuffle(9, seed=1).batch(4).prefetch(2)},
+    "tf.data of unknown length": lambda: {
+        "x": tf_data().filter(lambda x, y: True).shuffle(9, seed=1).batch(4)
+    },
+    "tf.data repeated": lambda: {
+        "x": tf_data().shuffle(9, seed=1).repeat().batch(4).prefetch(2),
+        "steps_per_epoch": 6,
+    },
+    "tf.data twice an epoch": lambda: {"x": tf_data().shuffle(9, seed=1).repeat(2).batch(8)},
+    "tf.data with a random map": lambda: {"x": tf_data().batch(4).map(jitter(2))},
+    "generator": lambda: {"x": stream(), "steps_per_epoch": 6},
+    "generator of NumPy's": lambda: {"x": stream(np.random.permutation), "steps_per_epoch": 6},
+    "PyDataset": lambda: {"x": Reshuffling(), "shuffle": True},
+    "PyDataset with noise": lambda: {"x": Reshuffling(1.0)},
+    "PyDataset with a state": lambda: {"x": Keeping()},
+    "Grain": lambda: {"x": grain_data(1)},
+    "Grain repeated": lambda: {"x": grain_data(None), "steps_per_epoch": 6},
+    "DataLoader": lambda: {"x": loader()},
+    "DataLoader, 7 steps": lambda: {"x": loader(), "steps_per_epoch": 7},
+    "StatefulDataLoader": lambda: {"x": loader(stateful=True)},
+}
+
+
+def train(source, *listed, steps=1, **arguments):
+    keras.utils.set_random_seed(0)
+    model = mlp(middle=[keras.layers.Dropout(0.2)] * (BACKEND == "torch"))
+    model.compile(keras.optimizers.SGD(0.05), "mse", steps_per_execution=steps)
+    given = {"epochs": 4, "shuffle": False, "verbose": 0} | source() | arguments
+    model.fit(**given, callbacks=list(listed))
+    return outcome(model)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_no_batch_is_lost_or_repeated(name, tmp_path):
+    expected = train(SOURCES[name], whole := Terminate())
+    # In the first epoch, at the end of the second or near it, and later.
+    found, calls = in_jobs(lambda job: train(SOURCES[name], job, Resume(tmp_path)), 2, 12, 3)
+    assert (found, calls) == (expected, whole.calls)
+
+
+@pytest.mark.parametrize(
+    "name", ["arrays, 3 steps", "tf.data shuffled", "tf.data repeated", "PyDataset", "DataLoader"]
+)
+def test_from_the_end_of_an_epoch(name, tmp_path):
+    train(SOURCES[name], Resume(tmp_path), epochs=2)
+    assert train(SOURCES[name], Resume(tmp_path)) == train(SOURCES[name])
+
+
+@pytest.mark.skipif(OLD_KERAS and BACKEND == "torch", reason="has no steps_per_execution")
+@pytest.mark.parametrize("name", ["batches", "tf.data repeated", "generator", "Grain repeated"])
+def test_several_steps_a_call_and_then_another_number(name, tmp_path):
+    expected = train(SOURCES[name], whole := Terminate(), steps=3)
+    script = lambda job: train(SOURCES[name], job, Resume(tmp_path / "a"), steps=3)  # noqa: E731
+    assert in_jobs(script, 3) == (expected, whole.calls)
+    with pytest.raises(SystemExit):
+        train(SOURCES[name], Terminate(8), Resume(tmp_path / "b"))
+    found = train(SOURCES[name], Resume(tmp_path / "b"), steps=3)
+    np.testing.assert_allclose(found[2]["loss"], expected[2]["loss"], rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Grain repeated", "StatefulDataLoader"])
+def test_a_source_with_a_state_is_not_read_again(name, tmp_path):
+    def source():
+        return SOURCES[name]() | ({"steps_per_epoch": 300} if "Grain" in name else {})
+
+    def reads(after):
+        Rows.reads = 0
+        with pytest.raises(SystemExit):
+            train(source, Terminate(after), Resume(tmp_path))
+        return Rows.reads
+
+    first = reads(400 if "Grain" in name else 6)
+    assert reads(1) <= first * 2 / 3
+
+
+@pytest.mark.tensorflow
+def test_an_endless_pipeline_is_not_read_again(tmp_path, capsys):
+    in_jobs(lambda job: train(SOURCES["tf.data repeated"], job, Resume(tmp_path, verbose=1)), 14)
+    assert "Skipping" not in capsys.readouterr().out
+
+
+def test_skipping_shows_its_progress(tmp_path, capsys):
+    in_jobs(lambda job: train(SOURCES["generator"], job, Resume(tmp_path, verbose=1)), 14)
+    printed = capsys.readouterr().out
+    assert "after epoch 2 and 2 batches" in printed
+    assert "Skipping 14 batches" in printed
+    assert "14/14" in printed
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: tf_data().shuffle(9).batch(4), "shuffles with no seed"),
+        (lambda: tf_data().batch(4).map(jitter(None)), "`tf.random`"),
+        (lambda: tf_data().batch(4).map(jitter(1), 2), "a parallel step"),
+        (lambda: tf_data().batch(4).map(lambda *b: b, 2, deterministic=False), "deterministic"),
+        (lambda: loader(num_workers=1, persistent_workers=True), "persistent workers"),
+    ],
+)
+def test_an_order_that_cannot_be_reproduced_is_warned_of_at_the_first_save(make, cause, tmp_path):
+    def source():
+        if "workers" not in cause:
+            pytest.importorskip("tensorflow").random.set_seed(None)
+        return {"x": make()}
+
+    with pytest.warns(UserWarning, match=f"cannot restore the order.*{cause}") as caught:
+        train(source, Resume(tmp_path), epochs=2)
+    assert sum("cannot restore" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_generator_that_gives_other_batches_is_noticed(tmp_path):
+    def source():
+        draw = np.random.default_rng(random.SystemRandom().getrandbits(64)).permutation
+        return {"x": stream(draw), "steps_per_epoch": 6}
+
+    with pytest.warns(UserWarning, match="gives other batches"):
+        in_jobs(lambda job: train(source, job, Resume(tmp_path)), 8)
+
+
+def test_a_generator_that_this_process_has_read_goes_on_from_where_it_is(tmp_path):
+    numbers = itertools.count()
+    data = ((X[:4], Y[:4]) for _ in numbers)
+    for epochs in (5, 6):
+        train(lambda: {"x": data, "steps_per_epoch": 50}, Resume(tmp_path), epochs=epochs)
+    assert 300 <= next(numbers) < 500

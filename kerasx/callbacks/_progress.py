@@ -85,10 +85,8 @@ class Progress:
         self._position.begin_epoch(state["batches"] if state else 0)
 
     def _restore_sums(self, state: State) -> None:
-        model, rates = self._run.model, self._run.steering.rates.variables
-        self.cursor.logs = state["logs"]
-        if len(rates) == len(state["rates"]):  # A callback that only watches may have come or gone.
-            _variables.assign(rates, state["rates"])
+        model, self.cursor.logs = self._run.model, state["logs"]
+        self._run.steering.rates.set_used(state["rates"])
         shapes = [tuple(variable.shape) for variable in model.metrics_variables]
         if shapes == [sums.shape[1:] for sums in state["metrics"]]:
             backend.running_sums(model).set_state(state["metrics"])

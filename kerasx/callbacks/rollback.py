@@ -12,7 +12,7 @@ import numpy as np
 from kerasx import _checks, _constants, _optimizers, _variables
 from kerasx._config import register
 from kerasx._keras import models
-from kerasx._types import State
+from kerasx._types import Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.control import rules
@@ -47,6 +47,7 @@ class Rollback(Callback):
     _TRANSIENT = (*Callback._TRANSIENT, "_cuts", "_good", "_tracked", "_parts")
     _cuts: Sequence[Cut] = ()
     _good: State | None = None
+    _is_empty = False
 
     def __init__(
         self,
@@ -73,6 +74,11 @@ class Rollback(Callback):
         self._good = state["good"]
         self._rule.set_state(copy.deepcopy(state["rule"]))
         _variables.assign([cut.product for cut in self._cuts], state["scales"])
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        assert logs is not None
+        if self._is_empty:  # A mean of nothing is 0, which would pass for the best loss.
+            logs.update(dict.fromkeys(logs.keys() & self.model.get_metrics_result().keys(), math.nan))
 
     def _period(self) -> int:
         return self.every_steps
@@ -112,7 +118,7 @@ class Rollback(Callback):
         run, model = self._run, self.model
         optimizers = _optimizers.all_optimizers(model)
         hooks = [hook for hook in run.steering.hooks if not isinstance(hook, Cut)]
-        own = [v for holder in (model, *optimizers, *hooks) for v in holder.variables]
+        own = [v for holder in (model, *optimizers, *hooks, run.steering.rates) for v in holder.variables]
         self._tracked = _variables.unique([*own, models.global_seed_state()])
         self._parts = run.inventory.held_parts() | {
             "backend": run.inventory.parts["backend_random"]
@@ -135,7 +141,8 @@ class Rollback(Callback):
     def _end_steps(self) -> bool:
         is_new = self._good is not None and self._run.cursor(self).total > self._good["total"]
         went_back = is_new and self._tracked is not None and self._look()
-        self._good = None
+        counts = [count for _, count in _loss_sums(self.model).values()]
+        self._good, self._is_empty = None, bool(counts) and not any(counts) and self._in_a_row > 0
         return went_back
 
     def _take(self) -> State:
@@ -211,7 +218,7 @@ class Rollback(Callback):
             self.model.reset_metrics()
         else:
             backend.running_sums(self.model).set_state(rest["metrics"])
-            self._run.cursor(self).logs = rest["logs"]
+            self._run.cursor(self).logs = rest["logs"] or self._run.cursor(self).logs
 
 
 def _loss_sums(model: keras.Model) -> dict[str, list[float]]:

@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from kerasx import _checks, _variables
-from kerasx._types import Logs, Tensor
+from kerasx._types import Logs, State, Tensor
 from kerasx.backends import backend
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Stage
@@ -67,11 +67,18 @@ class PlanKeeper(Callback):
 
     _stage = Stage.GUARD
     _only_watches = True
+    _before = 0
     async_safe = True
 
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         self.plan = plan
+
+    def get_state(self) -> State:
+        return {"before": self._before}
+
+    def set_state(self, state: State) -> None:
+        self._before = state["before"]
 
     def _check(self) -> None:
         self._run.optional_logs.add("generator_loss")

@@ -181,18 +181,21 @@ class Average:
         # More than one block only in a state of the first release.
         blocks = self.steps.value // self.period // _BLOCK
         steps = self.steps.value - blocks * _BLOCK * self.period
-        return [steps, self._blocks.value + blocks, *self._folded()]
+        left, folded = self._folded()
+        means, recents = zip(*folded(), strict=True) if self._means else ((), ())
+        return [steps, self._blocks.value + blocks, left, *means, *recents]
 
     def _fold(self) -> None:
-        values = self._folded()
+        left, folded = self._folded()
         # Not for nothing, so that swapping back and forth changes no bit.
-        if any(
-            ops.any(new != old.value) for old, new in zip(self._means, values[1:], strict=False)
-        ):
-            _variables.assign([self._share, *self._means, *self._recents], values)
+        if any(ops.any(new != old.value) for old, (new, _) in zip(self._means, folded(), strict=True)):
+            self._share.assign(left)
+            # One weight at a time, or the memory would hold two more copies of them all.
+            for *buffers, values in zip(self._means, self._recents, folded(), strict=True):
+                _variables.assign(buffers, values)
 
-    def _folded(self) -> list[Tensor]:
-        """The share, the means and the recents, such that the means alone are the average."""
+    def _folded(self) -> tuple[Tensor, Callable[[], Iterator[tuple[Tensor, Tensor]]]]:
+        """The share, and each mean and recent, such that the means alone are the average."""
         fraction = ops.convert_to_tensor(self._fraction(self.steps.value), "float32")
         # While each sample counts for much, `recents` can be the whole average.
         left = ops.where(fraction > 2 / _BLOCK, 1.0, fraction)
@@ -200,13 +203,13 @@ class Average:
         whole = ops.cast(share == 1, "float32")
         dtypes = {mean.dtype for mean in self._means}
         numbers = {d: [ops.cast(x, d) for x in (share, whole, 1 - whole, left)] for d in dtypes}
-        means, recents = [], []
-        # With operators, which between epochs take a fraction of the time of `keras.ops`.
-        for mean, recent in zip(self._means, self._recents, strict=True):
-            share, whole, partly, rest = numbers[mean.dtype]
-            old, new = backend.read(mean), backend.read(recent)
-            start = whole * new + partly * old
-            move = share * (new - start)
-            means.append(start + move)
-            recents.append(means[-1] + (move - (means[-1] - start)) / rest)
-        return [left, *means, *recents]
+
+        def folded() -> Iterator[tuple[Tensor, Tensor]]:
+            # With operators, which between epochs take a fraction of the time of `keras.ops`.
+            for mean, recent in zip(self._means, self._recents, strict=True):
+                share, whole, partly, rest = numbers[mean.dtype]
+                start = whole * (new := backend.read(recent)) + partly * backend.read(mean)
+                move = share * (new - start)
+                yield (moved := start + move), moved + (move - (moved - start)) / rest
+
+        return left, folded

@@ -151,6 +151,13 @@ class Rates(StepHook):
         last = _steps.at_least(_steps.as_step(optimizer.iterations) * batches - 1, 0)
         return float(self.rate(optimizer, last))
 
+    def set_used(self, rates: Sequence[Tensor]) -> None:
+        """Takes the values of `variables` from a save in mid-epoch, whose run has checked them."""
+        if len(rates) == len(self.variables):  # A callback that only watches may have come or gone.
+            for (optimizer, variable), rate in zip(self._used.items(), rates, strict=True):
+                variable.assign(rate)
+                self._asked.add(optimizer)
+
     def note_bases(self) -> None:
         """Remembers each float rate as it would be without its cuts."""
         for rate, cuts, product in self._cut_floats():

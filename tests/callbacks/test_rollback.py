@@ -118,7 +118,7 @@ def test_against_a_count_by_hand(gradients, every, as_stream, scheduled):
         move = rate * sum(gradients[start : start + every])
         expected, rate = (expected, rate / 2) if np.isnan(move) else (expected + move, rate)
     assert (w(model), history["val_loss"]) == (expected, [-expected])
-    assert np.isfinite(history["loss"]).all()
+    assert np.isfinite(history["loss"][0]) == bool(expected)
 
 
 def test_too_many_in_a_row_raise_and_leave_good_weights():

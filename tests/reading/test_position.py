@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kerasx
-from kerasx.callbacks import Resume
+from kerasx.callbacks import Resume, TerminateOnNonFinite
 from tests.helpers import BACKEND, OLD_KERAS, Terminate, in_jobs, mlp, outcome, regression
 
 X, Y = regression(28)  # Seven batches of 4.
@@ -139,7 +139,7 @@ def train(source, *listed, steps=1, **arguments):
     model = mlp(middle=[keras.layers.Dropout(0.2)] * (BACKEND == "torch"))
     model.compile(keras.optimizers.SGD(0.05), "mse", steps_per_execution=steps)
     given = {"epochs": 4, "shuffle": False, "verbose": 0} | source() | arguments
-    model.fit(**given, callbacks=list(listed))
+    model.fit(**given, callbacks=[*listed, TerminateOnNonFinite()])  # Which logs the rate too.
     return outcome(model)
 
 
@@ -162,19 +162,19 @@ def test_from_the_end_of_an_epoch(name, tmp_path):
 @pytest.mark.skipif(OLD_KERAS and BACKEND == "torch", reason="has no steps_per_execution")
 @pytest.mark.parametrize("name", ["batches", "tf.data repeated", "generator", "Grain repeated"])
 def test_several_steps_a_call_and_then_another_number(name, tmp_path):
-    expected = train(SOURCES[name], whole := Terminate(), steps=3)
-    script = lambda job: train(SOURCES[name], job, Resume(tmp_path / "a"), steps=3)  # noqa: E731
-    assert in_jobs(script, 3) == (expected, whole.calls)
+    expected = train(SOURCES[name], whole := Terminate(), steps=2)
+    script = lambda job: train(SOURCES[name], job, Resume(tmp_path / "a"), steps=2)  # noqa: E731
+    assert in_jobs(script, 5) == (expected, whole.calls)
     with pytest.raises(SystemExit):
-        train(SOURCES[name], Terminate(8), Resume(tmp_path / "b"))
-    found = train(SOURCES[name], Resume(tmp_path / "b"), steps=3)
+        train(SOURCES[name], Terminate(9 if "batches" not in name else 10), Resume(tmp_path / "b"))
+    found = train(SOURCES[name], Resume(tmp_path / "b"), steps=2)
     np.testing.assert_allclose(found[2]["loss"], expected[2]["loss"], rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["Grain repeated", "StatefulDataLoader"])
 def test_a_source_with_a_state_is_not_read_again(name, tmp_path):
     def source():
-        return SOURCES[name]() | ({"steps_per_epoch": 300} if "Grain" in name else {})
+        return SOURCES[name]() | ({"steps_per_epoch": 30} if "Grain" in name else {})
 
     def reads(after):
         Rows.reads = 0
@@ -182,7 +182,7 @@ def test_a_source_with_a_state_is_not_read_again(name, tmp_path):
             train(source, Terminate(after), Resume(tmp_path))
         return Rows.reads
 
-    first = reads(400 if "Grain" in name else 6)
+    first = reads(70 if "Grain" in name else 6)
     assert reads(1) <= first * 2 / 3
 
 

@@ -32,6 +32,7 @@ py_library(
         "train_classifier",
         "train_ensemble",
         "train_gan",
+        "train_language_model",
     ]
 ]
 

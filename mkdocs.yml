@@ -29,6 +29,9 @@ nav:
   - GANs: gan.md
   - Ensembles: ensemble.md
   - Resuming: resume.md
+  - Long runs: long-runs.md
+  - Logs by step: logging.md
+  - Fine-tuning: fine-tuning.md
   - Flags: flags.md
   - Range test and plots: plots.md
   - Compatibility: compatibility.md

@@ -30,6 +30,7 @@ def classifier(
     control: bool = False,
     batches: bool = False,
     use_ema: bool = False,
+    rollback: bool = False,
     **settings: Any,
 ) -> None:
     data = networks.examples(network, batch * steps)
@@ -37,6 +38,7 @@ def classifier(
     model = networks.build(network)
     model = kerasx.Model.adopt(model) if cls is kerasx.Model else model
     rate, listed = _control() if control else (0.05, [])
+    listed += [callbacks.Rollback(100, spike=1e9)] * rollback
     optimizer = keras.optimizers.SGD(rate, momentum=0.9, use_ema=use_ema)
     model.compile(optimizer, _loss(), **settings)
     if batches:
@@ -121,7 +123,8 @@ def saving(clock: Clock, how: str, width: int = 5000) -> None:
         stock = keras.callbacks.ModelCheckpoint(
             Path(folder, "model.weights.h5"), save_weights_only=True
         )
-        saver = {"nothing": [], "stock": [stock], "resume": [callbacks.Resume(folder)]}[how]
+        resume = callbacks.Resume(folder, background=False)
+        saver = {"nothing": [], "stock": [stock], "resume": [resume]}[how]
         _fit(clock, model, x, x, listed=saver)
 
 

@@ -62,6 +62,11 @@ def works(scale: float) -> dict[str, Work]:
             name: partial(with_keras.saving, how=how, width=round(5000 * scale**0.5))
             for name, how in (("Resume", "resume"), ("save_weights", "stock"), ("none", "nothing"))
         },
+        "rollback": {"bare fit": one, "Rollback": partial(one, rollback=True)},
+        "rollback_tuned": {
+            "bare fit, tuned": partial(one, **TUNED),
+            "Rollback, tuned": partial(one, rollback=True, **TUNED),
+        },
         "growth_members": {
             f"{n} members": partial(with_keras.ensemble, **size(SMALL, 32, 320), members=n)
             for n in (5, 50)

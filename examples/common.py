@@ -16,7 +16,7 @@ DATA_DIR = flags.DEFINE_string(
     "data_dir", None, "A folder of Fashion-MNIST's IDX files. By default scikit-learn's digits."
 )
 OUTPUT_DIR = flags.DEFINE_string("output_dir", None, "Where results go. By default runs/NAME.")
-RESUME_DIR = flags.DEFINE_string("resume_dir", None, "Saves the run here, and takes it up again.")
+RESUME_DIR = flags.DEFINE_string("resume_dir", None, "A folder or URL to save in and resume from.")
 STRATEGY = kerasx.flags.DEFINE_strategy("strategy", "auto", "Where to train.")
 TPU_ADDRESS = flags.DEFINE_string("tpu_address", None, "For --strategy=tpu.")
 CPU_DEVICES = flags.DEFINE_integer("cpu_devices", 1, "Splits the CPU, to try mirrored.", 1)
@@ -51,8 +51,11 @@ class Job:
         self.folder = _folder(OUTPUT_DIR) if OUTPUT_DIR.value else Path("runs", name)
         keras.utils.set_random_seed(SEED.value)
 
-    def start(self) -> list[keras.callbacks.Callback]:
-        """Writes the flags in force, and returns the callbacks that every example has."""
+    def start(self, **saving: Any) -> list[keras.callbacks.Callback]:
+        """Writes the flags in force, and returns the callbacks that every example has.
+
+        `saving` holds further arguments of `Resume`.
+        """
         if self.is_chief:
             self.folder.mkdir(parents=True, exist_ok=True)
             modules = flags.FLAGS.flags_by_module_dict()
@@ -68,7 +71,7 @@ class Job:
                 if flag.value is not None and "help" not in flag.name
             ]
             (self.folder / "flags.cfg").write_text("\n".join(lines) + "\n", encoding="utf-8")
-        resume = [kerasx.callbacks.Resume(_folder(RESUME_DIR))] if RESUME_DIR.value else []
+        resume = [kerasx.callbacks.Resume(RESUME_DIR.value, **saving)] if RESUME_DIR.value else []
         return [keras.callbacks.CSVLogger(self.folder / "history.csv"), *resume]
 
     def say(self, text: str) -> None:

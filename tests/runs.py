@@ -44,9 +44,9 @@ def control(monitor="val_loss"):
     ]
 
 
-def run(kind, directory, extra=(), distributed=False):
+def run(kind, directory, extra=(), distributed=False, **saving):
     """Trains, and returns a digest of all weights and optimizer state, and the history."""
-    listed = [*extra, *([callbacks.Resume(directory)] if directory else [])]
+    listed = [*extra, *([callbacks.Resume(directory, **saving)] if directory else [])]
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     data = X if kind == "gan" else (X, LABELS)
     if kind == "gan":
@@ -77,14 +77,14 @@ def run(kind, directory, extra=(), distributed=False):
     }
 
 
-def announce(epoch, logs):
-    print(epoch, flush=True)
-    time.sleep(0.2)  # So that a kill lands before the run is over.
+def announce(batch, logs):
+    print(batch, flush=True)
+    time.sleep(0.04)  # So that a signal lands in mid-epoch.
 
 
 if __name__ == "__main__":
     kind, directory, result = sys.argv[1:]
     with kerasx.distribute.get_strategy(timeout=30).scope():
-        announcing = keras.callbacks.LambdaCallback(on_epoch_begin=announce)
+        announcing = keras.callbacks.LambdaCallback(on_train_batch_end=announce)
         outcome = run(kind, directory, [announcing], distributed=True)
     Path(f"{result}-{os.getpid()}").write_text(json.dumps(outcome))

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import pytest
 
 from benchmarks import networks
@@ -27,3 +28,14 @@ def test_the_command_prints_a_row_for_each_contender():
     assert done.returncode == 0, done.stderr[-3000:]
     for name in ("kerasx", "recipe, tuned", "matmul limit", "Resume", "save_weights"):
         assert f"| {name} | " in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="starts five processes")
+def test_the_figures_of_a_long_run_are_printed():
+    small = ["--weights=100000", "--rounds=2", "--epochs=40"]
+    command = [sys.executable, "-m", "benchmarks.long_runs", *small]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    for start in ("pause over", "peak memory above a bare fit, resumed", "a small save"):
+        assert start in done.stdout

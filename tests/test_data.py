@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kerasx.data import batches
@@ -51,7 +51,17 @@ def test_fit_follows_seed_and_epoch_alone():
     data = batches((X, X), 4)
     assert seen(data, epochs=4, validation_data=data) == expected
     assert seen(data, epochs=4, initial_epoch=2) == expected[2:]
-    assert seen(data, epochs=3, steps_per_epoch=2) == [rows[:8] for rows in expected[:3]]
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 7), st.integers(0, 3), st.booleans(), st.booleans())
+def test_with_steps_per_epoch_each_epoch_goes_on_from_the_last(steps, first, drop, shuffle):
+    orders = [order(batches(X, 3), n) if shuffle else list(X[:, 0]) for n in range(21)]
+    stream = [rows[start : start + 4] for rows in orders for start in range(0, 11 - 3 * drop, 4)]
+    data = batches((X, X), 4, drop_remainder=drop, shuffle=shuffle)
+    found = seen(data, initial_epoch=first, epochs=first + 3, steps_per_epoch=steps)
+    epochs = [stream[e * steps : (e + 1) * steps] for e in range(first, first + 3)]
+    assert found == [[row for batch in epoch for row in batch] for epoch in epochs]
 
 
 def test_predict_and_evaluate_get_every_example_in_order():

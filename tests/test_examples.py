@@ -116,3 +116,14 @@ def test_a_tilde_is_the_home_folder(run, tmp_path, monkeypatch):
     run("train_classifier.py", *folders, "--epochs=1")
     assert (home / "out" / "model.keras").is_file() and any((home / "state").iterdir())
     assert list(tmp_path.iterdir()) == [home]
+
+
+@pytest.mark.slow
+def test_the_language_model_learns_and_a_pause_changes_nothing(run, tmp_path):
+    small = ["--epochs=2", "--steps_per_epoch=40", "--blocks=1", "--length=16", "--verbose=0"]
+    script = ["train_language_model.py", *small, f"--text_file={ROOT / 'docs' / 'resume.md'}"]
+    whole = run(*script, "--output_dir=whole")
+    assert float(whole.split()[-1]) < 5  # Guessing takes 8 bits.
+    assert "paused" in run(*script, "--time_limit=0")
+    assert run(*script) == whole
+    assert len(list((tmp_path / "whole").glob("best-*"))) == 2

@@ -85,9 +85,11 @@ ARGUMENTS = {
     callbacks.PolyakAveraging: lambda: {"start": 2, "save_path": Path("a.keras"), "save_freq": 2},
     callbacks.ReduceLROnPlateau: lambda: {"factor": 0.5, "cooldown": 2, "threshold_mode": "abs"},
     callbacks.Resume: lambda: {"directory": "run", "every": 2, "keep": 5},
+    callbacks.Rollback: lambda: {"every_steps": 2, "spike": 1e6, "factor": 0.5},
     callbacks.SaveBest: lambda: {"filepath": "best.keras", "mode": "max"},
     callbacks.StochasticWeightAveraging: lambda: {"start": 1, "period": 7, "log_raw": True},
     callbacks.TerminateOnNonFinite: dict,
+    callbacks.TimeLimit: lambda: {"seconds": 1e6, "across_restarts": True},
     ensemble.Ensemble: lambda: {"members": [mlp(), mlp()], "combine": "vote", "seed": 3},
     ensemble.Snapshots: lambda: {"every": 2, "keep": 3},
     gan.AlternatingGAN: lambda: {

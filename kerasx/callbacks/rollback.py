@@ -78,7 +78,9 @@ class Rollback(Callback):
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
         if self._is_empty:  # A mean of nothing is 0, which would pass for the best loss.
-            logs.update(dict.fromkeys(logs.keys() & self.model.get_metrics_result().keys(), math.nan))
+            logs.update(
+                dict.fromkeys(logs.keys() & self.model.get_metrics_result().keys(), math.nan)
+            )
 
     def _period(self) -> int:
         return self.every_steps
@@ -118,7 +120,11 @@ class Rollback(Callback):
         run, model = self._run, self.model
         optimizers = _optimizers.all_optimizers(model)
         hooks = [hook for hook in run.steering.hooks if not isinstance(hook, Cut)]
-        own = [v for holder in (model, *optimizers, *hooks, run.steering.rates) for v in holder.variables]
+        own = [
+            v
+            for holder in (model, *optimizers, *hooks, run.steering.rates)
+            for v in holder.variables
+        ]
         self._tracked = _variables.unique([*own, models.global_seed_state()])
         self._parts = run.inventory.held_parts() | {
             "backend": run.inventory.parts["backend_random"]

@@ -24,6 +24,10 @@ _PIECE = 2**22
 _LEAST_SEALED = 16
 
 
+class Sealed(Constant):
+    """Items of a journal, as the bytes of a zip file."""
+
+
 class Journal(list[Any]):
     """A list that only grows, and whose items never change.
 
@@ -42,7 +46,7 @@ class Journal(list[Any]):
         start, known, self._sealed = 0, self._sealed, {}
         while (left := len(self) - start) >= _LEAST_SEALED:
             end = start + 2 ** (left.bit_length() - 1)
-            self._sealed[start, end] = known.get((start, end)) or Constant(
+            self._sealed[start, end] = known.get((start, end)) or Sealed(
                 functools.cache(functools.partial(_seal, self[start:end]))
             )
             start = end

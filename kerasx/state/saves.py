@@ -25,8 +25,9 @@ _VARIABLES = ("model", "optimizers", "global_seed")
 _REQUIRED = {"epochs": int, "stopped": int, "history": list} | dict.fromkeys(
     ("identity", "settings", "callbacks"), dict
 )
-# A smaller array takes less room than the reference to it.
-_LEAST_SHARED = 256
+# A smaller array stays in its save, which so depends on fewer files: one that is sure to last,
+# and one that has merely not changed since the last save.
+_LEAST_SHARED = {True: 2**10, False: 2**13}
 
 
 class NewerFormat(ValueError):
@@ -55,7 +56,7 @@ class Draft:
         state = {"variables": {name: state.pop(name) for name in _VARIABLES}} | state
         self._state = encoding.encode(state, self._arrays)
         lasting = set(map(id, frozen))
-        self._lasts = [id(value) in lasting for _, value in self._arrays]
+        self._lasts = [id(v) in lasting or isinstance(v, encoding.Sealed) for _, v in self._arrays]
         if copy:
             values = _variables.unique(value for _, value in self._arrays)
             copies = {id(v): v if isinstance(v, Constant) else backend.copy(v) for v in values}
@@ -81,7 +82,7 @@ class Draft:
                 if entry in before.shared:
                     places.shared[entry] = before.shared[entry]
                 elif entry not in places.shared and entry not in places.own:
-                    large = math.prod(shape) * dtype.itemsize >= _LEAST_SHARED
+                    large = math.prod(shape) * dtype.itemsize >= _LEAST_SHARED[lasts]
                     if shares := large and (lasts or entry in before.own):
                         places.shared[entry] = new_file
                     else:

@@ -188,7 +188,9 @@ class Average:
     def _fold(self) -> None:
         left, folded = self._folded()
         # Not for nothing, so that swapping back and forth changes no bit.
-        if any(ops.any(new != old.value) for old, (new, _) in zip(self._means, folded(), strict=True)):
+        if any(
+            ops.any(new != old.value) for old, (new, _) in zip(self._means, folded(), strict=True)
+        ):
             self._share.assign(left)
             # One weight at a time, or the memory would hold two more copies of them all.
             for *buffers, values in zip(self._means, self._recents, folded(), strict=True):

@@ -1,15 +1,20 @@
 import collections
+import contextlib
 import random
 
 import pytest
 
-from tests import runs, soak
+from tests import s3, soak
 
 
 @pytest.mark.slow
 @pytest.mark.subprocess
-@pytest.mark.parametrize("kind", runs.KINDS)
-def test_a_run_that_is_killed_again_and_again_ends_bit_identical(kind, tmp_path):
-    tally = collections.Counter()
-    assert soak.survive(kind, tmp_path, random.Random(kind), tally) == soak.attempt(kind, None)
-    assert tally["kills"]
+@pytest.mark.parametrize(("kind", "remote"), [("classifier", True), ("ensemble", False)])
+def test_a_run_that_is_killed_again_and_again_ends_bit_identical(kind, remote, tmp_path):
+    tally, (expected, order) = collections.Counter(), soak.attempt(kind, None)
+    with s3.server() if remote else contextlib.nullcontext() as endpoint:
+        folder = "s3://runs/killed" if remote else str(tmp_path)
+        assert soak.survive(kind, folder, endpoint, order, random.Random(kind), tally) == expected
+    assert tally["SIGKILL"]
+    assert tally["SIGTERM"]
+    assert not tally["lost to SIGTERM"]

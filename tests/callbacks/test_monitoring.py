@@ -136,3 +136,13 @@ def test_a_model_with_non_finite_weights_is_refused():
     with pytest.raises(ValueError, match=r"NaN or infinity in dense\S*/kernel"):
         count(model, [callbacks.PolyakAveraging()], 1)
     assert int(model.optimizer.iterations.numpy()) == 0
+
+
+def test_evaluating_before_training_and_for_a_few_steps(tmp_path):
+    x = np.arange(1, 7, dtype="float32")[:, None]
+    for epochs in (1, 2):  # The resumed run keeps the first results.
+        (model := counter()).set_weights([np.full((1, 1), 10)])
+        look = callbacks.Evaluate({"few": (x, x)}, 2, steps=2, before_training=True)
+        history = count(model, [look, callbacks.Resume(tmp_path)], epochs)
+        assert look.initial_logs == {"few_loss": -25}
+    assert history["few_loss"] == [-27.5, -30]

@@ -168,8 +168,8 @@ def test_a_folder_of_another_run_is_refused(tmp_path):
     with pytest.warns(UserWarning, match="learning_rate was 1.0 and is 0.5"):
         count(counter(keras.optimizers.SGD(0.5)), [Resume(tmp_path)], 1)
     with zipfile.ZipFile(tmp_path / "epoch-000002.zip", "w") as archive:
-        archive.writestr("state.json", json.dumps({"version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
+        archive.writestr("state.json", json.dumps({"version": 3}))
+    with pytest.raises(ValueError, match="format version 3"):
         count(counter(), [Resume(tmp_path)], 2)
 
 

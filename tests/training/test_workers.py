@@ -50,16 +50,22 @@ def test_two_workers_equal_one_device_and_only_the_chief_writes(tmp_path):
     assert not printed[1]
 
 
-def test_a_killed_worker_ends_the_other_and_a_restart_is_exact(tmp_path):
+def test_a_signal_to_one_worker_ends_both_and_a_restart_is_exact(tmp_path):
     def run(name):
         return "tests.runs", "classifier", tmp_path / name, tmp_path / f"{name}-result"
 
     finish(*run("whole"))
     with cluster(*run("killed")) as (chief, other):
+        assert "1\n" in other.stdout
+        other.terminate()
+        assert [chief.wait(SECONDS_TO_NOTICE), other.wait(SECONDS_TO_NOTICE)] == [143, 143]
+    assert list((tmp_path / "killed").glob("epoch-*-step-*"))
+    with cluster(*run("killed")) as (chief, other):
+        assert "6\n" in other.stdout
         assert "3\n" in other.stdout
         other.kill()
         assert chief.wait(SECONDS_TO_NOTICE) != 0
-    assert int(finish(*run("killed"))[1].split()[0]) in (2, 3, 4)
+    assert len(finish(*run("killed"))[1].split()) <= 5 * 7
     results = [path.read_text() for path in tmp_path.glob("*-result-*")]
     assert len(results) == 4
     assert len(set(results)) == 1

@@ -1,7 +1,7 @@
 """The alternating GAN trainer."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,6 +13,7 @@ from kerasx._config import register
 from kerasx._keras import models
 from kerasx._types import Nested, Tensor
 from kerasx.backends import backend
+from kerasx.fitting.lengths import Alternating, Epochs
 from kerasx.fitting.order import BringsCallbacks
 from kerasx.gan import checks, losses
 from kerasx.gan import penalties as known_penalties
@@ -36,7 +37,7 @@ class _MeanOrNaN(keras.metrics.Mean):
 
 
 @register
-class AlternatingGAN(Trainer, BringsCallbacks):
+class AlternatingGAN(Trainer, BringsCallbacks, Alternating):
     """Trains a generator against a discriminator. Calling it calls the generator.
 
     Args:
@@ -255,6 +256,9 @@ class AlternatingGAN(Trainer, BringsCallbacks):
 
     def _brought_callbacks(self) -> list[keras.callbacks.Callback]:
         return [PlanKeeper(self._plan)]
+
+    def _batches_by_optimizer(self, coming: Sequence[Epochs]) -> dict[keras.Optimizer, int]:
+        return dict(zip(self.optimizer.optimizers, self._plan.shares(coming), strict=True))
 
     def _wrapped_models(self) -> list[keras.Model]:
         return [self.generator]

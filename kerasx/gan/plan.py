@@ -1,7 +1,7 @@
 """Which network trains on which batch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -11,6 +11,7 @@ from kerasx import _checks, _variables
 from kerasx._types import Logs, State, Tensor
 from kerasx.backends import backend
 from kerasx.fitting.callback import Callback
+from kerasx.fitting.lengths import Epochs
 from kerasx.fitting.order import Stage
 
 Action = Callable[[], None]
@@ -60,6 +61,16 @@ class Plan(keras.Layer):
                 turn = remainder(self.discriminator_batches, self.k) == 0
                 backend.branch(model, turn, generator, lambda: None)
         self.batch.assign_add(1)
+
+    def shares(self, coming: Sequence[Epochs]) -> tuple[int, int]:
+        """How many of the coming batches `run` gives the generator, and the discriminator."""
+        batches = sum(epochs.number * epochs.batches for epochs in coming)
+        if self.alternation != "epochs":
+            waiting = _variables.to_numpy(self.discriminator_batches).item() % self.k
+            return (waiting + batches) // self.k, batches
+        done = _variables.to_numpy(self.epochs).item()
+        turns = sum(e.number * (e.batches // (self.k + 1)) for e in coming if (done + e.odd) % 2)
+        return turns, batches - turns
 
 
 class PlanKeeper(Callback):

@@ -12,7 +12,7 @@ from kerasx.schedules.decay import (
 )
 from kerasx.schedules.periodic import CosineAnnealingLR, CosineWarmRestartsLR, CyclicLR
 from kerasx.schedules.stairs import MultiStepLR, PiecewiseLR, StepLR
-from kerasx.schedules.warmup import LinearWarmup, NoamLR, OneCycleLR, WarmupStableDecay
+from kerasx.schedules.warmup import LinearWarmup, NoamLR, OneCycleLR, WarmupDecay, WarmupStableDecay
 
 __all__ = [
     "CosineAnnealingLR",
@@ -35,5 +35,6 @@ __all__ = [
     "Sequential",
     "Shifted",
     "StepLR",
+    "WarmupDecay",
     "WarmupStableDecay",
 ]

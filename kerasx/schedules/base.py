@@ -1,6 +1,7 @@
 """What every schedule shares: the call, and the handling of other schedules and plain numbers."""
 
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -8,7 +9,7 @@ import numpy as np
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx import _checks
+from kerasx import _checks, _walk
 from kerasx._config import Configurable, register
 from kerasx._types import Tensor
 from kerasx.schedules import _steps
@@ -48,6 +49,18 @@ class Schedule(Configurable, LearningRateSchedule):
             A tensor of that shape.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement `call(step)`.")
+
+    def _parts(self, steps: int) -> Iterable[tuple[object, int]]:
+        """The schedules inside it, each with the step that it has come to after `steps`."""
+        return held_schedules(self, steps)
+
+
+def held_schedules(schedule: LearningRateSchedule, steps: int) -> list[tuple[object, int]]:
+    """The schedules among the attributes of `schedule`, taken to get the step that it gets."""
+    held = [value for _, value in _walk.contents(schedule)]
+    for value in [value for value in held if isinstance(value, dict | list | tuple)]:
+        held += [item for _, item in _walk.contents(value)]
+    return [(value, steps) for value in held if isinstance(value, LearningRateSchedule)]
 
 
 def check_schedule(name: str, value: Any) -> float | LearningRateSchedule:

@@ -1,7 +1,7 @@
 """Schedules made of others. Each part is a number, a kerasx schedule or any Keras schedule."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from keras import ops
@@ -32,6 +32,9 @@ class PerEpoch(Schedule):
     def call(self, step: Tensor) -> Tensor:
         return evaluate(self.schedule, step // self.steps_per_epoch)
 
+    def _parts(self, steps: int) -> Iterable[tuple[object, int]]:
+        return [(self.schedule, -(-steps // self.steps_per_epoch))]
+
 
 @register
 class Shifted(Schedule):
@@ -53,6 +56,9 @@ class Shifted(Schedule):
         if self.steps < 0:
             return evaluate(self.schedule, _steps.at_least(step + self.steps, 0))
         return evaluate(self.schedule, _steps.ahead(step, self.steps))
+
+    def _parts(self, steps: int) -> Iterable[tuple[object, int]]:
+        return [(self.schedule, steps + self.steps)]
 
 
 @register
@@ -87,6 +93,12 @@ class Sequential(Schedule):
             value = evaluate(schedule, _steps.at_least(own, 0))
             rate = value if rate is None else ops.where(step >= start, value, rate)
         return rate
+
+    def _parts(self, steps: int) -> Iterable[tuple[object, int]]:
+        ends = [*self.milestones, None]
+        for schedule, start, end in zip(self.schedules, [0, *self.milestones], ends, strict=True):
+            if start != end:
+                yield schedule, (steps if end is None else min(steps, end)) - start
 
 
 @register

@@ -1,6 +1,8 @@
 """Schedules that rise before they fall."""
 
 import itertools
+import math
+from collections.abc import Iterable
 
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
@@ -44,6 +46,59 @@ class LinearWarmup(Schedule):
             _pieces.ramp(step, 0, self.warmup_steps, self.start_lr, self.end_lr),
             evaluate(self.learning_rate, _steps.at_least(step - self.warmup_steps, 0)),
         )
+
+    def _parts(self, steps: int) -> Iterable[tuple[object, int]]:
+        return [(self.learning_rate, steps - self.warmup_steps)]
+
+
+@register
+class WarmupDecay(Schedule):
+    """Rises in a line from 0 over a fraction of the run, and falls to `end_lr` at its end.
+
+    With `w = ceil(warmup * total_steps)`, `rate = learning_rate * step / w` for `step < w`. Then
+    `rate = end_lr + (learning_rate - end_lr) * f(p)`, with `p = (step - w) / (total_steps - w)`.
+    From step `total_steps` on it is `end_lr`.
+
+    Args:
+        learning_rate: The peak.
+        warmup: The fraction of the run that is spent rising, from 0 to 1.
+        decay: `"cosine"` for `f = (1 + cos(pi * p)) / 2`, or `"linear"` for `f = 1 - p`.
+        total_steps: The number of updates in the run. By default the first `fit` of an optimizer
+            with this schedule sets it, to the count at which that fit will end. It is then part of
+            the config, and later fits go on with it.
+        end_lr: The last rate, at most `learning_rate`.
+    """
+
+    _set_by_fit = False
+
+    def __init__(
+        self,
+        learning_rate: float,
+        warmup: float = 0.05,
+        decay: str = "cosine",
+        total_steps: int | None = None,
+        end_lr: float = 0.0,
+    ) -> None:
+        self.learning_rate = _checks.number("learning_rate", learning_rate, at_least=0)
+        self.warmup = _checks.number("warmup", warmup, at_least=0, at_most=1)
+        self.decay = _checks.choice("decay", decay, ("cosine", "linear"))
+        if total_steps is not None:
+            total_steps = _checks.integer("total_steps", total_steps, at_least=1)
+        self.total_steps = total_steps
+        self.end_lr = _checks.number("end_lr", end_lr, at_least=0, at_most=self.learning_rate)
+
+    def call(self, step: Tensor) -> Tensor:
+        if (total := self.total_steps) is None:
+            rule = (
+                "given to use a WarmupDecay before `fit` has set it, which `fit` does for the "
+                "learning rate of the model's optimizers"
+            )
+            _checks.refuse("total_steps", rule, None)
+        # In floats 0.07 * 100 is a little above 7, and must not be rounded up to 8.
+        peak = math.ceil(self.warmup * total * (1 - 1e-14))
+        cos = self.decay == "cosine"
+        falling = _pieces.ramp(step, peak, total, self.learning_rate, self.end_lr, cos)
+        return ops.where(step < peak, _pieces.ramp(step, 0, peak, 0.0, self.learning_rate), falling)
 
 
 @register

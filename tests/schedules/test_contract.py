@@ -30,6 +30,7 @@ EXAMPLES = [
     s.Sequential([0.1, s.ExponentialLR(0.5, 0.5)], [3]),
     s.Shifted(s.ExponentialLR(0.5, 0.5), 2),
     s.StepLR(0.5, 3),
+    s.WarmupDecay(0.5, 0.3, total_steps=8, end_lr=0.1),
     s.WarmupStableDecay(0.5, 2, 2, 3, anneal_strategy="sqrt"),
 ]
 every = pytest.mark.parametrize("schedule", EXAMPLES, ids=lambda one: type(one).__name__)

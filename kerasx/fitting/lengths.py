@@ -1,0 +1,68 @@
+"""How many updates a call of `fit` makes with each optimizer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import keras
+
+from kerasx import _optimizers, _variables
+from kerasx._keras import fit as private
+from kerasx.fitting.call import Call
+
+
+class Epochs(NamedTuple):
+    """Epochs of one length. `odd` is 1 if they are at odd places among those to come, from 0."""
+
+    number: int
+    batches: int
+    odd: int
+
+
+class Alternating:
+    """A model that does not apply every optimizer on every batch."""
+
+    def _batches_by_optimizer(self, coming: Sequence[Epochs]) -> dict[keras.Optimizer, int]:
+        """How many of the coming batches each of the model's optimizers gets."""
+        raise NotImplementedError
+
+
+def coming_epochs(call: Call, first: int) -> list[Epochs] | None:
+    """The epochs from `first` on, as Keras deals out batches. None if the data does not tell."""
+    last = min(call["epochs"], keras.config.max_epochs() or call["epochs"])
+    places = range(max(last - first, 0))
+    asked, available = private.batch_counts(call.iterator)
+    # Keras runs whole executions, also past `steps_per_epoch`.
+    each = call.model.steps_per_execution
+    if not (length := -(-asked // each) * each if asked else available):
+        return None
+    # The epoch in which the data runs out ends there, and the next one starts it again.
+    whole, rest = divmod(available or 0, length)
+    short = places[whole :: whole + 1] if rest else range(0)
+    found = []
+    for odd in (0, 1):
+        cut = sum(len(half) for half in (short[::2], short[1::2]) if half and half[0] % 2 == odd)
+        found += [Epochs(len(places[odd::2]) - cut, length, odd), Epochs(cut, rest, odd)]
+    return found
+
+
+def final_counts(model: keras.Model, coming: Sequence[Epochs]) -> dict[keras.Optimizer, int]:
+    """What `iterations` of each optimizer that updates weights will be after those epochs."""
+    if isinstance(model, Alternating):
+        batches = model._batches_by_optimizer(coming)
+    else:
+        every = sum(epochs.number * epochs.batches for epochs in coming)
+        batches = dict.fromkeys(_optimizers.optimizers_of(model).values(), every)
+    return {
+        leaf: (batches_seen(leaf) + count) // (leaf.gradient_accumulation_steps or 1)
+        for root, count in batches.items()
+        for leaf in _optimizers.leaves(root).values()
+    }
+
+
+def batches_seen(optimizer: keras.Optimizer) -> int:
+    """Unlike `iterations`, it includes the batches that wait to be applied."""
+    counter = next((v for v in optimizer.variables if v.name == "iteration"), None)
+    if counter is None:
+        each = optimizer.gradient_accumulation_steps or 1
+        return _variables.to_numpy(optimizer.iterations).item() * each
+    return _variables.to_numpy(counter).item()

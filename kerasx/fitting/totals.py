@@ -1,0 +1,148 @@
+"""Gives the length of the run to the schedules that span it."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Sequence
+
+import keras
+
+from kerasx import _checks, _optimizers, _variables
+from kerasx._keras.optimizers import schedule_of
+from kerasx._patching import patched, together
+from kerasx._types import Context, Logs
+from kerasx.backends.base import Driven, StepHook
+from kerasx.fitting import lengths, updates
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.order import Stage
+from kerasx.schedules import WarmupDecay
+from kerasx.schedules._parts import spanning
+from kerasx.step.rates import RateTerm
+
+_LONGEST = 2**31 - 1
+
+
+def needed_by(optimizers: Sequence[keras.Optimizer]) -> list[keras.callbacks.Callback]:
+    """The callback that a `fit` with these optimizers needs, if it does."""
+    return [Totals()] if any(map(_schedules, optimizers)) else []
+
+
+def left_alone(model: keras.Model) -> Context:
+    """A context in which schedules can be called, and `fit` neither sets a total nor passes it."""
+    found = [s for part in _optimizers.all_optimizers(model) for s in _schedules(part)]
+    return together(patched(s, total_steps=_LONGEST, _set_by_fit=False) for s in found)
+
+
+class Totals(Callback):
+    """Sets each missing `total_steps`, and warns of a run that goes past one."""
+
+    _stage = Stage.WATCH  # Other callbacks may ask for the rate as they join.
+    _only_watches = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned = False
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._warn_if_past(updates.count(self._optimizers()))
+
+    def _optimizers(self) -> list[keras.Optimizer]:
+        return list(filter(_schedules, self._run.optimizers().values()))
+
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
+        run, optimizers = self._run, self._optimizers()
+        # `Resume` has yet to restore anything, so a script that is run again counts as at first.
+        first = run.latest[0] + 1 if run.started else run.call["initial_epoch"]
+        lacking = [o for o in optimizers if any(s.total_steps is None for s in _schedules(o))]
+        coming = lengths.coming_epochs(run.call, first)
+        if coming is None and lacking:
+            rule = "a number, or `fit` given `steps_per_epoch`, when the data's length is unknown"
+            _checks.refuse("total_steps", rule, None)
+        if coming is not None and first < run.call["epochs"]:
+            counts = lengths.final_counts(run.model, coming)
+            self._set_totals({optimizer: counts[optimizer] for optimizer in lacking})
+            # The counts of a model that has trained already are about to be replaced.
+            if not (run.call.must_restore and any(map(lengths.batches_seen, optimizers))):
+                self._warn_if_past(counts)
+                self._warn_if_reused(counts)
+        # A steered optimizer calls its schedule with updates, and a stock one with micro-batches.
+        stock = [] if isinstance(run.model, Driven) else optimizers
+        return [RateTerm(o, lambda rate, _: rate) for o in stock if o.gradient_accumulation_steps]
+
+    def _set_totals(self, counts: dict[keras.Optimizer, int]) -> None:
+        totals: dict[WarmupDecay, int] = {}
+        for optimizer, count in counts.items():
+            wanted = _wanted(optimizer, count)
+            if any(totals.get(schedule, total) != total for schedule, total in wanted.items()):
+                # It shares its schedule with an optimizer that makes more or fewer updates.
+                own = copy.deepcopy(schedule_of(optimizer))
+                with left_alone(self._run.model):  # TensorFlow reads an attribute to set it.
+                    optimizer.learning_rate = own
+                wanted = _wanted(optimizer, count)
+            totals |= wanted
+        for schedule, total in totals.items():
+            schedule.total_steps, schedule._set_by_fit = total, True
+        model, before = self._run.model, list(map(lengths.batches_seen, counts))
+
+        def forget_if_untrained() -> None:
+            """A fit that fails before its first step must not bind the corrected one."""
+            with contextlib.suppress(
+                Exception
+            ):  # On JAX a step that was cut short leaves no count.
+                if before == list(map(lengths.batches_seen, counts)):
+                    model.train_function = None
+                    for schedule in totals:
+                        schedule.total_steps = None
+
+        if totals:
+            self._run.cleanup.callback(forget_if_untrained)
+
+    def _warn_if_past(self, counts: dict[keras.Optimizer, int]) -> None:
+        for name, optimizer in self._run.optimizers().items():
+            for schedule, steps in spanning(schedule_of(optimizer), counts.get(optimizer, 0)):
+                if steps > (schedule.total_steps or _LONGEST) and not self._warned:
+                    self._warned = True
+                    warnings.warn(
+                        f"This fit takes the WarmupDecay of '{name}' to step {steps}, past its "
+                        f"total_steps={schedule.total_steps}. From there on it stays at "
+                        f"end_lr={schedule.end_lr}. For a run of several fits, give `total_steps` "
+                        "for them all. For a new run, compile with a new optimizer and schedule.",
+                        stacklevel=2,
+                    )
+
+    def _warn_if_reused(self, counts: dict[keras.Optimizer, int]) -> None:
+        """A new, shorter run with the schedule of an earlier one would never finish its decay."""
+        for name, optimizer in self._run.optimizers().items():
+            for schedule, steps in spanning(schedule_of(optimizer), counts.get(optimizer, 0)):
+                short = schedule._set_by_fit and steps < (schedule.total_steps or 0)
+                if short and not lengths.batches_seen(optimizer):
+                    warnings.warn(
+                        f"The WarmupDecay of '{name}' has total_steps={schedule.total_steps} from "
+                        f"the fit of another optimizer, and this fit ends at its step {steps}. "
+                        "Make a new schedule for each run.",
+                        stacklevel=2,
+                    )
+
+
+def _schedules(optimizer: keras.Optimizer) -> list[WarmupDecay]:
+    return _variables.unique(schedule for schedule, _ in spanning(schedule_of(optimizer)))
+
+
+def _wanted(optimizer: keras.Optimizer, count: int) -> dict[WarmupDecay, int]:
+    """The totals that the optimizer's schedules lack, if it is to make `count` updates in all."""
+    found: dict[WarmupDecay, int] = {}
+    for schedule, steps in spanning(schedule_of(optimizer), count):
+        if schedule.total_steps is not None:
+            continue
+        if not 1 <= steps <= _LONGEST:
+            rule = (
+                f"given, since this fit leaves {max(steps, 0)} updates of '{optimizer.name}' to "
+                f"its WarmupDecay, which needs from 1 to {_LONGEST}"
+            )
+            _checks.refuse("total_steps", rule, None)
+        if found.setdefault(schedule, steps) != steps:
+            rule = (
+                f"given to a WarmupDecay that is used for {found[schedule]} steps and for {steps}"
+            )
+            _checks.refuse("total_steps", rule, None)
+    return found

@@ -19,6 +19,8 @@ from kerasx.backends.base import StepHook
 from kerasx.schedules import _steps
 from kerasx.step.average import stepping
 
+_onlooker = threading.local()
+
 
 def own_rate(optimizer: keras.Optimizer, step: Tensor) -> Tensor:
     """The optimizer's float or schedule at `step`."""
@@ -28,12 +30,18 @@ def own_rate(optimizer: keras.Optimizer, step: Tensor) -> Tensor:
     return _as_rate(source() if callable(source) else source)
 
 
+def coming_rate(optimizer: keras.Optimizer) -> Tensor:
+    """The rate of the optimizer's next update. This does not count as the optimizer's asking."""
+    with patched(_onlooker, looks=True):
+        return _as_rate(optimizer.learning_rate)
+
+
 def _as_rate(value: Tensor) -> Tensor:
     # Adding reads a variable, which a conversion alone may hand back as it is.
-    return ops.convert_to_tensor(value, _dtype()) + 0.0
+    return ops.convert_to_tensor(value, rate_dtype()) + 0.0
 
 
-def _dtype() -> str:
+def rate_dtype() -> str:
     return keras.backend.result_type(keras.config.floatx(), "float32")
 
 
@@ -86,14 +94,15 @@ class Rates(StepHook):
         for term in terms:
             private.check_takes_rate(term.optimizer)
             self._terms.setdefault(term.optimizer, []).append(term)
-        self._used = {o: new_variable(math.nan, _dtype()) for o in optimizers}
+        self._used = {o: new_variable(math.nan, rate_dtype()) for o in optimizers}
         self.variables, self._once = list(self._used.values()), once
         self._asked: set[keras.Optimizer] = set()
         self._replica = threading.local()
 
     def installed(self) -> Context:
         def give(optimizer: keras.Optimizer) -> Tensor:
-            self._asked.add(optimizer)
+            if not vars(_onlooker).get("looks"):
+                self._asked.add(optimizer)
             known = vars(self._replica).get("rates", {})
             if optimizer not in known:
                 known[optimizer] = self.rate(optimizer)
@@ -107,8 +116,7 @@ class Rates(StepHook):
             used.assign(ops.where(stepped, rate, used.value))
 
         with patched(self._replica, rates={}) if self._once else contextlib.nullcontext():
-            with patched(self, _asked=set()):  # Only the updates' own asking counts.
-                rates = {o: _as_rate(o.learning_rate) for o in self._used}
+            rates = {o: coming_rate(o) for o in self._used}
             with together(
                 stepping([o], functools.partial(record, self._used[o], rate))
                 for o, rate in rates.items()

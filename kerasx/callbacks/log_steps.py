@@ -1,0 +1,160 @@
+"""The learning rate and the gradient norm of every update, for the logs and TensorBoard."""
+
+import contextlib
+import math
+import os
+import warnings
+from collections.abc import Sequence
+
+import keras
+
+from kerasx import _checks
+from kerasx._config import register
+from kerasx._types import Logs, State
+from kerasx.backends.base import Driven, StepHook
+from kerasx.callbacks._scalars import Scalars
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.order import Stage
+from kerasx.step.gradients import Recorder, Update
+
+# A user's step may update several times with one optimizer, and a loop may skip batch hooks.
+_UPDATES_PER_STEP, _FEWEST_ROWS = 8, 255
+_MEAN, _MAX = "gradient_norm", "max_gradient_norm"
+
+
+@register
+class LogSteps(Callback):
+    """Logs the learning rate and the gradient norm of every update.
+
+    Both are gathered inside the compiled step, so no update is missed under
+    `steps_per_execution`. The norm is the global L2 norm of the gradient that the update uses,
+    before clipping: unscaled, averaged over accumulated batches, and summed over replicas.
+
+    Batch logs get the latest `learning_rate` and `gradient_norm`. Epoch logs get the mean as
+    `gradient_norm`, and `max_gradient_norm`. With several optimizers these are the first one's,
+    and each has its own under a longer name, such as `gradient_norm_generator`.
+
+    Args:
+        log_dir: Where to write scalars for TensorBoard, in the subfolder `steps`. By default that
+            of a `keras.callbacks.TensorBoard` in the same list, and without one nowhere.
+        every_steps: Writes only every so many updates. The logs still cover all.
+    """
+
+    _TRANSIENT = (*Callback._TRANSIENT, "_recorder", "_writer")
+    _stage = Stage.MEASURE
+    _only_watches = True
+    _recorder: Recorder | None = None
+    _writer: Scalars | None = None
+
+    def __init__(
+        self, log_dir: str | os.PathLike[str] | None = None, *, every_steps: int = 1
+    ) -> None:
+        super().__init__()
+        if log_dir is not None and not (isinstance(log_dir, str | os.PathLike) and str(log_dir)):
+            _checks.refuse("log_dir", "None or the path of a folder", log_dir)
+        self.log_dir = None if log_dir is None else os.path.expanduser(log_dir)
+        self.every_steps = _checks.integer("every_steps", every_steps, at_least=1)
+        self._warned = False
+        self._reset()
+
+    def get_state(self) -> State:
+        self._flush()  # A run that goes on from this state will not write these updates again.
+        return {"latest": dict(self._latest), "sums": dict(self._sums)}
+
+    def set_state(self, state: State) -> None:
+        self._latest, self._sums = dict(state["latest"]), dict(state["sums"])
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._sums = {}
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._drain()
+        if logs is not None:
+            for name, (rate, norm) in self._latest.items():
+                for suffix in self._suffixes(name):
+                    logs |= {f"learning_rate{suffix}": rate, f"{_MEAN}{suffix}": norm}
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        assert logs is not None
+        self._drain()
+        self._flush()
+        for name in filter(self._sums.__contains__, self._names):
+            count, total, largest = self._sums[name]
+            for suffix in self._suffixes(name):
+                logs |= {f"{_MEAN}{suffix}": total / count, f"{_MAX}{suffix}": largest}
+
+    def _reset(self) -> None:
+        # By optimizer: the last rate and norm, and the epoch's count, sum and largest of the norms.
+        self._latest: dict[str, list[float]] = {}
+        self._sums: dict[str, list[float]] = {}
+
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
+        run, model = self._run, self._run.model
+        if run.root is not run:
+            raise ValueError(
+                "Give LogSteps to the ensemble's `fit` itself, not through a factory. There it "
+                "logs every member."
+            )
+        if run.started:
+            self._drain()
+        run.build()
+        steps = (isinstance(model, Driven) and model._most_steps) or model.steps_per_execution
+        size = max(steps * _UPDATES_PER_STEP, _FEWEST_ROWS)
+        self._recorder, self._names = Recorder(model, run.optimizers(), size), [*run.optimizers()]
+        return [self._recorder]
+
+    def _check(self) -> None:
+        run = self._run
+        # An optimizer may rest for a whole epoch.
+        suffixes = [suffix for name in self._names for suffix in self._suffixes(name)]
+        run.optional_logs |= {kind + suffix for kind in (_MEAN, _MAX) for suffix in suffixes}
+        run.quiet += (_MAX, f"{_MEAN}_member_")
+        boards = [c.log_dir for c in run.callbacks if isinstance(c, keras.callbacks.TensorBoard)]
+        log_dir = self.log_dir or next(iter(boards), None)
+        # Not the folder `train`: TensorBoard follows only the newest file of a folder.
+        if log_dir and run.is_chief:
+            self._writer = Scalars(os.path.join(log_dir, "steps"))
+        self._warned = False
+        run.cleanup.callback(self._finish)
+
+    def _suffixes(self, name: str) -> list[str]:
+        """How the names of an optimizer's logs end. The last is the one that TensorBoard gets."""
+        plain = [""] if self._names[:1] == [name] else []
+        return plain + [f"_{name}"] * (len(self._names) > 1 and name in self._names)
+
+    def _drain(self) -> None:
+        """It must not touch `self.model`, which on JAX would fetch all the weights."""
+        for name, ring in self._recorder.rings.items() if self._recorder else ():
+            updates, missed = ring.take()
+            for update in updates:
+                self._add(name, update)
+            if missed and not self._warned:
+                self._warned = True
+                warnings.warn(_MISSED.format(missed, name), stacklevel=2)
+
+    def _add(self, name: str, update: Update) -> None:
+        step, rate, norm = update
+        count, total, largest = self._sums.get(name, (0, 0.0, 0.0))
+        largest = norm if math.isnan(norm) or norm > largest else largest
+        self._latest[name], self._sums[name] = [rate, norm], [count + 1, total + norm, largest]
+        if self._writer is not None and step % self.every_steps == 0:
+            suffix = self._suffixes(name)[-1]
+            self._writer.write(step, {f"learning_rate{suffix}": rate, f"{_MEAN}{suffix}": norm})
+
+    def _flush(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def _finish(self) -> None:
+        """Runs however the training ends."""
+        with contextlib.suppress(Exception):  # On JAX a step that was cut short leaves no rows.
+            self._drain()
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
+
+
+_MISSED = (
+    "LogSteps has missed {} updates of '{}'. It needs `on_train_batch_end` after each call of the "
+    "train function, and a `train_step` that applies the model's optimizer, not one inside it."
+)

@@ -15,7 +15,7 @@ from kerasx.backends.base import Driven, StepHook
 from kerasx.callbacks._scalars import Scalars
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Stage
-from kerasx.step.gradients import Recorder, Update
+from kerasx.step.gradients import Recorder, Ring, Update
 
 # A user's step may update several times with one optimizer, and a loop may skip batch hooks.
 _UPDATES_PER_STEP, _FEWEST_ROWS = 8, 255
@@ -69,22 +69,25 @@ class LogSteps(Callback):
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._drain()
-        if logs is not None:
-            for name, (rate, norm) in self._latest.items():
-                for suffix in self._suffixes(name):
+        for place, suffixes in self._suffixes().items():
+            if logs is not None and place in self._latest:
+                rate, norm = self._latest[place]
+                for suffix in suffixes:
                     logs |= {f"learning_rate{suffix}": rate, f"{_MEAN}{suffix}": norm}
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
         self._drain()
         self._flush()
-        for name in filter(self._sums.__contains__, self._names):
-            count, total, largest = self._sums[name]
-            for suffix in self._suffixes(name):
-                logs |= {f"{_MEAN}{suffix}": total / count, f"{_MAX}{suffix}": largest}
+        for place, suffixes in self._suffixes().items():
+            if place in self._sums:
+                count, total, largest = self._sums[place]
+                for suffix in suffixes:
+                    logs |= {f"{_MEAN}{suffix}": total / count, f"{_MAX}{suffix}": largest}
 
     def _reset(self) -> None:
-        # By optimizer: the last rate and norm, and the epoch's count, sum and largest of the norms.
+        # By the optimizer's place, since Keras numbers names: the last rate and norm, and the
+        # count, sum and largest of the epoch's norms.
         self._latest: dict[str, list[float]] = {}
         self._sums: dict[str, list[float]] = {}
 
@@ -100,15 +103,15 @@ class LogSteps(Callback):
         run.build()
         steps = (isinstance(model, Driven) and model._most_steps) or model.steps_per_execution
         size = max(steps * _UPDATES_PER_STEP, _FEWEST_ROWS)
-        self._recorder, self._names = Recorder(model, run.optimizers(), size), [*run.optimizers()]
+        self._recorder = Recorder(model, run.optimizers(), size)
         return [self._recorder]
 
     def _check(self) -> None:
         run = self._run
         # An optimizer may rest for a whole epoch.
-        suffixes = [suffix for name in self._names for suffix in self._suffixes(name)]
+        suffixes = ["", *(f"_{name}" for name in run.optimizers())]
         run.optional_logs |= {kind + suffix for kind in (_MEAN, _MAX) for suffix in suffixes}
-        run.quiet += (_MAX, f"{_MEAN}_member_")
+        run.quiet += (_MAX, "gradient_norm_member_")
         boards = [c.log_dir for c in run.callbacks if isinstance(c, keras.callbacks.TensorBoard)]
         log_dir = self.log_dir or next(iter(boards), None)
         # Not the folder `train`: TensorBoard follows only the newest file of a folder.
@@ -117,28 +120,36 @@ class LogSteps(Callback):
         self._warned = False
         run.cleanup.callback(self._finish)
 
-    def _suffixes(self, name: str) -> list[str]:
-        """How the names of an optimizer's logs end. The last is the one that TensorBoard gets."""
-        plain = [""] if self._names[:1] == [name] else []
-        return plain + [f"_{name}"] * (len(self._names) > 1 and name in self._names)
+    def _rings(self) -> list[tuple[str, str, Ring]]:
+        """The place, name and ring of each optimizer that is in use."""
+        rings = enumerate(self._recorder.rings.items() if self._recorder else ())
+        return [(str(place), name, ring) for place, (name, ring) in rings if ring.optimizer.built]
+
+    def _suffixes(self) -> dict[str, list[str]]:
+        """How the names of each optimizer's logs end. TensorBoard gets the last."""
+        rings = self._rings()
+        return {
+            place: [""] * (index == 0) + [f"_{name}"] * (len(rings) > 1)
+            for index, (place, name, _) in enumerate(rings)
+        }
 
     def _drain(self) -> None:
         """It must not touch `self.model`, which on JAX would fetch all the weights."""
-        for name, ring in self._recorder.rings.items() if self._recorder else ():
+        suffixes = self._suffixes()
+        for place, name, ring in self._rings():
             updates, missed = ring.take()
             for update in updates:
-                self._add(name, update)
+                self._add(place, suffixes[place][-1], update)
             if missed and not self._warned:
                 self._warned = True
                 warnings.warn(_MISSED.format(missed, name), stacklevel=2)
 
-    def _add(self, name: str, update: Update) -> None:
+    def _add(self, place: str, suffix: str, update: Update) -> None:
         step, rate, norm = update
-        count, total, largest = self._sums.get(name, (0, 0.0, 0.0))
+        count, total, largest = self._sums.get(place, (0, 0.0, 0.0))
         largest = norm if math.isnan(norm) or norm > largest else largest
-        self._latest[name], self._sums[name] = [rate, norm], [count + 1, total + norm, largest]
+        self._latest[place], self._sums[place] = [rate, norm], [count + 1, total + norm, largest]
         if self._writer is not None and step % self.every_steps == 0:
-            suffix = self._suffixes(name)[-1]
             self._writer.write(step, {f"learning_rate{suffix}": rate, f"{_MEAN}{suffix}": norm})
 
     def _flush(self) -> None:

@@ -100,10 +100,10 @@ class Recorder(StepHook):
     def _watching(self, optimizer: keras.Optimizer) -> Context:
         plain, stateless = optimizer.apply, optimizer.stateless_apply
 
-        def apply(grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> Any:
+        def apply(grads: Sequence[Tensor], trainable_variables: Any = None, **more: Any) -> Any:
             variables = None if trainable_variables is None else list(trainable_variables)
             with self._recording(optimizer, grads, variables, None):
-                return plain(grads, variables)
+                return plain(grads, variables, **more)
 
         def stateless_apply(optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
             with self._recording(optimizer, grads, None, optimizer_variables):

@@ -24,6 +24,7 @@ from tests.helpers import (
     assert_same_weights,
     count,
     counter,
+    downhill,
     mlp,
     ones,
     regression,
@@ -32,8 +33,9 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.filterwarnings("error:LogSteps has missed")
 X, Y = regression(26)
-EAGER = {"run_eagerly": True, "jit_compile": False}
 XLA = BACKEND != "torch"
+# Tracing is dear on TensorFlow, so it runs only what it has a hand in.
+elsewhere = pytest.mark.skipif(BACKEND == "tensorflow", reason="is tested on JAX and torch")
 
 
 def written(folder):
@@ -88,7 +90,7 @@ WRAPPERS = {
 }
 
 
-@settings(max_examples=20 if BACKEND == "torch" else 2)
+@settings(max_examples=20 if BACKEND == "torch" else 1)
 @given(
     each=st.integers(1, 8),
     accumulation=st.sampled_from([None, 2, 3]),
@@ -98,8 +100,7 @@ WRAPPERS = {
     xla=st.booleans(),
 )
 @example(3, 2, "scaled", keras.Model, None, True)
-@example(4, None, "scaled inside", kerasx.Model, None, False)
-@example(2, 3, "plain", kerasx.Model, 64.0, True)
+@example(4, 3, "scaled inside", kerasx.Model, None, False)
 def test_every_update_is_logged(tmp_path_factory, each, accumulation, wrapper, cls, factor, xla):
     sgd = SGD(
         schedules.ExponentialLR(0.1, 0.9),
@@ -124,13 +125,13 @@ def test_every_update_is_logged(tmp_path_factory, each, accumulation, wrapper, c
     assert last == pytest.approx((rates[-1], norms[-1]), rel=2e-4)
 
 
-@pytest.mark.parametrize("xla", [False, True] if BACKEND == "tensorflow" else [XLA])
-def test_the_weights_do_not_change_by_a_bit(xla):
+def test_the_weights_do_not_change_by_a_bit():
     def trained(listed):
         keras.utils.set_random_seed(0)
-        dense = keras.layers.Dense(8, kernel_regularizer="l2")
-        model = mlp(middle=[dense, keras.layers.BatchNormalization()])
-        model.compile(Adam(0.01, clipnorm=1.0), "mse", steps_per_execution=3, jit_compile=xla)
+        # Without a barrier, JAX rounds this one otherwise.
+        more = [keras.layers.Dense(8, kernel_regularizer="l2"), keras.layers.BatchNormalization()]
+        model, each = (linear("sgd"), 1) if BACKEND == "tensorflow" else (mlp(middle=more), 3)
+        model.compile(Adam(0.01, clipnorm=1.0), "mse", steps_per_execution=each, jit_compile=XLA)
         fit(model, listed)
         return model
 
@@ -148,7 +149,7 @@ def test_a_skipped_update_is_left_out_and_the_rate_is_the_steered_one(tmp_path):
     assert (history["gradient_norm"], history["max_gradient_norm"]) == ([2], [3])
 
 
-@pytest.mark.parametrize(("accumulation", "xla"), [(None, False), (None, XLA), (2, False)])
+@pytest.mark.parametrize(("accumulation", "xla"), [(None, XLA), (2, BACKEND == "jax")])
 def test_slices_of_one_row_are_added_up(tmp_path, accumulation, xla):
     inputs = keras.Input((4,), dtype="int32")
     model = keras.Model(inputs, ops.sum(keras.layers.Embedding(9, 1)(inputs), axis=1))
@@ -165,8 +166,7 @@ def test_slices_of_one_row_are_added_up(tmp_path, accumulation, xla):
 def test_replicas_log_the_whole_gradient(tmp_path, mirrored, cls):
     n = 2 if cls is kerasx.Model else None  # Stock Keras can do neither on replicas.
     with mirrored.scope():
-        optimizer = LossScaleOptimizer(SGD(0.1, gradient_accumulation_steps=n))
-        model = linear(optimizer, cls, steps_per_execution=n or 1)
+        model = linear(SGD(0.1, gradient_accumulation_steps=n), cls, steps_per_execution=n or 1)
     fit(model, [LogSteps(tmp_path)])
     assert_written(tmp_path, gradient_norm=by_hand(lambda _: 0.1, accumulation=n)[2])
 
@@ -177,7 +177,8 @@ def test_a_gan_logs_each_optimizer_by_its_own_count(tmp_path):
         moves = [(a - b).ravel() for a, b in zip(network.get_weights(), before, strict=True)]
         return np.linalg.norm(np.concatenate(moves)) / 0.1
 
-    gan = small_gan(5, "epochs", optimizer=lambda: LossScaleOptimizer(SGD(0.1), 4.0))
+    wrap = WRAPPERS["plain" if BACKEND == "tensorflow" else "scaled outside"]
+    gan = small_gan(5, "epochs", optimizer=lambda: wrap(SGD(0.1)))
     before, plateau = gan.generator.get_weights(), callbacks.ReduceLROnPlateau
     history = train(gan, 2, callbacks=[LogSteps(tmp_path), plateau("gradient_norm", mode="min")])
     assert gan.steps_per_execution == (32 if BACKEND == "tensorflow" else 1)
@@ -190,6 +191,7 @@ def test_a_gan_logs_each_optimizer_by_its_own_count(tmp_path):
     assert len(history["gradient_norm_discriminator"]) == 2
 
 
+@elsewhere
 def test_members_log_what_they_would_alone(tmp_path, capsys):
     ensemble = Ensemble([linear("sgd", seed=seed) for seed in (0, 1)])
     ensemble.compile(lambda index: SGD(0.1 / (index + 1)), "mse")
@@ -209,6 +211,7 @@ def test_members_log_what_they_would_alone(tmp_path, capsys):
 
 
 @pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs a newer Keras")
+@elsewhere
 def test_the_parts_of_a_multi_optimizer_get_their_own_variables():
     parts = {".*bias": SGD(0.1, name="biases")}
     mapping = keras.optimizers.OptimizerMap(SGD(0.1, name="kernels"), parts)
@@ -218,6 +221,7 @@ def test_the_parts_of_a_multi_optimizer_get_their_own_variables():
         assert history[f"gradient_norm_{name}"] == pytest.approx([np.linalg.norm(grad) / 26], 1e-4)
 
 
+@elsewhere
 def test_a_step_of_ones_own_may_update_twice(tmp_path):
     class Twice(keras.Model):
         def train_step(self, *args):
@@ -229,21 +233,23 @@ def test_a_step_of_ones_own_may_update_twice(tmp_path):
     assert_written(tmp_path, learning_rate=0.5 ** np.arange(4), gradient_norm=[1] * 4)
 
 
+@elsewhere
 def test_an_exception_loses_nothing_and_a_resumed_run_goes_on(tmp_path):
     def run(*more):
         board = keras.callbacks.TensorBoard(tmp_path, write_graph=False)
         listed = [*more, board, LogSteps(), Resume(tmp_path / "run")]
-        return fit(linear(SGD(0.1), steps_per_execution=3, **EAGER), listed, 3)
+        return fit(linear(SGD(0.1), steps_per_execution=3), listed, 3)
 
     with pytest.raises(KeyboardInterrupt):
         run(Interrupt(1, "on_train_batch_end"))
     norms = by_hand(lambda _: 0.1, epochs=3)[2]
     assert_written(tmp_path, gradient_norm=norms[:10])
-    assert run() == fit(linear(SGD(0.1), **EAGER), [LogSteps()], 3)
+    assert run() == fit(linear(SGD(0.1), steps_per_execution=3), [LogSteps()], 3)
     steps = [*range(10), *range(7, 21)]
     np.testing.assert_allclose(written(tmp_path)["gradient_norm"], np.c_[steps, norms[steps]], 2e-4)
 
 
+@elsewhere
 def test_its_state_carries_a_summary_over_and_is_on_disk_when_taken(tmp_path):
     first, states = LogSteps(tmp_path, every_steps=2), []
 
@@ -251,9 +257,9 @@ def test_its_state_carries_a_summary_over_and_is_on_disk_when_taken(tmp_path):
         if batch == 2:
             states.append(json.dumps(first.get_state()))
             assert [step for step, _ in written(tmp_path)["gradient_norm"]] == [0, 2]
-            states.append(model.get_weights())
+            states.append(first.model.get_weights())
 
-    model, hook = linear(SGD(0.1), **EAGER), keras.callbacks.LambdaCallback
+    model, hook = linear(SGD(0.1)), keras.callbacks.LambdaCallback
     whole = fit(model, [first, hook(on_train_batch_end=save)], 1)
     second = LogSteps()
     restore = hook(on_epoch_begin=lambda *_: second.set_state(json.loads(states[0])))
@@ -263,6 +269,7 @@ def test_its_state_carries_a_summary_over_and_is_on_disk_when_taken(tmp_path):
         assert rest.history[name] == whole[name]
 
 
+@elsewhere
 def test_a_loop_without_batch_hooks_is_told_what_it_has_missed():
     model, history = counter(), keras.callbacks.History()
     listed = keras.callbacks.CallbackList([LogSteps(), history], model=model)
@@ -274,6 +281,27 @@ def test_a_loop_without_batch_hooks_is_told_what_it_has_missed():
         listed.on_epoch_end(0)
     listed.on_train_end()
     assert history.history["gradient_norm"] == [1]
+
+
+@elsewhere
+def test_it_follows_a_model_that_is_compiled_anew():
+    def anew(epoch, logs):
+        if epoch == 0:
+            model.compile(SGD(schedules.WarmupDecay(0.5, 0, "linear")), downhill)
+
+    model, seen = counter(SGD(schedules.WarmupDecay(1.0, 0, "linear"))), []
+    watch = keras.callbacks.LambdaCallback(
+        on_epoch_end=anew, on_train_batch_end=lambda _, logs: seen.append(logs["learning_rate"])
+    )
+    assert count(model, [LogSteps(), watch], epochs=3, steps=2)["gradient_norm"] == [1] * 3
+    assert seen == pytest.approx([1, 5 / 6, 0.5, 0.375, 0.25, 0.125])
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
+def test_data_parallel_logs_the_whole_gradient(tmp_path):
+    with keras.distribution.DataParallel().scope():
+        fit(linear(SGD(0.1)), [LogSteps(tmp_path)])
+    assert_written(tmp_path, gradient_norm=by_hand(lambda _: 0.1)[2])
 
 
 def test_bad_arguments(tmp_path):

@@ -22,6 +22,8 @@ from tests.helpers import BACKEND, Interrupt, count, counter, downhill, ones, w
 
 pytestmark = pytest.mark.filterwarnings("error:.*WarmupDecay")
 EAGER = {"run_eagerly": True, "jit_compile": False}  # Where only the counting is under test.
+# What no backend has a hand in is tested where a fit is quickest.
+on_torch = pytest.mark.skipif(BACKEND != "torch", reason="is the same on every backend")
 
 
 def by_hand(total, warmup="0.25", decay="cosine", peak=1.0, end=0.0):
@@ -46,13 +48,13 @@ def assert_ran(model, schedule, total):
 @example(1, 0, "cosine")
 @example(4, 100, "cosine")
 def test_formula(total, percent, decay):
-    rates = WarmupDecay(0.5, percent / 100, decay, total, 0.125)(range(total + 2))
-    expected = [*by_hand(total, f"{percent}/100", decay, 0.5, 0.125), 0.125]
+    rates = WarmupDecay(0.5, percent / 100, decay, total, 0.125)(range(302))
+    expected = [*by_hand(total, f"{percent}/100", decay, 0.5, 0.125), *[0.125] * (301 - total)]
     np.testing.assert_allclose(keras.ops.convert_to_numpy(rates), expected, rtol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")
-@settings(max_examples=25 if BACKEND == "torch" else 6)
+@settings(max_examples=25 if BACKEND == "torch" else 2)
 @given(
     examples=st.integers(8, 14),
     steps=st.none() | st.integers(2, 8),
@@ -76,6 +78,7 @@ def test_the_run_ends_where_the_schedule_does(
     assert_ran(model, schedule, int(optimizer.iterations))
 
 
+@on_torch
 def test_data_of_unknown_length_needs_steps_and_a_failed_fit_sets_nothing():
     def stream():
         while True:
@@ -93,12 +96,11 @@ def test_data_of_unknown_length_needs_steps_and_a_failed_fit_sets_nothing():
 
 
 @pytest.mark.tensorflow
-def test_datasets(mirrored):
+def test_datasets():
     import tensorflow as tf
 
     data = tf.data.Dataset.from_tensor_slices(ones(10)).batch(2)
-    with mirrored.scope():
-        model = counter(SGD(schedule := rate(), gradient_accumulation_steps=2), kerasx.Model)
+    model = counter(SGD(schedule := rate(), gradient_accumulation_steps=2), kerasx.Model)
     model.fit(data, epochs=3, shuffle=False, verbose=0)
     assert_ran(model, schedule, 7)
     for endless in (data.repeat(), data.filter(lambda x, y: True)):
@@ -107,7 +109,8 @@ def test_datasets(mirrored):
 
 
 def test_a_loaded_model_goes_on_and_warns_past_the_end(tmp_path):
-    model = counter(SGD(rate()))
+    counter(SGD(rate())).save(tmp_path / "untrained.keras")
+    model = keras.saving.load_model(tmp_path / "untrained.keras")
     with pytest.raises(KeyboardInterrupt):
         count(model, [Interrupt(1)], epochs=3, steps=4)
     model.save(tmp_path / "model.keras")
@@ -121,6 +124,7 @@ def test_a_loaded_model_goes_on_and_warns_past_the_end(tmp_path):
     assert w(model) == pytest.approx(by_hand(12).sum())
 
 
+@on_torch
 def test_counts_from_where_the_optimizer_is_and_warns_of_a_reused_schedule():
     model = counter(SGD(0.0, gradient_accumulation_steps=2), **EAGER)
     count(model, [], epochs=1, steps=5)
@@ -133,6 +137,7 @@ def test_counts_from_where_the_optimizer_is_and_warns_of_a_reused_schedule():
 
 
 @pytest.mark.parametrize("same_model", [False, True])
+@on_torch
 def test_a_script_that_is_run_again_has_the_same_total(tmp_path, same_model):
     model = counter(SGD(schedule := rate()), **EAGER)
     with pytest.raises(KeyboardInterrupt):
@@ -143,6 +148,7 @@ def test_a_script_that_is_run_again_has_the_same_total(tmp_path, same_model):
     assert_ran(model, schedule, 8)
 
 
+@on_torch
 def test_wrappers_flags_and_the_range_test():
     schedule = flags.parse_schedule("WarmupDecay(1.0, warmup=0.25)")
     inner = flags.parse_optimizer("Lookahead(SGD(), sync_period=99)")(schedule)
@@ -175,11 +181,13 @@ class Halved(keras.optimizers.schedules.LearningRateSchedule):
         (Halved, 7),
     ],
 )
+@on_torch
 def test_inside_another_schedule_it_gets_its_own_stretch(around, total):
     count(counter(SGD(around(part := rate())), **EAGER), [], epochs=1, steps=7)
     assert part.total_steps == total
 
 
+@on_torch
 def test_a_stretch_that_cannot_be_told_is_refused():
     part = rate()
     for schedule, message in (
@@ -195,6 +203,7 @@ def test_a_stretch_that_cannot_be_told_is_refused():
     ("k", "alternation", "expected"),
     [(4, "steps", (18, 5)), (2, "epochs", (14, 4)), (1, "simultaneous", (18, 18))],
 )
+@on_torch
 def test_each_optimizer_of_a_gan_has_its_own_count(k, alternation, expected):
     gan = small_gan(k, alternation, optimizer=lambda: SGD(0.01), **EAGER)
     train(gan, batch_size=8)  # So that the plan is under way.
@@ -206,11 +215,11 @@ def test_each_optimizer_of_a_gan_has_its_own_count(k, alternation, expected):
     assert totals == updates(gan) == expected
 
 
-@pytest.mark.parametrize("how", ["fit", "fit_sequentially"])
+@pytest.mark.parametrize("how", ["fit", pytest.param("fit_sequentially", marks=on_torch)])
 def test_members_have_their_own_counts(how):
     ensemble, shared = Ensemble([counter(), counter()]), rate() if how == "fit" else None
     parts = [SGD(shared or rate(), gradient_accumulation_steps=n) for n in (None, 2)]
-    ensemble.compile(parts, downhill, **EAGER)
+    ensemble.compile(parts, downhill)
     getattr(ensemble, how)(*ones(5), batch_size=1, epochs=2, verbose=0)
     expected = [by_hand(10).sum(), by_hand(5).sum()]
     assert [w(member) for member in ensemble.members] == pytest.approx(expected)

@@ -45,6 +45,9 @@ class LogSteps(Callback):
     _only_watches = True
     _recorder: Recorder | None = None
     _writer: Scalars | None = None
+    # By the optimizer's place, since Keras numbers names.
+    _latest: dict[str, list[float]]  # The last rate and norm.
+    _sums: dict[str, list[float]]  # The count, sum and largest of the epoch's norms.
 
     def __init__(
         self, log_dir: str | os.PathLike[str] | None = None, *, every_steps: int = 1
@@ -86,10 +89,7 @@ class LogSteps(Callback):
                     logs |= {f"{_MEAN}{suffix}": total / count, f"{_MAX}{suffix}": largest}
 
     def _reset(self) -> None:
-        # By the optimizer's place, since Keras numbers names: the last rate and norm, and the
-        # count, sum and largest of the epoch's norms.
-        self._latest: dict[str, list[float]] = {}
-        self._sums: dict[str, list[float]] = {}
+        self._latest, self._sums = {}, {}
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         run, model = self._run, self._run.model

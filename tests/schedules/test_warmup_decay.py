@@ -1,7 +1,6 @@
 """`WarmupDecay`: its formula, and the length of the run that it takes from `fit`."""
 
 import math
-import warnings
 from fractions import Fraction
 
 import keras
@@ -20,7 +19,7 @@ from kerasx.schedules import WarmupDecay
 from tests.gan.nets import small_gan, train, updates
 from tests.helpers import BACKEND, Interrupt, count, counter, downhill, ones, w
 
-pytestmark = pytest.mark.filterwarnings("error:.*WarmupDecay")
+pytestmark = pytest.mark.filterwarnings("error:.*total_steps")
 EAGER = {"run_eagerly": True, "jit_compile": False}  # Where only the counting is under test.
 # What no backend has a hand in is tested where a fit is quickest.
 on_torch = pytest.mark.skipif(BACKEND != "torch", reason="is the same on every backend")
@@ -143,8 +142,7 @@ def test_a_script_that_is_run_again_has_the_same_total(tmp_path, same_model):
     with pytest.raises(KeyboardInterrupt):
         count(model, [Resume(tmp_path), Interrupt(3)], epochs=5, steps=2, initial_epoch=1)
     model = model if same_model else counter(SGD(schedule := rate()), **EAGER)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        count(model, [Resume(tmp_path)], epochs=5, steps=2, initial_epoch=1)
+    count(model, [Resume(tmp_path)], epochs=5, steps=2, initial_epoch=1)
     assert_ran(model, schedule, 8)
 
 

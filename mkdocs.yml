@@ -23,6 +23,7 @@ nav:
   - Start: index.md
   - Schedules: schedules.md
   - Callbacks: callbacks.md
+  - Logging steps: logging.md
   - Data: data.md
   - Optimizers: optimizers.md
   - Distribution: distribution.md
@@ -30,7 +31,6 @@ nav:
   - Ensembles: ensemble.md
   - Resuming: resume.md
   - Long runs: long-runs.md
-  - Logs by step: logging.md
   - Fine-tuning: fine-tuning.md
   - Flags: flags.md
   - Range test and plots: plots.md

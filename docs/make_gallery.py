@@ -22,6 +22,7 @@ GALLERY = [
     {"": s.StepLR(1.0, step_size=200, gamma=0.5)},
     {"": s.LinearWarmup(COSINE, 200, 0.0, 1.0)},
     {"": s.NoamLR(1, warmup_steps=100, learning_rate=10)},
+    {"": s.WarmupDecay(1.0, total_steps=1000), "linear": s.WarmupDecay(1.0, 0.2, "linear", 1000)},
     {
         "": s.WarmupStableDecay(1.0, 100, 500, 400),
         "sqrt": s.WarmupStableDecay(1.0, 100, 500, 400, anneal_strategy="sqrt"),
@@ -39,7 +40,7 @@ GALLERY = [
 
 
 def draw(path: Path) -> None:
-    figure, grid = pyplot.subplots(5, 4, figsize=(10, 9), sharex=True, sharey=True, layout="tight")
+    figure, grid = pyplot.subplots(7, 3, figsize=(8, 11), sharex=True, sharey=True, layout="tight")
     for ax, variants in zip(grid.flat, GALLERY, strict=True):
         plots.plot_schedules(variants if len(variants) > 1 else variants[""], 1000, ax)
         ax.set_title(type(variants[""]).__name__, fontsize=11)

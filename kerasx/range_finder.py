@@ -17,6 +17,7 @@ from kerasx.backends import backend
 from kerasx.backends.base import Driven
 from kerasx.control.monitor import Monitor
 from kerasx.data import batches
+from kerasx.fitting import totals
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.entry import BUILT_EARLY
 from kerasx.state import optimizers as optimizer_state
@@ -91,6 +92,7 @@ def find_learning_rate(
         undo.callback(parts.set_state, _variables.detached(parts.get_state()))
         changes = {"train_function": None, "steps_per_execution": 1, "stop_training": False}
         undo.enter_context(patched(model, history=None, **changes))
+        undo.enter_context(totals.left_alone(model))
         if not model.optimizer.built and not isinstance(model.optimizer, _optimizers.Several):
             # An optimizer cannot be unbuilt again. One that cannot be cloned is built and reset.
             with contextlib.suppress(ValueError), backend.scope(model):

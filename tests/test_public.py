@@ -74,6 +74,7 @@ ARGUMENTS = {
     callbacks.ExponentialMovingAverage: lambda: {"decay": 0.5, "start": 1, "warmup": True},
     callbacks.LinearDecay: lambda: {"start": 1, "saturate": 3, "decay_factor": 0.5},
     callbacks.LinearDecayOverEpoch: lambda: {"start": 1, "saturate": 3, "decay_factor": 0.5},
+    callbacks.LogSteps: lambda: {"every_steps": 2},
     callbacks.MomentumAdjustor: lambda: {"final_momentum": 0.9, "start": 1, "saturate": 3},
     callbacks.MonitorBasedLRAdjuster: lambda: {"shrink_amt": 0.5, "grow_amt": 2, "max_lr": 3},
     callbacks.OneOverEpoch: lambda: {"start": 2, "half_life": 5, "min_lr": 0.1},

@@ -56,6 +56,13 @@ def counters(callback: keras.callbacks.Callback) -> dict[str, int]:
     return {name: value for name, value in own if type(value) is int and _COUNTER.fullmatch(name)}
 
 
+def batch_counts(iterator: Any) -> tuple[int | None, int | None]:
+    """An epoch iterator's `steps_per_epoch`, and the number of batches in its data if known."""
+    feature = "tell the length of a run"
+    asked = read(iterator, "steps_per_epoch", feature)
+    return asked, read(adapter(iterator), "num_batches", feature)
+
+
 def batch_spec(iterator: Any = None, batch: Nested = None) -> Nested:
     """`batch`, or the first batch of an epoch iterator, as symbolic tensors."""
     feature = "tell the shapes of the data"

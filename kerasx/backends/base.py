@@ -216,6 +216,18 @@ class Backend:
         """Runs one of two functions for its effect on variables, the same on all replicas."""
         (then if condition else otherwise)()
 
+    def through_branches(self, variables: Variables) -> Context:
+        """A context in which the functions of `branch` may also assign to a hook's `variables`."""
+        return nullcontext()
+
+    def whole_gradients(self, model: keras.Model, grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The global batch's gradients, to look at, from those that `optimizer.apply` is given."""
+        return grads
+
+    def entries(self, grad: Tensor) -> Tensor:
+        """A dense tensor with the entries of a gradient, less the zeros that a sparse one omits."""
+        return grad
+
     def assign_if(self, condition: Tensor, variables: Variables, compute: Function) -> None:
         """Gives `variables` the values of `compute()`, which runs only if `condition` holds."""
         if condition:

@@ -10,7 +10,7 @@ from kerasx import _variables
 from kerasx._keras import models, optimizers
 from kerasx._keras.fit import deals_stacks
 from kerasx._patching import patched
-from kerasx._types import Function, Nested, Tensor, Variables
+from kerasx._types import Context, Function, Nested, Tensor, Variables
 from kerasx.backends.base import Backend, StepHook
 
 
@@ -34,6 +34,8 @@ def _values(variables: Variables) -> list[Tensor]:
 
 
 class Adapter(Backend):
+    _branching: Variables = ()
+
     def drop_batches(self, data: Any, count: int, iterator: Any) -> Any:
         if not deals_stacks(iterator):
             return super().drop_batches(data, count, iterator)
@@ -119,7 +121,7 @@ class Adapter(Backend):
     def branch(
         self, model: keras.Model, condition: Tensor, then: Function, otherwise: Function
     ) -> None:
-        touched = _flat(_groups(model))
+        touched = [*_flat(_groups(model)), *self._branching]
 
         def pure(function: Function) -> Function:
             def run(values: list[Tensor]) -> list[Any]:
@@ -131,6 +133,13 @@ class Adapter(Backend):
 
         after = jax.lax.cond(condition, pure(then), pure(otherwise), _values(touched))
         models.set_arrays(touched, after)
+
+    def through_branches(self, variables: Variables) -> Context:
+        return patched(self, _branching=[*self._branching, *variables])
+
+    def whole_gradients(self, model: keras.Model, grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        # Else XLA merges what is computed from them with the update, which then rounds otherwise.
+        return [None if grad is None else jax.lax.optimization_barrier(grad) for grad in grads]
 
     def assign_if(self, condition: Tensor, variables: Variables, compute: Function) -> None:
         if isinstance(condition, jax.core.Tracer):

@@ -22,7 +22,7 @@ from kerasx.backends import (
     tensorflow_replicas,
     tensorflow_state,
 )
-from kerasx.backends.base import Backend, StepHook
+from kerasx.backends.base import Backend, Driven, StepHook
 
 
 class Adapter(Backend):
@@ -207,6 +207,22 @@ class Adapter(Backend):
             tensorflow_replicas.branch(condition, then, otherwise)
         else:
             tf.cond(condition, then, otherwise)
+
+    def whole_gradients(self, model: keras.Model, grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        if model.distribute_strategy.num_replicas_in_sync == 1 or isinstance(model, Driven):
+            return grads
+        # A stock optimizer sums them only after it has clipped them.
+        summed = iter(tensorflow_replicas._sum([grad for grad in grads if grad is not None]))
+        return [None if grad is None else next(summed) for grad in grads]
+
+    def entries(self, grad: Tensor) -> Tensor:
+        if not isinstance(grad, tf.IndexedSlices):
+            return grad
+        # Slices of one row must be added up. XLA cannot know the shapes of `tf.unique`.
+        order = tf.argsort(grad.indices)
+        rows = tf.gather(grad.indices, order)
+        places = tf.cumsum(tf.cast(rows != tf.concat([rows[:1], rows[:-1]], 0), tf.int32))
+        return tf.math.unsorted_segment_sum(tf.gather(grad.values, order), places, tf.size(rows))
 
     def assign_if(self, condition: Tensor, variables: Variables, compute: Function) -> None:
         def once(_: Tensor) -> list[bool]:

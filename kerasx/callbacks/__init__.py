@@ -16,6 +16,7 @@ from kerasx.callbacks.decay import (
 )
 from kerasx.callbacks.evaluate import Evaluate
 from kerasx.callbacks.guard import TerminateOnNonFinite
+from kerasx.callbacks.log_steps import LogSteps
 from kerasx.callbacks.patience import PatienceStopping
 from kerasx.callbacks.resume import Resume
 from kerasx.callbacks.rollback import Rollback
@@ -32,6 +33,7 @@ __all__ = [
     "ExponentialMovingAverage",
     "LinearDecay",
     "LinearDecayOverEpoch",
+    "LogSteps",
     "MomentumAdjustor",
     "MonitorBasedLRAdjuster",
     "OneOverEpoch",

@@ -198,7 +198,10 @@ class Dispatcher(CallbackGroup):
         run = self.run
         going = run is not None and run.is_open and not run.model.stop_training
         for callback in self.callbacks:
-            callback.on_train_batch_end(batch, logs=logs)
+            shown = logs
+            if logs and run is not None and isinstance(callback, keras.callbacks.ProgbarLogger):
+                shown = {name: x for name, x in logs.items() if not name.startswith(run.quiet)}
+            callback.on_train_batch_end(batch, logs=shown)
             if going and run is not None and run.model.stop_training:
                 run.stoppers.append(callback)
                 going = False

@@ -18,7 +18,7 @@ from kerasx._variables import unique
 from kerasx.backends import backend
 from kerasx.backends.base import Driven
 from kerasx.data import Batches
-from kerasx.fitting import order, updates
+from kerasx.fitting import order, totals, updates
 from kerasx.fitting.call import Call, Pause, named_arguments
 from kerasx.fitting.callback import Callback, models_set
 from kerasx.fitting.dispatcher import Dispatcher, end_own_loop
@@ -138,6 +138,7 @@ class _Keeper(keras.callbacks.Callback):
 def _brought_by(model: keras.Model) -> Iterator[keras.callbacks.Callback]:
     """The callbacks that the model, its optimizers and their schedules need."""
     parts = _optimizers.all_optimizers(model)
+    yield from totals.needed_by(parts)
     for part in (model, *parts, *map(optimizers.schedule_of, parts)):
         if isinstance(part, order.BringsCallbacks):
             yield from part._brought_callbacks()

@@ -141,7 +141,7 @@ class Run:
         """Whether `name` is of a kind that is logged in some epochs, and rightly not in this."""
         if name.startswith("val_") and not self.call.validates(epoch):
             return True
-        return any(
+        return name in self.optional_logs or any(
             name.startswith(prefix) and not any(other.startswith(prefix) for other in logs)
             for prefix in self.optional_logs
         )

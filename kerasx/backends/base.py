@@ -29,10 +29,11 @@ class StepHook:
     Attributes:
         variables: What it reads or writes there, beyond the model's and optimizer's own.
         last: Whether it must see what the others do to the weights after a step.
+        rewinds: Whether its variables go back when steps are undone.
     """
 
     variables: Variables = ()
-    last = False
+    last, rewinds = False, True
 
     def __init__(self, variables: Variables = ()) -> None:
         self.variables = variables

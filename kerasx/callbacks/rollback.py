@@ -12,9 +12,10 @@ import numpy as np
 from kerasx import _checks, _constants, _optimizers, _variables
 from kerasx._config import register
 from kerasx._keras import models
-from kerasx._types import Logs, State
+from kerasx._types import Logs, Part, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
+from kerasx.callbacks.log_steps import LogSteps
 from kerasx.control import rules
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Stage
@@ -119,7 +120,7 @@ class Rollback(Callback):
         """Finds, once an epoch, all that a step can change."""
         run, model = self._run, self.model
         optimizers = _optimizers.all_optimizers(model)
-        hooks = [hook for hook in run.steering.hooks if not isinstance(hook, Cut)]
+        hooks = [hook for hook in run.steering.hooks if hook.rewinds]
         own = [
             v
             for holder in (model, *optimizers, *hooks, run.steering.rates)
@@ -129,6 +130,8 @@ class Rollback(Callback):
         self._parts = run.inventory.held_parts() | {
             "backend": run.inventory.parts["backend_random"]
         }
+        for index, log in enumerate(c for c in run.joined if isinstance(c, LogSteps)):
+            self._parts[f"LogSteps {index}"] = Part(log.get_state, log.set_state)
         if self._good is not None and self._good["layout"] != self._layout():
             self._good = None  # The callbacks or the trainable weights have changed since.
 

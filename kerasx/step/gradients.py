@@ -79,6 +79,8 @@ class Recorder(StepHook):
         rings: One for each optimizer that updates weights, by name.
     """
 
+    rewinds = False
+
     def __init__(self, model: keras.Model, leaves: dict[str, keras.Optimizer], size: int) -> None:
         self.rings = {name: Ring(leaf, size) for name, leaf in leaves.items()}
         self.variables = [variable for ring in self.rings.values() for variable in ring.variables]

@@ -63,6 +63,8 @@ class Cut(RateTerm):
     then serves only to find the base again. A schedule is multiplied by `product` in the step.
     """
 
+    rewinds = False
+
     def __init__(self, optimizer: keras.Optimizer, floor: float, ceiling: float) -> None:
         super().__init__(optimizer, self._apply, floor)
         self.ceiling, self.product, self.base = ceiling, new_variable(1.0), math.inf

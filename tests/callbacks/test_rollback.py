@@ -61,8 +61,8 @@ def train(make, arrays, *listed, epochs=2):
 @pytest.mark.parametrize("make", [stock, gan, ensemble])
 def test_the_batches_since_the_last_check_are_skipped(make):
     with pytest.warns(UserWarning, match="in epoch 2, by batch 18 .* skips the last 3 batches"):
-        found = train(make, data([4, 11]), rollback := Rollback(3))
-    expected = train(make, data(without=[3, 4, 5, 9, 10, 11]))
+        found = train(make, data([4, 11]), rollback := Rollback(3), callbacks.LogSteps())
+    expected = train(make, data(without=[3, 4, 5, 9, 10, 11]), callbacks.LogSteps())
     assert rollback.rollbacks == 4
     assert_same_weights(found, expected, 1e-6)
     assert_same_logs(found.history.history, expected.history.history, 1e-6)

@@ -11,7 +11,7 @@ test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow"
 
 test-slow: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -n 2 -m slow
+	$(BIN)/python -m pytest -n 2 -m slow $(PYTEST_FLAGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

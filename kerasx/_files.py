@@ -51,7 +51,7 @@ def uploading(url: str) -> Iterator[tuple[Any, str]]:
     system, path = _paths.file_system(url)
     folder, _, name = path.rpartition("/")
     partial = f"{folder}/{PARTIAL}{name}"
-    system.makedirs(folder, exist_ok=True)
+    _paths.make_folder_of(system, path)
     try:
         yield system, partial
         system.mv(partial, path)

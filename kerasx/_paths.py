@@ -63,6 +63,12 @@ def file_system(url: str) -> tuple[Any, str]:
     return system, path
 
 
+def make_folder_of(system: Any, path: str) -> None:
+    # A store of buckets has no folders, and would make a bucket of a misspelt name.
+    if path.startswith("/"):
+        system.makedirs(path.rpartition("/")[0], exist_ok=True)
+
+
 def fields(path: str) -> set[str]:
     return {match["name"] for match in _FIELD.finditer(path) if match["name"]}
 
@@ -93,9 +99,9 @@ def fixed_part(path: str) -> str:
 def check_writable(name: str, path: str) -> None:
     """Fails now, not an epoch later, if nothing can be written at `path`."""
     if is_url(path):
-        system, probe = file_system(join(fixed_part(os.path.dirname(path)), ".kerasx-probe"))
+        system, probe = file_system(path.partition("{")[0].rpartition("/")[0] + "/.kerasx-probe")
         try:
-            system.makedirs(os.path.dirname(probe), exist_ok=True)
+            make_folder_of(system, probe)
             system.pipe_file(probe, b"")
             system.rm_file(probe)
         except OSError as error:

@@ -1,5 +1,6 @@
 import gc
 import os
+import zlib
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -28,10 +29,33 @@ gc.freeze()
 gc.set_threshold(50_000)
 
 
-def pytest_collection_modifyitems(items):
+# Tests that another backend cannot stand in for.
+IN_EVERY_PART = ("everywhere", "skipif", "subprocess", "tensorflow")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", help="I/N runs a fixed N-th of the tests that any backend can run.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    has_quick_case = set()
     for item in items:
         if item.get_closest_marker("tensorflow") and not ON_TENSORFLOW:
             item.add_marker(pytest.mark.skip(reason="needs the TensorFlow backend"))
+        # Each fit is traced anew, so the quick run has one case of each test.
+        if (test := item.nodeid.partition("[")[0]) in has_quick_case:
+            item.add_marker(pytest.mark.slow)
+        elif not item.get_closest_marker("slow"):
+            has_quick_case.add(test)
+    if config.getoption("--part"):
+        index, count = map(int, config.getoption("--part").split("/"))
+        items[:] = [
+            item
+            for item in items
+            if zlib.crc32(item.nodeid.encode()) % count == index
+            or any(map(item.get_closest_marker, IN_EVERY_PART))
+        ]
 
 
 @pytest.fixture(autouse=True)

@@ -32,6 +32,7 @@ def test_the_table_has_a_row_for_each_job():
     assert set(HERE) <= set(HEAD)
 
 
+@pytest.mark.everywhere
 @pytest.mark.parametrize(("name", "column"), CELLS)
 def test_it_ends_with_the_recorded_weights(name, column, request):
     scope = contextlib.nullcontext()

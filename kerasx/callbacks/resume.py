@@ -100,8 +100,7 @@ class Resume(order.BringsCallbacks, Callback):
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._folder.wait()
-        if self._sigterm.received:
-            self._sigterm.exit()
+        self._sigterm.exit_if_received()
 
     def _period(self) -> int | None:
         return self.every_steps
@@ -166,6 +165,7 @@ class Resume(order.BringsCallbacks, Callback):
             )
         self._progress = Progress(run, run.cursor(self), self._source, self._talks())
         self._progress.cursor.between.append(self._between_steps)
+        self._progress.cursor.on_skip = self._sigterm.exit_if_received  # Nothing is unsaved yet.
         run.journal = self._folder.store if run.is_chief else None
         run.save_now = self._save_now
         run.inventory.save("global_seed", "shuffles")  # Makes the seed, in every run at this point.

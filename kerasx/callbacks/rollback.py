@@ -45,6 +45,7 @@ class Rollback(Callback):
 
     _stage = Stage.GUARD
     _takes_constants = True
+    _only_watches = True  # So that it can be added to a run that has diverged.
     _TRANSIENT = (*Callback._TRANSIENT, "_cuts", "_good", "_tracked", "_parts")
     _cuts: Sequence[Cut] = ()
     _good: State | None = None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from kerasx import _checks
 from kerasx._config import register
 from kerasx._patching import patched
-from kerasx._types import State
+from kerasx._types import Logs, State
 from kerasx.fitting.call import Call, Pause
 from kerasx.fitting.callback import Callback
 
@@ -48,6 +48,10 @@ class TimeLimit(Callback):
     def set_state(self, state: State) -> None:
         self._earlier = max(self._earlier, state["spent"])
 
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if not self._run.save_now and not self.reached:  # Or an epoch of one batch would follow.
+            self._between_steps()
+
     @contextlib.contextmanager
     def _spanning_fits(self) -> Iterator[None]:
         """A context whose fits share one limit, as those of an ensemble's members do."""
@@ -72,7 +76,9 @@ class TimeLimit(Callback):
             self._first_total = cursor.total
         earlier = self._earlier if self.across_restarts else 0
         spent = earlier + (time.monotonic() - self._began) * (cursor.total > self._first_total)
-        is_finishing = cursor.is_at_end and run.call.epoch + 1 >= run.call["epochs"]
+        is_finishing = (
+            cursor.batches is None or cursor.is_at_end
+        ) and run.call.epoch + 1 >= run.call["epochs"]
         if is_finishing or not run.agree(bool(spent) and spent >= self.seconds):
             return
         self.reached = True

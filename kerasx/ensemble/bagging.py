@@ -67,7 +67,8 @@ def _changed(arguments: Arguments, change: Function) -> Arguments:
     if isinstance(data, Batches):
         arrays = change(*keras.utils.unpack_x_y_sample_weight(data.arrays))
         packed = keras.utils.pack_x_y_sample_weight(*arrays)
-        return arguments | {"x": Batches(packed, data.batch_size, data.seed, data.drop_remainder)}
+        same = data.batch_size, data.seed, data.drop_remainder, data.shuffle
+        return arguments | {"x": Batches(packed, *same)}
     if not all(hasattr(leaf, "shape") for leaf in keras.tree.flatten(data)):
         raise ValueError(
             "Bagging needs arrays or `kerasx.data.batches`, since it must know each example again "

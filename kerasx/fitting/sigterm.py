@@ -34,6 +34,10 @@ class Notice:
                 signal.signal(signal.SIGTERM, note)
             yield
 
+    def exit_if_received(self) -> None:
+        if self.received:
+            self.exit()
+
     def exit(self) -> NoReturn:
         self.received = False
         raise SystemExit(128 + signal.SIGTERM)

@@ -58,6 +58,7 @@ class Cursor:
         is_irregular: Whether this epoch was begun in its middle, or has had steps undone.
         skip: May be set as an epoch begins.
         on_begin: Called before an epoch's data is read.
+        on_skip: Called for each call that is skipped.
         between: Called before each call and after the last. True says that it has set variables.
         on_end: Called when an epoch's training is over, before validation. It answers likewise.
     """
@@ -69,6 +70,7 @@ class Cursor:
         self.logs: Logs = None
         self.source: Any = None
         self.on_begin: list[Callable[[], object]] = []
+        self.on_skip: Callable[[], None] = _nothing
         self.between: list[Callable[[], bool | None]] = []
         self.on_end: list[Callable[[], object]] = []
         self._stock, self._in_keras, self._in_call = type(iterator), False, 0
@@ -80,6 +82,7 @@ class Cursor:
     def close(self) -> None:
         self.iterator.__class__ = self._stock
         self._short_call.close()
+        self.on_skip = _nothing
         self.on_begin, self.between, self.on_end, self.source, self._noting = [], [], [], None, None
 
     @property
@@ -128,6 +131,7 @@ class Cursor:
             for step in self.calls():
                 backend.drop_batches(step[-1], self.steps, self.iterator)
                 advance(self.steps)
+                self.on_skip()
 
     def _epoch(self) -> Iterator[Step]:
         self.batches, self.skip, self.is_irregular = 0, Skip(), False
@@ -167,6 +171,7 @@ class Cursor:
                 elif is_first:
                     skip.seek(rest)
                 skip.advance(count)
+                self.on_skip()
                 if count < self.steps:
                     return step, rest, self.steps - count
                 left -= count

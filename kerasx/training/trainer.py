@@ -13,7 +13,7 @@ from kerasx._patching import patched
 from kerasx._types import Arguments, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.fitting.call import named_arguments
-from kerasx.fitting.order import flatten, watches_batches
+from kerasx.fitting.order import Ordered, flatten, watches_batches
 from kerasx.optimizers.group import Group
 from kerasx.training.model import Model
 
@@ -107,7 +107,12 @@ class Trainer(Model):
         most = 1 if self.run_eagerly or any(map(watches_batches, listed)) else self._most_steps
         counts = [arguments.get("steps_per_epoch"), arguments.get("validation_steps")]
         # Keras runs past a number of steps that this does not divide.
-        return max(n for n in range(1, most + 1) if all((count or 0) % n == 0 for count in counts))
+        fitting = [n for n in range(1, most + 1) if all((count or 0) % n == 0 for count in counts)]
+        periods = [p for c in listed if isinstance(c, Ordered) and (p := c._period())]
+        fitting = [n for n in fitting if n <= min(periods, default=n)]
+        # To act on the very step is worth half the steps of a call, and no more.
+        exact = max(n for n in fitting if all(period % n == 0 for period in periods))
+        return exact if 2 * exact >= fitting[-1] else fitting[-1]
 
 
 def scaled_if_needed(optimizer: keras.Optimizer, network: keras.Model) -> keras.Optimizer:

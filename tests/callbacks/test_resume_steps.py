@@ -201,3 +201,11 @@ def test_without_resume_a_time_limit_cuts_the_epoch_short(monkeypatch):
     model = counter()
     history = count(model, [Clock(monkeypatch), TimeLimit(5.5 * 3600)], 9, 4, validate=True)
     assert (w(model), history["val_loss"]) == (6, [-4, -6])
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(("every", "steps"), [(100, 25), (97, 32), (5, 5)])
+def test_a_trainer_keeps_many_steps_a_call(every, steps, tmp_path):
+    (model := kerasx.ensemble.Ensemble([mlp()])).compile("sgd", "mse")
+    model.fit(*DATA, callbacks=[Resume(tmp_path, every_steps=every)], verbose=0)
+    assert model.steps_per_execution == steps

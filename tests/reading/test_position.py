@@ -2,7 +2,9 @@
 
 import importlib.util
 import itertools
+import os
 import random
+import signal
 
 import keras
 import numpy as np
@@ -238,3 +240,22 @@ def test_a_generator_that_this_process_has_read_goes_on_from_where_it_is(tmp_pat
     for epochs in (5, 6):
         train(lambda: {"x": data, "steps_per_epoch": 50}, Resume(tmp_path), epochs=epochs)
     assert 300 <= next(numbers) < 500
+
+
+def test_sigterm_does_not_wait_for_the_skipping(tmp_path):
+    read = []
+
+    def source(signal_at=None):
+        def watched():
+            for number, batch in enumerate(stream()):
+                read.append(number)
+                if number == signal_at:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                yield batch
+
+        return {"x": watched(), "steps_per_epoch": 300}
+
+    for listed, given in ([Terminate(299)], source), ([], lambda: source(5)):
+        with pytest.raises(SystemExit):
+            train(given, *listed, Resume(tmp_path))
+    assert read[-1] < 250

@@ -230,3 +230,14 @@ def test_a_worse_epoch_does_not_replace_a_better_file_of_its_name(tmp_path):
     saver = SaveBest(tmp_path / "{val_loss:.0f}.keras", keep=2)
     count(counter(), [Scores([1.2, 1.3, 2.2, 2.1, 1.1]), saver], 5)
     assert [w(keras.saving.load_model(path)) for path in saver.best_paths] == [5, 4]
+
+
+def test_a_missing_bucket_is_refused_before_training_and_not_made():
+    pytest.importorskip("moto")
+    with s3.server():
+        with pytest.raises(ValueError, match="a URL that can be written to"):
+            count(counter(), [SaveBest("s3://misspelt/{epoch}.keras", "loss")], 1)
+        with pytest.raises(FileNotFoundError):
+            count(model := counter(), [Resume("s3://misspelt/run")], 1)
+        assert not w(model)
+        assert not fsspec.filesystem("s3").exists("misspelt")

@@ -111,8 +111,8 @@ def updating_locally(optimizer: keras.Optimizer) -> Context:
     return patched(optimizer, _all_reduce_sum_gradients=lambda pairs: pairs, **inherited)
 
 
-def clone(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """An optimizer with the same settings and no state."""
+def clone(optimizer: keras.Optimizer, same_variables: bool = False) -> keras.Optimizer:
+    """An optimizer with the same settings and no state, by default for another model."""
     parts, feature = _optimizers.nested(optimizer), "copy an optimizer"
     sources = list(map(rate_source, parts))
     # Rates pass as they are, since a user's schedule need not be serializable.
@@ -124,7 +124,7 @@ def clone(optimizer: keras.Optimizer) -> keras.Optimizer:
         keras.Optimizer.exclude_from_weight_decay(new)  # Shows where Keras keeps exclusions.
         for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
             setattr(new, name, getattr(old, name, read(new, name, feature)))
-        if new._exclude_from_weight_decay:
+        if new._exclude_from_weight_decay and not same_variables:
             rule = "a factory, since its exclusions from weight decay name one model's variables"
             _checks.refuse("optimizer", rule, optimizer)
         if _optimizers.is_leaf(old):

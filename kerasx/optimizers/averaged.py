@@ -28,6 +28,8 @@ class Averaged(Following):
         name: The optimizer's name.
     """
 
+    _average: average.Average
+
     def __init__(
         self,
         optimizer: Any,
@@ -78,7 +80,10 @@ class Averaged(Following):
         weighting = (
             average.uniform if uniform else average.exponential(self.decay or 0, self.warmup)
         )
-        self._average = average.Average(variables, weighting, self.period)
+        if "_average" in vars(self):  # It is being built anew, for other variables.
+            self._average.cover(variables)
+        else:
+            self._average = average.Average(variables, weighting, self.period)
         super()._build(variables)
 
     def _updating(self, variables: Variables) -> Context:

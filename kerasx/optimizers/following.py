@@ -21,8 +21,17 @@ class Following(_optimizers.FollowsWeights, BringsCallbacks, Wrapper):
     Their checksums are a variable, and so are saved and resumed. Each step sets 0, for unknown.
     """
 
+    _left_at: keras.Variable
+
     def _build(self, variables: Variables) -> None:
+        self._noted = _variables.to_numpy(self._left_at) if "_left_at" in vars(self) else None
         self._left_at = self.add_variable((len(variables),), dtype="int", name="checksums")
+
+    def _rebuilt(self, earlier: Variables) -> None:
+        if self._noted is not None and self._noted.any():
+            noted = dict(zip(map(id, earlier), self._noted, strict=True))
+            now = zip(private.trained_variables(self), self._checksums(), strict=True)
+            self._left_at.assign(np.array([noted.get(id(v), checksum) for v, checksum in now]))
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> None:
         super().apply(grads, trainable_variables)

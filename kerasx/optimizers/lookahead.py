@@ -6,8 +6,9 @@ from typing import Any
 
 from keras import ops
 
-from kerasx import _checks, _optimizers
+from kerasx import _checks, _optimizers, _variables
 from kerasx._config import register
+from kerasx._keras import optimizers as private
 from kerasx._types import Tensor, Variables
 from kerasx.backends import backend
 from kerasx.optimizers.following import Following
@@ -44,6 +45,12 @@ class Lookahead(Following):
         self._steps = self.add_variable((), dtype="int", name="lookahead_steps")
         self._slow = [self.add_variable_from_reference(v, "slow") for v in variables]
         super()._build(variables)
+
+    def _rebuilt(self, earlier: Variables) -> None:
+        super()._rebuilt(earlier)
+        # It may join in the middle of a period, at whose start it had this value too.
+        for variable in _variables.without(private.trained_variables(self), earlier):
+            self._slow[self._index[id(variable)]].assign(ops.copy(variable.value))
 
     def _restart(self, only: Variables | None = None) -> None:
         self._steps.assign(0)

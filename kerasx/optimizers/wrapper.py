@@ -88,6 +88,9 @@ class Wrapper(Configurable, Forwarding):
     def _build(self, variables: Variables) -> None:
         """Makes the wrapper's own variables."""
 
+    def _rebuilt(self, earlier: Variables) -> None:
+        """Sets up the state of variables that are not among those it was built for `earlier`."""
+
     def _updating(self, variables: Variables) -> Context:
         """A context around the inner optimizer's update."""
         raise NotImplementedError

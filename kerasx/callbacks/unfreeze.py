@@ -1,0 +1,182 @@
+"""Thawing layers in stages, within one fit."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from kerasx import _checks, _optimizers
+from kerasx._config import register
+from kerasx._keras.models import all_layers
+from kerasx._keras.optimizers import trained_variables
+from kerasx._types import Logs, State, Variables
+from kerasx.backends import backend
+from kerasx.callbacks._thawing import Plan
+from kerasx.fitting.call import Call
+from kerasx.fitting.callback import Callback
+from kerasx.optimizers import rebuilding
+from kerasx.optimizers.multipliers import RateMultipliers
+
+
+@register
+class Unfreeze(Callback):
+    """Thaws layers in stages, and keeps the optimizer's state, averages and best scores.
+
+    What is listed is frozen until its epoch, and trainable from then on. The rest stays as you
+    have set it. The stage follows from the epoch alone, so `initial_epoch` and `Resume` go on in
+    the right one. A layer with LoRA trains its adapters, and its kernel stays frozen.
+
+    Args:
+        stages: A dict from a number of complete epochs to what is then thawed: a layer, a model,
+            a variable, a layer's name, a pattern for paths as `RateMultipliers` takes, or a list
+            of those. A layer that is listed by itself and within another has its own epoch.
+        batch_norm: False keeps the BatchNormalization layers among them frozen throughout, so
+            that they normalize by the statistics that they came with.
+        verbose: 1 prints each stage.
+    """
+
+    _epoch = 0
+
+    def __init__(
+        self, stages: Mapping[int, Any], *, batch_norm: bool = True, verbose: int = 0
+    ) -> None:
+        super().__init__()
+        if not isinstance(stages, Mapping) or not stages:
+            _checks.refuse("stages", "a dict from epochs to layers, with an entry or more", stages)
+        self.stages: dict[int, list[Any]] = {}
+        for epoch, given in stages.items():
+            keys = keras.tree.flatten(given) if isinstance(given, list | tuple) else [given]
+            if not keys or not all(isinstance(k, str | keras.Layer | keras.Variable) for k in keys):
+                _checks.refuse("stages", "made of layers, variables, names or lists of them", given)
+            try:
+                self.stages[_checks.integer("stages", epoch)] = keys
+            except ValueError:
+                _checks.refuse("stages", "keyed by whole numbers of epochs, from 0", epoch)
+        self.batch_norm = _checks.boolean("batch_norm", batch_norm)
+        self.verbose = _checks.boolean("verbose", verbose)
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the constructor's arguments, with names in place of layers and variables."""
+        stages = {str(epoch): list(map(_as_text, keys)) for epoch, keys in self.stages.items()}
+        return {"stages": stages, "batch_norm": self.batch_norm, "verbose": self.verbose}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Unfreeze":
+        stages = {int(epoch): keys for epoch, keys in config["stages"].items()}
+        return cls(stages, **{name: value for name, value in config.items() if name != "stages"})
+
+    def __getstate__(self) -> State:
+        # A layer must become that of the model's copy, and its name need not be the only such.
+        parts = _parts(self._host) if self._host is not None else []
+        places = {id(part): _Place(index, _as_text(part)) for index, part in enumerate(parts)}
+        stages = {e: [places.get(id(key), key) for key in keys] for e, keys in self.stages.items()}
+        return super().__getstate__() | {"stages": stages}
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        if any((first <= epoch) != (first <= self._epoch) for first in self.stages):
+            self._enter(self.model, epoch)
+            if self.verbose:
+                count = sum(math.prod(weight.shape) for weight in self.model.trainable_weights)
+                self._run.say(f"\nEpoch {epoch + 1}: Unfreeze trains {count:,} parameters.")
+
+    def _before_fit(self, call: Call) -> None:
+        """Sets the stage before Keras makes slots, which for a whole model may not fit."""
+        model = call.model
+        _check_model(model)
+        if sum(isinstance(callback, Unfreeze) for callback in call.callbacks) > 1:
+            raise ValueError("A `fit` takes one Unfreeze. Put all stages in its dict.")
+        if all(layer.built for layer in (model, *model.layers)):
+            self._begin(model, call)
+        else:  # Keras builds the model first, and `_check` does the rest.
+            _announce(model, lambda: self._plan(model).trained())
+
+    def _check(self) -> None:
+        run = self._run
+        if run.root is not run:
+            raise ValueError(_SEVERAL.format(run.root.model.name))
+        _check_model(run.model)
+        run.build()
+        self._begin(run.model, run.call)
+
+    def _begin(self, model: keras.Model, call: Call) -> None:
+        # A saved state fits the stage in which it was saved, not the one that may now be due.
+        resumed = call.must_restore or call.epoch >= (call["epochs"] or 2**31)
+        epoch = max(call.begun - 1, 0) if resumed else call.epoch
+        if not self._plan(model).trained(epoch):
+            raise ValueError(
+                f"'{model.name}' has nothing to train in epoch {epoch + 1}, since Unfreeze keeps "
+                f"what it lists frozen until its epoch. List what trains first under {epoch}."
+            )
+        with backend.scope(model):
+            rebuilding.check(model.optimizer)
+        self._enter(model, epoch)
+
+    def _enter(self, model: keras.Model, epoch: int) -> None:
+        """Makes the model and its optimizer those of `epoch`."""
+        self._epoch, optimizer = epoch, model.optimizer
+        plan = self._plan(model)
+        changed = _announce(model, plan.trained().copy) | plan.apply(epoch)
+        variables = model.trainable_variables
+        if optimizer.built and [*map(id, trained_variables(optimizer))] != [*map(id, variables)]:
+            with backend.scope(model):
+                rebuilding.rebuild(optimizer, variables)
+            changed = True
+        if changed:  # The run has the other callbacks follow when the first is made anew.
+            model.train_function = model.test_function = model.predict_function = None
+
+    def _plan(self, model: keras.Model) -> Plan:
+        parts = _parts(model)
+        stages = {
+            epoch: [parts[key.index] if isinstance(key, _Place) else key for key in keys]
+            for epoch, keys in self.stages.items()
+        }
+        return Plan(model, stages, self.batch_norm)
+
+
+def _announce(model: keras.Model, find: Callable[[], Variables]) -> bool:
+    """Tells rate multipliers what is trained in the end. Returns whether any has changed."""
+    parts = [p for p in _optimizers.nested(model.optimizer) if isinstance(p, RateMultipliers)]
+    before = [part._factors for part in parts]
+    for part in parts:
+        part._expect(find)
+    return before != [part._factors for part in parts]
+
+
+@dataclasses.dataclass
+class _Place:
+    """What stands in a pickle for a layer or weight of the model."""
+
+    index: int
+    name: str
+
+
+def _parts(model: keras.Model) -> Sequence[Any]:
+    return [*all_layers(model), *model.weights]
+
+
+def _as_text(key: Any) -> str:
+    if isinstance(key, keras.Variable):
+        return re.escape(key.path)
+    return key if isinstance(key, str) else key.name
+
+
+def _check_model(model: keras.Model) -> None:
+    found = _optimizers.optimizers_of(model)
+    if not found:
+        _checks.refuse("model", "compiled with an optimizer, for Unfreeze to extend", model)
+    if list(found) != [""] or isinstance(model.optimizer, _optimizers.Several):
+        raise ValueError(_SEVERAL.format(model.name))
+    if getattr(model, "ddp_model", None) is not None:
+        raise ValueError(
+            "Unfreeze cannot work under torch's DistributedDataParallel, which would not sum the "
+            "gradients of thawed weights. Make each stage a `fit` of its own."
+        )
+
+
+_SEVERAL = (
+    "Unfreeze needs a model that trains with its one compiled optimizer, and '{}' has several. "
+    "Make each stage a `fit`, with `compile` in between, or train one member at a time."
+)

@@ -17,7 +17,7 @@ from kerasx.backends import backend
 from kerasx.backends.base import Driven
 from kerasx.control.monitor import Monitor
 from kerasx.data import batches
-from kerasx.fitting import totals
+from kerasx.fitting import tasks, totals
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.entry import BUILT_EARLY
 from kerasx.state import optimizers as optimizer_state
@@ -80,6 +80,8 @@ def find_learning_rate(
     start = _checks.number("start", start, above=0)
     stop = _checks.number("stop", stop, above=start)
     rates = np.geomspace(start, stop, _checks.integer("steps", steps, at_least=2 * _WINDOW))
+    if tasks.is_task(model):
+        data = tasks.with_lists_as_arrays(data)
     if isinstance(data, tuple) or hasattr(data, "shape"):
         data = batches(data, batch_size)
     with contextlib.ExitStack() as undo:

@@ -10,6 +10,7 @@ from kerasx._config import register
 from kerasx._keras import models
 from kerasx._types import Nested
 from kerasx.backends import backend
+from kerasx.fitting import tasks
 from kerasx.training import losses, signature, steps
 
 _Building: Any = type("Building", (), models.build_hooks(lambda model, get: model._prepare(get)))
@@ -57,6 +58,12 @@ class Model(_Building, keras.Model):
                     f"{type(model).__name__} overrides `{method}`, which adopting would lose. "
                     "Derive it from `kerasx.Model` in place of `keras.Model`."
                 )
+        if tasks.is_task(model) and getattr(model, "preprocessor", True) is not None:
+            raise ValueError(
+                f"{type(model).__name__} runs its preprocessor in `fit`, which adopting would "
+                "lose. kerasx's callbacks and optimizers work on the task as it is. To adopt it, "
+                "set `task.preprocessor = None`, and map the preprocessor over the data yourself."
+            )
         with backend.scope(model):
             if type(model) in (keras.Sequential, models.Functional) and hasattr(model, "inputs"):
                 return Model(*_models.graph(model), name=model.name)

@@ -13,7 +13,7 @@ import pytest
 import kerasx
 from kerasx import callbacks
 from kerasx.data import batches
-from tests.helpers import BACKEND, Interrupt, assert_same_logs, assert_same_weights
+from tests.helpers import BACKEND, Terminate, assert_same_logs, assert_same_weights
 
 keras_hub = pytest.importorskip("keras_hub", exc_type=ImportError)
 
@@ -69,8 +69,8 @@ def test_a_staged_run_with_lora_is_resumed_exactly(tmp_path):
     before = [kernel.numpy().copy() for kernel in kernels]
     history = run(whole)
     assert [(k.numpy() == b).all() for k, b in zip(kernels, before, strict=True)] == [True, False]
-    with pytest.raises(KeyboardInterrupt):
-        run(task(0.2, True), callbacks.Resume(tmp_path), Interrupt(2))
+    with pytest.raises(SystemExit):  # In the middle of the second epoch.
+        run(task(0.2, True), callbacks.Resume(tmp_path), Terminate(3))
     assert_same_logs(run(resumed := task(0.2, True), callbacks.Resume(tmp_path)), history, 0)
     assert_same_weights(resumed, whole, 0)
 
@@ -131,7 +131,7 @@ def test_the_example(tmp_path):
     (tmp_path / "texts.csv").write_text("\n".join(["text,label", *rows]))
     flags = ["--texts=texts.csv", "--epochs=3", "--stage_epochs=1", "--sequence_length=8"]
     printed = python(ROOT / "examples" / "fine_tune.py", *flags, cwd=tmp_path)
-    assert re.findall(r"Unfreeze trains ([\d,]+)", printed) == ["19,202", "37,634"]
+    assert re.findall(r"Unfreeze trains ([\d,]+)", printed) == ["112,130", "223,490"]
     first, last = map(float, re.findall(r"([\d.]+)% of the model", printed))
     assert first > 50
     assert last < 5

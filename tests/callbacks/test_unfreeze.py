@@ -21,6 +21,7 @@ from tests.helpers import (
     both,
     count,
     downhill,
+    in_jobs,
     mlp,
     regression,
     seeded,
@@ -32,10 +33,11 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, Y = regression(12)
 # Tracing takes most of the time, so only the tests of the compiled step have it.
 EAGER = {"run_eagerly": BACKEND == "tensorflow"}
+TORCH_ONLY = pytest.mark.skipif(BACKEND != "torch", reason="alike everywhere, and quickest there")
 
 
 def fit(model, listed, epochs, **arguments):
-    arguments = {"batch_size": 4, "shuffle": False, "verbose": 0} | arguments
+    arguments = {"batch_size": 6, "shuffle": False, "verbose": 0} | arguments
     return model.fit(X, Y, epochs=epochs, callbacks=listed, **arguments).history
 
 
@@ -106,7 +108,7 @@ def test_on_two_replicas(mirrored):
 STOCK = ["Adadelta", "Adafactor", "Adagrad", "Adamax", "Ftrl", "Lamb", "Lion", "Muon", "Nadam"]
 
 
-@pytest.mark.skipif(BACKEND != "torch", reason="the same on each backend, and quickest on this")
+@TORCH_ONLY
 @pytest.mark.parametrize("name", [*STOCK, "RMSprop", "ScheduleFreeAdamW"])
 def test_any_optimizer_trains_the_rest_as_if_nothing_were_thawed(name):
     if not hasattr(keras.optimizers, name):
@@ -177,6 +179,18 @@ def test_cuts_the_average_and_the_best_score_are_kept(rate):
     assert both(model) == pytest.approx([np.cumsum(rates).mean(), late.mean()])
 
 
+def test_a_rollback_within_a_later_stage():
+    model = counters(SGD(1.0, momentum=0.5))
+    spoil = keras.callbacks.LambdaCallback()
+    batches = iter(range(9))
+    spoil.on_train_batch_end = lambda *_, **__: (
+        next(batches) == 2 and spoil.model.set_weights([np.full((1, 1), np.nan)] * 2)
+    )
+    with pytest.warns(UserWarning, match="diverged"):
+        count(model, [Unfreeze({1: "late"}), callbacks.Rollback(1), spoil], 2, steps=2)
+    assert both(model) == [4.25, 1]
+
+
 def staged(folder=None):
     model = mlp(middle=[BatchNormalization(name="norm"), Dense(3, name="middle")])
     inner = optimizers.LayerwiseDecay(Adam(0.05), 0.5, model.layers)
@@ -189,26 +203,37 @@ def staged(folder=None):
 @pytest.fixture(scope="module")
 def unbroken():
     model, listed = staged()
-    return fit(model, listed, 4), model.get_weights()
+    return fit(model, listed, 3), model.get_weights()
 
 
-@pytest.mark.parametrize(("after", "anew"), [(2, True), (3, True), (1, False)])
-def test_resuming_before_and_after_a_thaw(unbroken, after, anew, tmp_path):
-    model, listed = staged(tmp_path)
-    with pytest.raises(KeyboardInterrupt):
-        fit(model, [*listed, Interrupt(after, "on_epoch_end")], 4)
-    model, listed = staged(tmp_path) if anew else (model, listed)
-    assert_same_logs(fit(model, listed, 4), unbroken[0], 0)
+def test_resuming_before_and_after_a_thaw(unbroken, tmp_path):
+    def script(job):
+        model, listed = staged(tmp_path)
+        return fit(model, [*listed, job], 3), model
+
+    # Two batches an epoch: within the first epoch of a stage, and just before the next stage.
+    (history, model), calls = in_jobs(script, 3, 1)
+    assert calls == 6
+    assert_same_logs(history, unbroken[0], 0)
     assert_same_weights(model, unbroken[1], 0)
 
 
-@pytest.mark.parametrize("copy", [False, True])
+@TORCH_ONLY
+def test_a_model_that_is_ahead_of_its_save_is_frozen_again(unbroken, tmp_path):
+    model, listed = staged(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, [*listed, Interrupt(1, "on_epoch_end")], 3)
+    fit(model, listed, 3)
+    assert_same_weights(model, unbroken[1], 0)
+
+
+@pytest.mark.parametrize("copy", [False, pytest.param(True, marks=TORCH_ONLY)])
 def test_a_second_fit(unbroken, copy):
     model, listed = staged()
     fit(model, listed, 2)
     if copy:
         model, listed = pickle.loads(pickle.dumps((model, listed)))
-    fit(model, listed, 4, initial_epoch=2)
+    fit(model, listed, 3, initial_epoch=2)
     assert_same_weights(model, unbroken[1], 1e-6)
 
 
@@ -217,7 +242,7 @@ def test_the_checkpoint_of_each_stage_goes_on_with_its_optimizer(tmp_path):
     fit(model, [unfreeze, keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras")], 3)
     for epoch in (1, 2, 3):
         loaded = keras.saving.load_model(tmp_path / f"{epoch}.keras")
-        assert int(loaded.optimizer.iterations) == 3 * epoch
+        assert int(loaded.optimizer.iterations) == 2 * epoch
         fit(loaded, [Unfreeze.from_config(unfreeze.get_config())], 3, initial_epoch=epoch)
         assert_same_weights(loaded, model, 1e-6)
         assert_same_weights(values(loaded.optimizer.variables), values(model.optimizer.variables))

@@ -70,7 +70,9 @@ def make_task(classes: int) -> keras.Model:
     task = keras_hub.models.TextClassifier.from_preset(PRESET.value, num_classes=classes)
     task.preprocessor.sequence_length = LENGTH.value
     task.backbone.enable_lora(RANK.value)
-    task.backbone.trainable = False  # Also the biases, which `enable_lora` leaves trainable.
+    # `enable_lora` leaves biases trainable, and on TensorFlow `backbone.trainable` misses them.
+    for weight in task.backbone.weights:
+        weight.trainable = False
     adamw = keras.optimizers.AdamW(RATE.value, weight_decay=0.01)
     task.compile(
         kerasx.optimizers.LayerwiseDecay(adamw, DECAY.value, group_by="block"),
@@ -132,6 +134,7 @@ def main(argv: list[str]) -> None:
         verbose=common.VERBOSE.value,
     )
     if job.is_chief:
+        task.optimizer = None  # Its state would go into the head's file.
         task.backbone.save_lora_weights(job.folder / "adapters.lora.h5")
         task.save_task_weights(job.folder / "head.weights.h5")
     job.say(f"results are in {job.folder}")

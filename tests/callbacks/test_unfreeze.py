@@ -14,6 +14,7 @@ from kerasx._variables import to_numpy
 from kerasx.callbacks import Unfreeze
 from tests.helpers import (
     BACKEND,
+    OLD_KERAS,
     Interrupt,
     Scores,
     assert_same_logs,
@@ -169,7 +170,8 @@ def test_a_part_of_a_multioptimizer_that_had_nothing_to_train():
 
 @pytest.mark.parametrize("rate", [1.0, kerasx.schedules.ExponentialLR(1.0, 1.0)], ids=repr)
 def test_cuts_the_average_and_the_best_score_are_kept(rate):
-    model = counters(optimizer := SGD(rate), run_eagerly=False, steps_per_execution=2)
+    steps = 1 if BACKEND == "torch" and OLD_KERAS else 2
+    model = counters(optimizer := SGD(rate), run_eagerly=False, steps_per_execution=steps)
     plateau = callbacks.ReduceLROnPlateau(factor=0.5, patience=0, optimizer=optimizer)
     listed = [Scores([1, 2, 1.5, 0]), Unfreeze({2: "late"}), plateau, callbacks.PolyakAveraging()]
     history = count(model, listed, 4, steps=2)

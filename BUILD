@@ -28,6 +28,7 @@ py_library(
         deps = [":example_common"],
     )
     for name in [
+        "fine_tune",
         "launch_workers",
         "train_classifier",
         "train_ensemble",

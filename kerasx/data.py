@@ -165,8 +165,9 @@ class Batches(keras.utils.PyDataset):
 
         def take(array: np.ndarray) -> Nested:
             part = array.take(rows, axis=0)
-            # Keras knows no NumPy type for text.
-            return keras.ops.convert_to_tensor(part.tolist()) if part.dtype.kind in "OSU" else part
+            # Keras knows no NumPy type for text, and only TensorFlow has tensors of it.
+            is_text = part.dtype.kind in "OSU" and keras.backend.backend() == "tensorflow"
+            return keras.ops.convert_to_tensor(part.tolist()) if is_text else part
 
         return keras.tree.map_structure(take, self.arrays)
 

@@ -22,6 +22,7 @@ from kerasx.callbacks.resume import Resume
 from kerasx.callbacks.rollback import Rollback
 from kerasx.callbacks.save_best import SaveBest
 from kerasx.callbacks.time_limit import TimeLimit
+from kerasx.callbacks.unfreeze import Unfreeze
 from kerasx.fitting.callback import Callback
 
 __all__ = [
@@ -46,4 +47,5 @@ __all__ = [
     "StochasticWeightAveraging",
     "TerminateOnNonFinite",
     "TimeLimit",
+    "Unfreeze",
 ]

@@ -18,7 +18,7 @@ from kerasx._variables import unique
 from kerasx.backends import backend
 from kerasx.backends.base import Driven
 from kerasx.data import Batches
-from kerasx.fitting import order, totals, updates
+from kerasx.fitting import order, tasks, totals, updates
 from kerasx.fitting.call import Call, Pause, named_arguments
 from kerasx.fitting.callback import Callback, models_set
 from kerasx.fitting.dispatcher import Dispatcher, end_own_loop
@@ -175,7 +175,7 @@ def _views(call: Call) -> Arguments:
             changed[data], changed[count] = batches.view(reader, call[count])
     if call.name == "fit" and "x" in changed:
         changed |= {"shuffle": False, "class_weight": None}
-    return changed
+    return tasks.preprocessed(call, changed)
 
 
 _self, *_parameters = inspect.signature(keras.Model.fit).parameters.values()
@@ -185,3 +185,4 @@ intercept(keras.Model, "fit", _fit)
 intercept(keras.Model, "evaluate", _evaluate_or_predict)
 intercept(keras.Model, "predict", _evaluate_or_predict)
 intercept(CallbackList, "set_model", _set_model)
+tasks.watch()

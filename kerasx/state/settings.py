@@ -52,8 +52,13 @@ def of_loss(model: keras.Model) -> Settings:
 
 
 def frozen(model: keras.Model) -> Settings:
-    """The one setting that a callback may change in the course of a run."""
-    return {"the number of trainable weights": str(len(model.trainable_weights))}
+    """The settings that a callback may change in the course of a run, by thawing layers."""
+    found: Arguments = {"the number of trainable weights": len(model.trainable_weights)}
+    found |= {f"layer {i} trainable": x.trainable for i, x in enumerate(models.all_layers(model))}
+    for index, part in enumerate(_optimizers.all_optimizers(model)):
+        if factors := vars(part).get("_factors"):
+            found[f"optimizer {index} factors"] = list(factors)
+    return described(found)
 
 
 def loss_names(model: keras.Model) -> str:

@@ -34,6 +34,7 @@ CHANGES = {
     callbacks.ReduceLROnPlateau: {"patience": 0, "threshold": 100.0, "cooldown": 1},
     callbacks.SaveBest: {"filepath": "best.weights.h5"},
     callbacks.StochasticWeightAveraging: {"start": 0, "period": 3},
+    callbacks.Unfreeze: {"stages": {2: "head"}},
     optimizers.LayerwiseDecay: {"layers": ["body", "head"]},
     optimizers.Lookahead: {"sync_period": 5},
 }
@@ -132,7 +133,7 @@ class Rewound(Alone):
         return [*super().callbacks(folder, first_epoch, **floor), plateau]
 
     def watch(self, model):
-        self.trail.append(values(model.trainable_weights))
+        self.trail.append(values(w for w in model.weights if w.name == "kernel"))
         return {}
 
 

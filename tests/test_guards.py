@@ -26,7 +26,7 @@ from kerasx import callbacks
 from kerasx._keras import guard, losses, models, optimizers
 from kerasx._keras.fit import BUILD_METHODS, batch_spec
 from kerasx.ensemble import Ensemble
-from tests.helpers import BACKEND, Interrupt, count, counter, mlp, ones, regression, w
+from tests.helpers import BACKEND, count, counter, mlp, ones, regression, w
 
 PACKAGE = Path(kerasx.__file__).parent
 SOURCES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -164,17 +164,12 @@ def test_exclusions_that_are_kept_elsewhere(monkeypatch):
         Ensemble([mlp()]).compile(SGD(), "mse")
 
 
+@pytest.mark.tensorflow
 def test_a_shuffle_counter_that_is_gone(monkeypatch, tmp_path):
-    def train(*listed):
-        model = mlp()
-        model.compile("sgd", "mse")
-        model.fit(*regression(), 8, 2, 0, [callbacks.Resume(tmp_path), *listed])
-
-    with pytest.raises(KeyboardInterrupt):
-        train(Interrupt(1))
-    monkeypatch.setattr("kerasx._keras.fit._adapter", lambda iterator: object())
-    with pytest.warns(UserWarning, match=f"order in which Keras {keras.__version__} shuffles"):
-        train()
+    (model := mlp()).compile("sgd", "mse")
+    monkeypatch.setattr("kerasx._keras.fit.shuffles", lambda iterator: None)
+    with pytest.warns(UserWarning, match=f"Keras {keras.__version__} shuffles arrays"):
+        model.fit(*regression(), 8, 1, 0, [callbacks.Resume(tmp_path)])
 
 
 def test_a_direction_that_is_gone_is_not_guessed():

@@ -10,7 +10,7 @@ from kerasx import _checks, _variables
 from kerasx._config import register
 from kerasx._keras import losses, models
 from kerasx._patching import patched, together
-from kerasx._types import Function, Logs, Tensor
+from kerasx._types import Function, Logs, State, Tensor
 from kerasx.backends.base import StepHook
 from kerasx.fitting.callback import Callback, OptimizerChoice, check_optimizer_choice
 from kerasx.fitting.order import Stage
@@ -63,6 +63,18 @@ class Anneal(Callback):
         self.schedule = check_schedule("schedule", schedule)
         self.unit = _checks.choice("unit", unit, ("step", "epoch"))
         self.optimizer = check_optimizer_choice(optimizer)
+
+    def get_state(self) -> State:
+        # A run that is resumed after an epoch's last batch validates and logs with these.
+        return {"values": [scheduled.variables[0] for scheduled, _ in self._scheduled]}
+
+    def set_state(self, state: State) -> None:
+        if self.unit == "step":
+            for (scheduled, _), value in zip(
+                self._scheduled, state.get("values", ()), strict=False
+            ):
+                if tuple(scheduled.variables[0].shape) == value.shape:
+                    scheduled.variables[0].assign(value)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self.unit == "epoch":

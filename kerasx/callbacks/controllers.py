@@ -98,6 +98,8 @@ class ReduceLROnPlateau(_Controller):
         cut_epochs: The epochs, from 1, after which the rate was cut.
     """
 
+    _takes_constants = True
+
     def __init__(
         self,
         monitor: str = "val_loss",

@@ -54,6 +54,7 @@ def train(*listed, cls=keras.Model, steps=1):
     model.compile(optimizers.Lookahead(adam, 2), "mse", metrics=metrics, steps_per_execution=steps)
     halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
     listed = [*listed, halving, callbacks.LinearDecay(1, 20, 0.1), callbacks.LogSteps()]
+    listed.append(callbacks.Anneal("beta_1", kerasx.schedules.ExponentialLR(0.9, 0.9)))
     data = kerasx.data.batches(DATA, 8)
     model.fit(data, epochs=3, validation_data=DATA, callbacks=listed, verbose=0)
     return outcome(model)

@@ -38,7 +38,7 @@ def batches(
         arrays: `x`, `(x, y)` or `(x, y, sample_weight)`. Each may be a list or dict of arrays.
         batch_size: The size of a batch, over all replicas together.
         seed: Decides the orders.
-        drop_remainder: Whether training leaves out each epoch's last, smaller batch.
+        drop_remainder: Whether training leaves out the last, smaller batch of each pass.
         shuffle: False keeps the arrays' own order in training too.
 
     Returns:

@@ -84,3 +84,14 @@ def batch_spec(iterator: Any = None, batch: Nested = None) -> Nested:
 
 def adapter(iterator: Any) -> Any:
     return read(iterator, "data_adapter", "follow the data of `fit`")
+
+
+def drop_prefetched(iterator: Any) -> None:
+    """Keras keeps what a `PyDataset`'s workers made for its first look, and trains on that first.
+
+    Every epoch would then begin with batches of the one before, as many as the threads had ready.
+    """
+    if enqueuer := getattr(adapter(iterator), "enqueuer", None):
+        ready = read(enqueuer, "ready_queue", "resume a PyDataset with workers")
+        while not ready.empty():
+            ready.get()

@@ -120,6 +120,14 @@ class Backend:
             raise StopIteration
         return data
 
+    def traces_by_shape(self, model: keras.Model) -> bool:
+        """Whether the first batch that a process sees decides how all later ones are rounded."""
+        return False
+
+    def trace(self, model: keras.Model, data: Any) -> None:
+        """Has the train function take the next batch for its first, and train nothing."""
+        raise NotImplementedError
+
     def reads_ahead(self) -> bool:
         """Whether a dataset is read some way beyond the batch that is being trained on."""
         return False

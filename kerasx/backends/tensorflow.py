@@ -105,6 +105,17 @@ class Adapter(Backend):
         )
         return data.with_options(options)
 
+    def traces_by_shape(self, model: keras.Model) -> bool:
+        loops = model.steps_per_execution > 1 or (isinstance(model, Driven) and model._most_steps)
+        eager = model.run_eagerly or tf.config.functions_run_eagerly()
+        return not (loops or eager or self.builds_before_training(model))
+
+    def trace(self, model: keras.Model, data: Any) -> None:
+        def call(batch: Nested) -> None:
+            model.train_function(iter([batch]))
+
+        tf.function(call, autograph=False).get_concrete_function(next(data))
+
     def reads_ahead(self) -> bool:
         return True
 

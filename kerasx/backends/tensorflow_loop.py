@@ -49,6 +49,8 @@ def on_one_device(model: keras.Model, step: Function) -> Function:
 
     def single(iterator: Any) -> Any:
         # A tf.function takes longer to find its trace than a small model takes to run it.
+        if tf.inside_function():  # Only to trace it.
+            return compiled(next(iterator))
         if not _is_plain(model, iterator):
             return stock(iterator)
         batch, known = next(iterator), traces.setdefault(iterator, {})

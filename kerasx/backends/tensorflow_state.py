@@ -53,7 +53,13 @@ def running_sums(model: keras.Model) -> Part:
     strategy = model.distribute_strategy
 
     def get() -> list[np.ndarray]:
-        return [_gather(strategy, variable.value) for variable in model.metrics_variables]
+        variables = [variable.value for variable in model.metrics_variables]
+        rows = _rows(strategy, variables)
+        pieces = np.split(rows, np.cumsum([v.shape.num_elements() for v in variables]), axis=1)
+        return [
+            piece.reshape(len(rows), *variable.shape).astype(variable.dtype.as_numpy_dtype)
+            for variable, piece in zip(variables, pieces, strict=False)
+        ]
 
     def put(state: list[np.ndarray]) -> None:
         for variable, values in zip(model.metrics_variables, state, strict=True):
@@ -77,14 +83,16 @@ def _assign_own(strategy: tf.distribute.Strategy, variable: Any, values: np.ndar
         component.assign(value)
 
 
-def _gather(strategy: tf.distribute.Strategy, variable: Any) -> np.ndarray:
-    if variable.synchronization != tf.VariableSynchronization.ON_READ:
-        return np.asarray(variable.read_value().numpy())[None]
-    components = list(strategy.experimental_local_results(variable))
-
-    def own(_: Any) -> Tensor:
-        with tf.device((component := components.pop(0)).device):
-            return component.read_value()[None]
-
-    values = strategy.experimental_distribute_values_from_function(own)
-    return np.asarray(strategy.gather(values, axis=0).numpy())
+def _rows(strategy: tf.distribute.Strategy, variables: list[Any]) -> np.ndarray:
+    """For each replica, all its values in one row, so that workers meet only once."""
+    copies = [strategy.experimental_local_results(variable) for variable in variables]
+    rows = [
+        np.concatenate([[0.0], *(own[index].read_value().numpy().ravel() for own in copies)])[1:]
+        for index in range(len(strategy.extended.worker_devices))
+    ]
+    if len(rows) == strategy.num_replicas_in_sync:
+        return np.array(rows)
+    local = strategy.experimental_distribute_values_from_function(
+        lambda _: tf.constant(rows.pop(0)[None])
+    )
+    return np.asarray(strategy.gather(local, axis=0).numpy())

@@ -1,7 +1,6 @@
 """What `Resume` adds to the inventory: how far the run has come, in its epochs and its data."""
 
 import copy
-import inspect
 import warnings
 
 import keras
@@ -14,7 +13,7 @@ from kerasx.fitting import order
 from kerasx.fitting.run import Run
 from kerasx.reading.cursor import Cursor
 from kerasx.reading.position import Position
-from kerasx.reading.sources import Source
+from kerasx.reading.sources import Source, validation_doubt
 from kerasx.state import held
 from kerasx.state.encoding import storable
 from kerasx.state.inventory import RANDOM, Stateful, by_path
@@ -65,10 +64,9 @@ class Progress:
     def warn_if_not_exact(self) -> None:
         if self._has_warned:
             return
-        self._has_warned, doubt = True, self._position.doubt()
-        if inspect.isgenerator(self._run.call["validation_data"]):
-            doubt = doubt or "`validation_data` is a generator, which will start over"
-        if doubt:
+        self._has_warned, call = True, self._run.call
+        validation = call["validation_data"], call["validation_steps"]
+        if doubt := self._position.doubt() or validation_doubt(*validation):
             warnings.warn(
                 f"kerasx cannot restore the order of this data: {doubt}. A resumed run would be "
                 "valid, but not exact.",

@@ -1,13 +1,16 @@
 """Further data sets to evaluate on."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kerasx import _checks
 from kerasx._config import register
-from kerasx._types import Logs, State
+from kerasx._patching import patched
+from kerasx._types import Function, Logs, State
+from kerasx.backends.base import StepHook
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Later, Stage
 from kerasx.state.encoding import storable
@@ -31,6 +34,8 @@ class Evaluate(Callback):
 
     _stage = Stage.MEASURE
     _only_watches = True
+    _TRANSIENT = (*Callback._TRANSIENT, "_function")
+    _function: Function | None = None
     initial_logs: State
 
     def __init__(
@@ -92,9 +97,24 @@ class Evaluate(Callback):
                 shown = (f"{n}: {np.round(v, 4)}" for n, v in self.initial_logs.items())
                 run.say(f"Before training: {' - '.join(shown)}")
 
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
+        self._function = None
+        return ()
+
+    @contextlib.contextmanager
+    def _exact_steps(self) -> Iterator[None]:
+        """Keras runs past a number of steps that `steps_per_execution` does not divide."""
+        if (self.steps or 0) % (model := self.model).steps_per_execution == 0:
+            yield
+            return
+        with patched(model, steps_per_execution=1, test_function=self._function):
+            yield
+            self._function = model.test_function
+
     def _results(self) -> State:
         call, logs = self._run.call, State()
         for name, data in self.datasets.items():
-            results = call.evaluate(self.model, data, self.batch_size, self.steps)
+            with self._exact_steps():
+                results = call.evaluate(self.model, data, self.batch_size, self.steps)
             logs |= {f"{name}_{metric}": value for metric, value in results.items()}
         return logs

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _constants, _optimizers, _variables
+from kerasx import _checks, _constants, _optimizers, _variables, _walk
 from kerasx._config import register
 from kerasx._keras import models
 from kerasx._types import Logs, Part, State
@@ -18,7 +18,7 @@ from kerasx.backends.base import StepHook
 from kerasx.callbacks.log_steps import LogSteps
 from kerasx.control import rules
 from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import Stage
+from kerasx.fitting.order import Stage, is_users
 from kerasx.state.encoding import storable
 from kerasx.step.rates import Cut
 
@@ -127,6 +127,9 @@ class Rollback(Callback):
             for holder in (model, *optimizers, *hooks, run.steering.rates)
             for v in holder.variables
         ]
+        for callback in filter(is_users, run.callbacks):
+            kept = _walk.walk(callback, {}, enters=lambda _: False)
+            own += [value for _, value in kept if isinstance(value, keras.Variable)]
         self._tracked = _variables.unique([*own, models.global_seed_state()])
         self._parts = run.inventory.held_parts() | {
             "backend": run.inventory.parts["backend_random"]

@@ -163,7 +163,7 @@ class Callback(Ordered, Resumable, Configurable, keras.callbacks.Callback):
         """Raises if the run is not fit to be saved in mid-epoch."""
 
     def _mends_weights(self) -> bool:
-        """Whether it will replace restored weights that are not finite."""
+        """Whether it will yet undo steps that have left weights that are not finite."""
         return False
 
     # What they share.

@@ -142,8 +142,9 @@ class Dispatcher(CallbackGroup):
         )
         run.inventory.parts["callbacks"] = run.states
         run.run_deferred()
-        mended = any(callback._mends_weights() for callback in run.root.joined)
-        if not mended and (broken := _variables.non_finite(run.model)):
+        # In mid-epoch the saved run had them too, and a callback may yet mend them.
+        goes_on = run.call.begun > run.call.epoch
+        if not goes_on and (broken := _variables.non_finite(run.model)):
             raise ValueError(
                 f"'{run.model.name}' cannot train: NaN or infinity in {', '.join(broken)}."
             )
@@ -213,6 +214,8 @@ class Dispatcher(CallbackGroup):
             raise RuntimeError("kerasx callbacks need `on_epoch_begin` before each `on_epoch_end`.")
         self._in_epoch, logs = False, {} if logs is None else logs
         self._end_steps(run)
+        if run.call.cursor is not None and run.call.cursor.has_undone:
+            self._used = {}
         run.latest = epoch, logs
         self._count_updates(run)  # Warns when a counter wraps around.
         self._check_steered(run)

@@ -79,11 +79,11 @@ def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> 
             # As one flat list, from which Keras tells whether it may run hooks on other threads.
             here = listed if backend.is_chief(model) else order.without_writers(listed)
             arguments["callbacks"] = [*here, *keeper]
-        with updates.watched(call) if ours or is_ours else contextlib.nullcontext():
-            try:
+        try:
+            with updates.watched(call) if ours or is_ours else contextlib.nullcontext():
                 history = keras_fit(model, **arguments | {"initial_epoch": call.epoch})
-            except Pause:
-                history = _end_early(call)
+        except Pause:
+            history = _end_early(call)
         if ours or is_ours:
             part_from_weights(model)
         return history

@@ -56,6 +56,7 @@ class Cursor:
         logs: Those of the latest call.
         source: The data of the latest call. On TensorFlow that is the iterator.
         is_irregular: Whether this epoch was begun in its middle, or has had steps undone.
+        has_undone: Whether the latest call has been undone.
         skip: May be set as an epoch begins.
         on_begin: Called before an epoch's data is read.
         on_skip: Called for each call that is skipped.
@@ -67,6 +68,7 @@ class Cursor:
         self.model, self.iterator = model, iterator
         self.batches: int | None = None
         self.total, self.skip, self.is_irregular = 0, Skip(), False
+        self.has_undone = False
         self.logs: Logs = None
         self.source: Any = None
         self.on_begin: list[Callable[[], object]] = []
@@ -166,7 +168,10 @@ class Cursor:
                 is_first, step = not step, next(calls)
                 self.source = rest = step[-1]
                 count = self.steps if self.is_at_end else min(left, self.steps)
-                if not skip.seek:
+                if is_first and not skip.seek and backend.traces_by_shape(self.model):
+                    with patched(self, logs=None):
+                        backend.trace(self.model, rest)
+                elif not skip.seek:
                     rest = backend.drop_batches(rest, count, self.iterator)
                 elif is_first:
                     skip.seek(rest)
@@ -191,8 +196,8 @@ class Cursor:
         self.batches, self.total = self.batches + count, self.total + count
 
     def _between(self, step: Step, idle: bool = False) -> Iterator[Step]:
-        changed = [action() for action in self.between]
-        if step and (idle or any(changed)):
+        self.has_undone = any([action() for action in self.between])  # noqa: C419
+        if step and (idle or self.has_undone):
             self.is_irregular = True
             yield (*[IDLE] * (len(step) - 1), _NO_DATA)
 
@@ -202,7 +207,8 @@ class Cursor:
             # A call that was not counted has either met the end of the data, or been stopped after.
             self._in_call *= bool(self.model.stop_training)
             self._count()
-            self.is_irregular |= any([action() for action in self.on_end])  # noqa: C419
+            self.has_undone |= any([action() for action in self.on_end])  # noqa: C419
+            self.is_irregular |= self.has_undone
             self.batches = None
 
     @contextlib.contextmanager

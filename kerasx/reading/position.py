@@ -13,18 +13,16 @@ from typing import Any
 
 import keras
 
-from kerasx import _variables, _walk
+from kerasx import _variables
 from kerasx._keras import fit as private
 from kerasx._patching import patched
 from kerasx._types import Data, Function, Part, State
 from kerasx.backends import backend
 from kerasx.reading.cursor import Cursor, Skip
-from kerasx.reading.sources import Generator, Source
+from kerasx.reading.sources import HOOKS, Generator, Source, has_hooks
 from kerasx.state import learned
 from kerasx.state.encoding import Journal
-from kerasx.state.inventory import Stateful
 
-_HOOKS = ("on_epoch_begin", "on_epoch_end")
 # Data that a fit of this process has read. It has moved on by itself, and cannot go back.
 _read = weakref.WeakValueDictionary[int, Any]()
 
@@ -52,9 +50,10 @@ class Position:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         adapter = private.adapter(self._cursor.iterator)
+        private.drop_prefetched(self._cursor.iterator)
         changes = {"get_torch_dataloader": self._making(adapter.get_torch_dataloader)}
-        if self._has_hooks():
-            changes |= {name: self._noting(name, getattr(adapter, name)) for name in _HOOKS}
+        if has_hooks(self._data):
+            changes |= {name: self._noting(name, getattr(adapter, name)) for name in HOOKS}
         self._cursor.between.append(lambda: self._source.forget(self._read()))
         self._cursor.on_end.append(self._end_epoch)
         with patched(adapter, **changes):
@@ -94,6 +93,8 @@ class Position:
             return
         now, count = self._get_random(), saved["count"] + batches
         mark = saved["mark"] if saved["source"] == type(self._source).__name__ else None
+        if not self._is_fresh and (has_hooks(self._data) or self._source.has_moved_on(count)):
+            warnings.warn(_MOVED_ON, stacklevel=2)
         self._begin_pass(saved, now)
         first = self._get_random()
 
@@ -117,7 +118,7 @@ class Position:
         if self._is_fresh:
             for _ in range(self._passes):
                 self._source.pass_over(self._cursor)
-            for name, _ in self._hook_draws[: start["hooks"]] if self._has_hooks() else ():
+            for name, _ in self._hook_draws[: start["hooks"]] if has_hooks(self._data) else ():
                 self._noting(name, getattr(self._data, name))()
         private.set_shuffles(iterator, start["shuffles"])
         self._set_random(start["random"])
@@ -175,13 +176,6 @@ class Position:
 
         return make
 
-    def _has_hooks(self) -> bool:
-        """Whether a user's dataset may keep an order that it makes between epochs."""
-        cls, stock = type(self._data), keras.utils.PyDataset
-        is_users = isinstance(self._data, stock) and _walk.is_users(self._data)
-        overrides = any(getattr(cls, name, None) is not getattr(stock, name) for name in _HOOKS)
-        return is_users and overrides and not isinstance(self._data, Stateful)
-
     def _noting(self, name: str, hook: Function) -> Function:
         """Has a hook draw what it drew in the saved run, and notes what it draws from then on."""
 
@@ -201,7 +195,7 @@ class Position:
         return call
 
     def _catch_up_hooks(self, count: int) -> None:
-        for name, _ in self._hook_draws[: count * self._is_fresh * self._has_hooks()]:
+        for name, _ in self._hook_draws[: count * self._is_fresh * has_hooks(self._data)]:
             self._noting(name, getattr(self._data, name))()
         self._hook_calls = count
 
@@ -216,4 +210,8 @@ class Position:
 _OTHER_BATCHES = (
     "The generator gives other batches than in the saved run, so this run is valid but not exact. "
     "Seed what it draws from."
+)
+_MOVED_ON = (
+    "An earlier `fit` has read this data, which cannot go back, so this run is valid but not "
+    "exact. Build the data anew for each `fit` that resumes."
 )

@@ -10,15 +10,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _constants
+from kerasx import _constants, _walk
 from kerasx._keras import fit as private
 from kerasx._keras import pipelines
 from kerasx._types import Data, Nested
 from kerasx.backends import backend
 from kerasx.reading.cursor import Cursor
 from kerasx.reading.marks import as_text, from_text
+from kerasx.state.inventory import Stateful
 
 _MOST_STATE_BYTES = 2**28
+HOOKS = ("on_epoch_begin", "on_epoch_end")
 
 
 def of(data: Data, shuffle: bool) -> "Source":
@@ -34,6 +36,24 @@ def of(data: Data, shuffle: bool) -> "Source":
     if hasattr(keras.tree.flatten(data)[0], "shape") and shuffle:
         return ShuffledArrays(data)
     return Source(data)
+
+
+def has_hooks(data: Data) -> bool:
+    """Whether a user's dataset may keep an order that it makes between epochs, and cannot save."""
+    stock = keras.utils.PyDataset
+    if not isinstance(data, stock) or not _walk.is_users(data) or isinstance(data, Stateful):
+        return False
+    return any(getattr(type(data), name) is not getattr(stock, name) for name in HOOKS)
+
+
+def validation_doubt(data: Data, steps: int | None) -> str | None:
+    """Validation data has no position: it starts over in a resumed run."""
+    if inspect.isgenerator(data):
+        return "`validation_data` is a generator, which will start over"
+    source = of(data, False) if steps and data is not None else None
+    if source and (has_hooks(data) or (isinstance(source, Pipeline) and source.has_moved_on(1))):
+        return "`validation_steps` takes a part of shuffled `validation_data`. Do not shuffle that"
+    return None
 
 
 class Source:
@@ -52,6 +72,10 @@ class Source:
     def doubt(self, cursor: Cursor) -> str | None:
         """Why its order cannot be reproduced, if that is known."""
         return None
+
+    def has_moved_on(self, count: int) -> bool:
+        """Whether, once read, it can no longer give what follows `count` batches of a pass."""
+        return not self.restarts
 
     def pass_over(self, cursor: Cursor) -> None:
         """Stands in for a whole earlier pass."""
@@ -104,6 +128,9 @@ class Pipeline(Source):
     def doubt(self, cursor: Cursor) -> str | None:
         return self._facts.doubt
 
+    def has_moved_on(self, count: int) -> bool:
+        return self._facts.draws_on or (self._facts.shuffles and count > 0)
+
     def pass_over(self, cursor: Cursor) -> None:
         if not self._facts.shuffles:
             return
@@ -118,6 +145,10 @@ class Pipeline(Source):
     def mark(self, cursor: Cursor, count: int) -> Any:
         if not self._saves or cursor.length:  # Reading a part of one pass beats a shuffle buffer.
             return None
+        if self._facts.shuffles and not cursor.iterator.steps_per_epoch:
+            return (
+                None  # A shuffle that has run out is not saved, and would lose count of its seeds.
+            )
         state = backend.iterator_state(cursor.source)
         self._saves = state is not None and sum(x.nbytes for x in state) <= _MOST_STATE_BYTES
         return state

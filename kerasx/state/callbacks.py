@@ -181,7 +181,7 @@ def _go_on(callback: keras.callbacks.Callback, anew: bool) -> None:
 def configs_of(callbacks: Iterable[keras.callbacks.Callback]) -> dict[int, settings.Settings]:
     """By `id`, the arguments of the callbacks and of those inside them, before any has begun."""
     found = {}
-    for holder in filter(can_keep, callbacks):
+    for holder in (c for c in callbacks if can_keep(c) and not _only_watches(c)):
         given = settings.arguments_of(holder)
         if _stock_attributes(holder) and "mode" not in given:  # Older Keras keeps only its effect.
             given["mode"] = "max" if "greater" in repr(getattr(holder, "monitor_op", "")) else "min"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kerasx import callbacks
-from tests.helpers import Scores, count, counter, mlp, ones, regression, w
+from tests.helpers import OLD_KERAS, Scores, count, counter, mlp, ones, regression, w
 
 
 def patient(patience=3, **arguments):
@@ -141,7 +141,8 @@ def test_a_model_with_non_finite_weights_is_refused():
 def test_evaluating_before_training_and_for_a_few_steps(tmp_path):
     x = np.arange(1, 7, dtype="float32")[:, None]
     for epochs in (1, 2):  # The resumed run keeps the first results.
-        (model := counter()).set_weights([np.full((1, 1), 10)])
+        model = counter(steps_per_execution=1 if OLD_KERAS else 3)
+        model.set_weights([np.full((1, 1), 10)])
         look = callbacks.Evaluate({"few": (x, x)}, 2, steps=2, before_training=True)
         history = count(model, [look, callbacks.Resume(tmp_path)], epochs)
         assert look.initial_logs == {"few_loss": -25}

@@ -146,3 +146,37 @@ def test_it_resumes_between_a_divergence_and_its_check(tmp_path):
 def test_what_cannot_work_is_refused(listed, message):
     with pytest.raises(ValueError, match=message):
         ensemble().fit(X, Y, callbacks=listed(), verbose=0)
+
+
+def test_a_users_variable_goes_back_and_the_logged_rate_is_of_a_step_that_counts():
+    class Total(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.totals = [keras.Variable(0.0)]
+
+        def on_train_batch_end(self, batch, logs=None):
+            self.totals[0].assign_add(w(self.model))
+
+    model = counter(keras.optimizers.SGD(schedules.ExponentialLR(1.0, 0.5)))
+    history = fit_counter(model, [1, 1, 1, np.nan], [total := Total(), Rollback(2)])
+    assert (float(total.totals[0]), history["learning_rate"]) == (2.5, [0.5])
+
+
+def test_a_pause_leaves_good_weights_and_the_next_job_is_exact(tmp_path):
+    found = []
+    for seconds in (0, 0, 1e6):
+        listed = [Rollback(3), callbacks.TimeLimit(seconds), Resume(tmp_path)]
+        fit_counter(model := counter(), [1, np.nan, 1, 2], listed)
+        found.append(w(model))
+    assert found == [1, 0, 2]
+
+
+def test_a_run_whose_plateau_will_mend_it_can_be_resumed(tmp_path):
+    def script(job):
+        plateau = callbacks.ReduceLROnPlateau(patience=0, restore_best_weights=True)
+        spoil = keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda e, _: e and model.set_weights([np.full((1, 1), np.nan)])
+        )
+        fit_counter(model := counter(), [1, 1], [plateau, spoil, job, Resume(tmp_path)], epochs=2)
+        return w(model)
+
+    assert in_jobs(script, 3) == (2, 4)

@@ -14,6 +14,7 @@ import dataclasses
 import math
 import pickle
 import random
+from pathlib import Path
 
 import h5py
 import keras
@@ -273,6 +274,13 @@ class Script:
     def _set_weights(self):
         self.model.set_weights([0.5 * weight for weight in self.model.get_weights()])
 
+    def _state(self, callback):
+        """Less what two runs cannot have in common: their folder, and the time."""
+        state = {name: v for name, v in callback.get_state().items() if name != "spent"}
+        if "kept" in state:
+            state["kept"] = [(cost, Path(path).name) for cost, path in state["kept"]]
+        return _plain(state)
+
     def outcome(self):
         """Everything that the run leaves behind, by kind."""
         # The rate is logged only beside a kerasx callback, which `Resume` is.
@@ -282,7 +290,7 @@ class Script:
             "history": history,
             "weights": values(self.model.variables),
             "optimizer state": values(self.model.optimizer.variables),
-            "callback state": [_plain(callback.get_state()) for callback in self.kept.values()],
+            "callback state": [self._state(callback) for callback in self.kept.values()],
             "files": {
                 p.name: _read(p) for p in self.folder.glob("out/**/*.*") if p.suffix != ".csv"
             },

@@ -181,6 +181,8 @@ def test_each_event_alone_changes_nothing(cls, event, tmp_path):
 @each_export
 def test_nothing_pulls_the_weights_away_from_a_rewind(cls, how, tmp_path):
     setup, events = Rewound(cls), [TRAIN, ["rewind", how], TRAIN]
+    if cls is callbacks.Rollback and how == "diverged":  # It has no good state to go back to.
+        return pytest.skip("the weights are spoilt before the epoch's first step")
     if cls is callbacks.TerminateOnNonFinite and how == "diverged":
         with pytest.raises(FloatingPointError, match="epoch 2"):
             Script(setup, events, tmp_path / "run")

@@ -68,8 +68,8 @@ def stream(draw=None):
 class Reshuffling(keras.utils.PyDataset):
     """As in Keras's own guides: it shuffles in place, from the global generator."""
 
-    def __init__(self, noise=0.0):
-        super().__init__()
+    def __init__(self, noise=0.0, **arguments):
+        super().__init__(**arguments)
         self.order, self.noise = np.arange(len(X)), noise
 
     def __len__(self):
@@ -128,6 +128,7 @@ SOURCES = {
     "PyDataset": lambda: {"x": Reshuffling(), "shuffle": True},
     "PyDataset with noise": lambda: {"x": Reshuffling(1.0)},
     "PyDataset with a state": lambda: {"x": Keeping()},
+    "PyDataset with workers": lambda: {"x": Reshuffling(workers=2), "shuffle": True},
     "Grain": lambda: {"x": grain_data(1)},
     "Grain repeated": lambda: {"x": grain_data(None), "steps_per_epoch": 6},
     "DataLoader": lambda: {"x": loader()},
@@ -147,7 +148,9 @@ def train(source, *listed, steps=1, **arguments):
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_no_batch_is_lost_or_repeated(name, tmp_path):
-    expected = train(SOURCES[name], whole := Terminate())
+    # Stock Keras shifts what workers make by a number of batches that depends on their speed.
+    unbroken = [Resume(tmp_path / "whole")] * ("workers" in name)
+    expected = train(SOURCES[name], whole := Terminate(), *unbroken)
     # In the first epoch, at the end of the second or near it, and later.
     found, calls = in_jobs(lambda job: train(SOURCES[name], job, Resume(tmp_path)), 2, 12, 3)
     assert (found, calls) == (expected, whole.calls)
@@ -234,11 +237,32 @@ def test_a_generator_that_gives_other_batches_is_noticed(tmp_path):
         in_jobs(lambda job: train(source, job, Resume(tmp_path)), 8)
 
 
+@pytest.mark.filterwarnings("default")
+def test_a_part_of_shuffled_validation_data_is_warned_of(tmp_path):
+    validation = {"validation_data": Reshuffling(), "validation_steps": 2, "epochs": 1}
+    with pytest.warns(UserWarning, match="a part of shuffled `validation_data`"):
+        train(SOURCES["batches"], Resume(tmp_path), **validation)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("listed", [list, lambda: [kerasx.callbacks.PolyakAveraging()]])
+def test_a_smaller_batch_may_be_the_first_after_resuming(listed, tmp_path):
+    def script(*more):
+        model = mlp(hidden=32, middle=[keras.layers.BatchNormalization()])
+        model.compile("adam", "mse")
+        model.fit(*regression(45), 8, 3, 0, [*more, *listed(), TerminateOnNonFinite()])
+        return outcome(model)
+
+    assert in_jobs(lambda job: script(job, Resume(tmp_path)), 5) == (script(), 18)
+
+
+@pytest.mark.filterwarnings("default")
 def test_a_generator_that_this_process_has_read_goes_on_from_where_it_is(tmp_path):
     numbers = itertools.count()
     data = ((X[:4], Y[:4]) for _ in numbers)
-    for epochs in (5, 6):
-        train(lambda: {"x": data, "steps_per_epoch": 50}, Resume(tmp_path), epochs=epochs)
+    train(lambda: {"x": data, "steps_per_epoch": 50}, Resume(tmp_path), epochs=5)
+    with pytest.warns(UserWarning, match="An earlier `fit` has read this data"):
+        train(lambda: {"x": data, "steps_per_epoch": 50}, Resume(tmp_path), epochs=6)
     assert 300 <= next(numbers) < 500
 
 

@@ -91,7 +91,7 @@ ARGUMENTS = {
     callbacks.StochasticWeightAveraging: lambda: {"start": 1, "period": 7, "log_raw": True},
     callbacks.TerminateOnNonFinite: dict,
     callbacks.TimeLimit: lambda: {"seconds": 1e6, "across_restarts": True},
-    callbacks.Unfreeze: lambda: {"stages": {2: "body"}, "batch_norm": False},
+    callbacks.Unfreeze: lambda: {"stages": {2: "hidden"}, "batch_norm": False},
     ensemble.Ensemble: lambda: {"members": [mlp(), mlp()], "combine": "vote", "seed": 3},
     ensemble.Snapshots: lambda: {"every": 2, "keep": 3},
     gan.AlternatingGAN: lambda: {

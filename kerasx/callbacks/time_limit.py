@@ -87,6 +87,6 @@ class TimeLimit(Callback):
             run.say(f"\nEpoch {run.call.epoch + 1}: TimeLimit {fate} after {spent:.0f} seconds.")
         if run.save_now:
             run.save_now()
-            cursor.end()  # After the save, so that `Rollback` looks at the weights that `fit` leaves.
+            cursor.end()  # So that `Rollback` checks the weights that `fit` leaves.
             raise Pause
         self.model.stop_training = True

@@ -181,15 +181,14 @@ def test_each_event_alone_changes_nothing(cls, event, tmp_path):
 @each_export
 def test_nothing_pulls_the_weights_away_from_a_rewind(cls, how, tmp_path):
     setup, events = Rewound(cls), [TRAIN, ["rewind", how], TRAIN]
-    if cls is callbacks.Rollback and how == "diverged":  # It has no good state to go back to.
-        return pytest.skip("the weights are spoilt before the epoch's first step")
     if cls is callbacks.TerminateOnNonFinite and how == "diverged":
         with pytest.raises(FloatingPointError, match="epoch 2"):
             Script(setup, events, tmp_path / "run")
         return
     Script(setup, events, tmp_path / "run")
     best, bad, *later = setup.trail
-    assert not np.allclose(best[0], bad[0])
+    # Rollback has undone the divergence before the plateau sees it.
+    assert np.allclose(best[0], bad[0]) == (cls is callbacks.Rollback and how == "diverged")
     assert len(later) == 2
     for weights in later:
         assert_same_weights(weights, best, 1e-6)

@@ -72,6 +72,7 @@ CASES = [
         lambda t: 0.5,
     ),
     (s.StepLR(1, 2**29, 0.9999), lambda t: 0.9999 ** (t // 2**29)),
+    (s.WarmupDecay(1, total_steps=99, end_lr=0.5), lambda t: 0.5),
     (s.WarmupStableDecay(1, 9, 9, 9, end_lr=0.5), lambda t: 0.5),
 ]
 every = pytest.mark.parametrize(

@@ -3,18 +3,20 @@
 `python -m tests.test_stored` adds the ones that are missing.
 """
 
+import itertools
 import json
 import shutil
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 from keras.optimizers import SGD, Adam
 
 import kerasx
 from kerasx import callbacks, optimizers, schedules
 from tests import jobs
-from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, mlp, values
+from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, counter, mlp, values, w
 from tests.jobs import X, Y
 from tests.schedules.test_contract import EXAMPLES
 from tests.test_public import ARGUMENTS
@@ -167,6 +169,14 @@ def test_a_stored_optimizer_has_all_its_state():
         made.optimizer.inner_optimizer.optimizer.averaged_weights(),
     ):
         assert_same_weights(loaded, made)
+
+
+def test_a_stream_that_version_1_had_no_position_for_goes_on_after_its_epochs(tmp_path):
+    shutil.copytree(STORED / "resume_1_stream", tmp_path / "run")  # Two epochs of this fit.
+    model, resume = counter(), kerasx.callbacks.Resume(tmp_path / "run")
+    data = ((np.full((1, 1), n, "float32"),) * 2 for n in itertools.count(1))
+    model.fit(data, epochs=3, steps_per_epoch=3, shuffle=False, callbacks=[resume], verbose=0)
+    assert w(model) == sum(range(1, 10))
 
 
 def test_stored_configs_give_the_same_objects():

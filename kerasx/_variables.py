@@ -1,5 +1,8 @@
 """Reading, setting and comparing variables."""
 
+import ctypes
+import math
+import platform
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasx import _constants
 from kerasx._constants import Constant, to_bytes
 from kerasx._types import T, Tensor
 
@@ -47,6 +51,16 @@ def is_finite(variable: keras.Variable) -> bool:
 
 def is_float(variable: keras.Variable) -> bool:
     return keras.backend.is_float_dtype(variable.dtype)
+
+
+def is_large(variables: Iterable[keras.Variable]) -> bool:
+    return 4 * sum(math.prod(variable.shape) for variable in variables) > _constants.LARGE
+
+
+def release_memory(variables: Iterable[keras.Variable]) -> None:
+    """After work on large variables. glibc would keep each thread's freed copies to itself."""
+    if is_large(variables) and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def unique(items: Iterable[T]) -> list[T]:

@@ -80,6 +80,7 @@ class Progress:
             run.inventory.restore(state)
             self._restore_sums(_constants.loaded(state["in_epoch"]))
             run.model.make_train_function()
+            _variables.release_memory(run.model.weights)
         self._position.begin_epoch(state["batches"] if state else 0)
 
     def _restore_sums(self, state: State) -> None:

@@ -159,6 +159,7 @@ class Dispatcher(CallbackGroup):
             )
             if any(map(changes_after_batches, self.callbacks)):
                 self._last_batch = ((self.params or {}).get("steps") or math.inf) - 1
+        _variables.release_memory(run.model.weights)
         run.started = True
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:

@@ -1,7 +1,6 @@
 """The one list of what a run consists of. Saving, restoring, rewinding and copying all use it."""
 
 import contextlib
-import math
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -119,7 +118,7 @@ class Inventory:
         """A copy of what decides the model's outputs. Large weights wait in a temporary file."""
         rest = {"learned": learned.get(self.model), "held": _get(held.find(self.model).layer_state)}
         weights = self.model.weights
-        if 4 * sum(math.prod(weight.shape) for weight in weights) > _constants.LARGE:
+        if _variables.is_large(weights):
             spill = _constants.Spill()
             weights = [
                 spill.add(_variables.to_numpy(w)) if _variables.is_float(w) else w for w in weights

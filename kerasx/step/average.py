@@ -137,13 +137,16 @@ class Average:
         if averaged == self.swapped or self.empty:
             return
         if averaged:
+            _variables.release_memory(self.weights)
             self._fold()
+            _variables.release_memory(self.weights)
         for weight, mean, spare in zip(self.weights, self._means, self._spares, strict=True):
             # Always an exchange: JAX refuses a step whose variables share an array.
             leaving = backend.read(weight)
             weight.assign(ops.cast(backend.read(mean if averaged else spare), weight.dtype))
             spare.assign(leaving)
         self.swapped = averaged
+        _variables.release_memory(self.weights)
 
     @contextlib.contextmanager
     def showing(self, averaged: bool) -> Iterator[None]:

@@ -19,9 +19,8 @@ def held(value: Tensor) -> Constant | None:
     """A variable in the host's memory, with no copy: TensorFlow makes one before it next writes."""
     if not isinstance(value, keras.Variable) or value.dtype not in ("float32", "float64"):
         return None
-    if "CPU" not in value.value.device:
-        return None
-    return Constant.of(np.asarray(memoryview(value.value.read_value())))
+    tensor = value.value.read_value()
+    return Constant.of(np.asarray(memoryview(tensor))) if "CPU" in tensor.backing_device else None
 
 
 def of_iterator(iterator: Any) -> list[np.ndarray] | None:

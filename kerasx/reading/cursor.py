@@ -121,8 +121,9 @@ class Cursor:
         """The calls of one epoch, as Keras deals them out."""
         self._stock.__iter__(self.iterator)
         while True:
-            with patched(self, _in_keras=True):
-                step = next(self.iterator, None)
+            self._in_keras = True
+            step = next(self.iterator, None)
+            self._in_keras = False
             if step is None:
                 return
             yield step

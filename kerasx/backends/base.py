@@ -104,6 +104,9 @@ class Backend:
         """
         return batches
 
+    def flush_summaries(self) -> None:
+        """Writes out what the framework's own writer holds for TensorBoard."""
+
     # The data that Keras hands to a train function.
 
     def drop_batches(self, data: Any, count: int, iterator: Any) -> Any:

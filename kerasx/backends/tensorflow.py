@@ -105,6 +105,9 @@ class Adapter(Backend):
         )
         return data.with_options(options)
 
+    def flush_summaries(self) -> None:
+        tf.summary.flush()
+
     def traces_by_shape(self, model: keras.Model) -> bool:
         loops = model.steps_per_execution > 1 or (isinstance(model, Driven) and model._most_steps)
         eager = model.run_eagerly or tf.config.functions_run_eagerly()

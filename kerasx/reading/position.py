@@ -194,11 +194,6 @@ class Position:
 
         return call
 
-    def _catch_up_hooks(self, count: int) -> None:
-        for name, _ in self._hook_draws[: count * self._is_fresh * has_hooks(self._data)]:
-            self._noting(name, getattr(self._data, name))()
-        self._hook_calls = count
-
     def _get_random(self) -> State:
         return {name: _variables.detached(part.get_state()) for name, part in self._random.items()}
 

@@ -20,6 +20,7 @@ from kerasx.reading.marks import as_text, from_text
 from kerasx.state.inventory import Stateful
 
 _MOST_STATE_BYTES = 2**28
+_MOST_AHEAD = 2**14
 HOOKS = ("on_epoch_begin", "on_epoch_end")
 
 
@@ -180,6 +181,7 @@ class _Watched(Source):
         self._marks = marks = {}
         for number, batch in enumerate(batches, count + 1):
             marks[number] = mark(batch)
+            marks.pop(number - _MOST_AHEAD, None)  # Nobody calls `forget` during a long skip.
             yield batch
 
 

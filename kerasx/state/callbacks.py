@@ -11,6 +11,7 @@ import numpy as np
 from kerasx import _constants, _variables, _walk
 from kerasx._keras.fit import counters
 from kerasx._types import Function, State
+from kerasx.backends import backend
 from kerasx.state import settings
 from kerasx.state.inventory import Stateful
 
@@ -158,6 +159,10 @@ class Counters:
         self._state: State = {}
 
     def get_state(self) -> State:
+        if self._callbacks[
+            "TensorBoard"
+        ]:  # A run that goes on from here will not write them again.
+            backend.flush_summaries()
         return {kind: list(map(counters, found)) for kind, found in self._callbacks.items()}
 
     def set_state(self, state: State) -> None:

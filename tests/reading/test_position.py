@@ -250,7 +250,9 @@ def test_a_smaller_batch_may_be_the_first_after_resuming(listed, tmp_path):
     def script(*more):
         model = mlp(hidden=32, middle=[keras.layers.BatchNormalization()])
         model.compile("adam", "mse")
-        model.fit(*regression(45), 8, 3, 0, [*more, *listed(), TerminateOnNonFinite()])
+        model.fit(
+            *regression(45), 8, 3, 0, [*more, *listed(), TerminateOnNonFinite()], shuffle=False
+        )
         return outcome(model)
 
     assert in_jobs(lambda job: script(job, Resume(tmp_path)), 5) == (script(), 18)

@@ -40,6 +40,10 @@ def with_split_made(arguments: Arguments) -> Arguments:
     return arguments | rows(slice(cut)) | {"validation_split": 0.0, "validation_data": held_out}
 
 
+def _nothing() -> None:
+    pass
+
+
 class Call:
     """What Keras tells neither its callbacks nor its data.
 
@@ -62,7 +66,7 @@ class Call:
         self.begun, self.must_restore = self.epoch, False
         self.cursor: Cursor | None = None
         self.data: Data = None
-        self.end_training: Callable[[], None] = lambda: None
+        self.end_training: Callable[[], None] = _nothing
         self.callbacks: list[keras.callbacks.Callback] = []
         self.configs: dict[int, dict[str, str]] = {}
         self.cleanup = contextlib.ExitStack()
@@ -84,8 +88,15 @@ class Call:
     @contextlib.contextmanager
     def running(self) -> Iterator["Call"]:
         with self.cleanup:
+            self.cleanup.callback(self._let_go)
             self.cleanup.callback(_current.reset, _current.set(self))
             yield self
+
+    def _let_go(self) -> None:
+        """TensorFlow may keep the view of the data for good, and with it this call."""
+        self.callbacks, self.configs, self.arguments = [], {}, {}
+        self.cursor = self.data = self._first_build = None
+        self.end_training = _nothing
 
     def watch_build(self, peek: bool = False) -> None:
         """Catches the iterator of the data, which Keras shows only when it builds the model.

@@ -122,7 +122,6 @@ def test_nothing_is_traced_again_or_piles_up(kind):
         kept = sum(type(o) in (keras.Variable, Run) for o in gc.get_objects())
         return len(traces), kept
 
-    traced, kept = zip(fit(0, 2), fit(2, 12), fit(12, 13), fit(13, 14), strict=True)
-    assert len(set(traced)) == 1
-    # The count is the whole process's. Keras may make one variable of its own along the way.
-    assert kept[3] <= kept[1] <= kept[0] + 1
+    first = fit(0, 2)
+    assert fit(2, 12) == first
+    assert fit(12, 13) == first

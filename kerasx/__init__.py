@@ -4,9 +4,13 @@ from kerasx import callbacks, data, distribute, ensemble, flags, gan, optimizers
 from kerasx.fitting.entry import fit
 from kerasx.range_finder import find_learning_rate
 from kerasx.training.model import Model
+from kerasx.training.plan import Phase
+from kerasx.training.trainer import Trainer
 
 __all__ = [
     "Model",
+    "Phase",
+    "Trainer",
     "callbacks",
     "data",
     "distribute",

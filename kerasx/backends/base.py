@@ -212,8 +212,8 @@ class Backend:
         """Runs `forward() -> (losses, extra)`, and differentiates each loss by its group."""
         raise NotImplementedError(f"kerasx cannot train on the {keras.backend.backend()} backend.")
 
-    def input_gradient(self, function: Function, x: Nested) -> Tensor:
-        """The gradient of `sum(function(x))` by `x`, itself differentiable."""
+    def input_gradient(self, function: Function, x: Nested) -> Nested:
+        """The gradient of `sum(function(x))` by `x`, nested like it and itself differentiable."""
         raise NotImplementedError(f"kerasx cannot train on the {keras.backend.backend()} backend.")
 
     def apply(
@@ -258,6 +258,10 @@ class Backend:
     def batch_offset(self) -> Tensor:
         """The place of this replica's first example in the global batch."""
         return 0
+
+    def summed(self, value: Tensor) -> Tensor:
+        """The sum of every replica's `value`."""
+        return value
 
     def rescaled_loss(self, loss: keras.Loss, value: Tensor, *batch: Nested) -> Tensor:
         """`value = loss(*batch)`, so scaled that its mean over all examples is the global loss."""

@@ -104,7 +104,7 @@ class Adapter(Backend):
             for i in range(len(groups))
         ], extra
 
-    def input_gradient(self, function: Function, x: Nested) -> Tensor:
+    def input_gradient(self, function: Function, x: Nested) -> Nested:
         return jax.grad(lambda x: function(x).sum())(x)
 
     def apply(

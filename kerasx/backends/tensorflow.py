@@ -208,11 +208,13 @@ class Adapter(Backend):
             for loss, group in zip(losses, groups, strict=True)
         ], extra
 
-    def input_gradient(self, function: Function, x: Nested) -> Tensor:
+    def input_gradient(self, function: Function, x: Nested) -> Nested:
+        x = tf.nest.map_structure(tf.identity, x)  # `function` may hold the same tensors besides.
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(x)
             y = function(x)
-        return tape.gradient(y, x)
+        found = tape.gradient(y, x, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+        return tf.nest.map_structure(tf.convert_to_tensor, found)
 
     def branch(
         self, model: keras.Model, condition: Tensor, then: Function, otherwise: Function
@@ -265,6 +267,9 @@ class Adapter(Backend):
 
     def batch_offset(self) -> Tensor:
         return tensorflow_replicas.batch_offset()
+
+    def summed(self, value: Tensor) -> Tensor:
+        return tensorflow_replicas.summed(value)
 
     def rescaled_loss(self, loss: keras.Loss, value: Tensor, *batch: Nested) -> Tensor:
         return tensorflow_replicas.rescaled_loss(loss, value, *batch)

@@ -156,6 +156,11 @@ def batch_offset() -> Tensor:
     return _replica.place.offset if _replica.place else 0
 
 
+def summed(value: Tensor) -> Tensor:
+    """The sum of every replica's `value`."""
+    return _sum(value) if _replica.place else value
+
+
 def rescaled_loss(
     loss: keras.Loss, value: Tensor, y_true: Tensor, y_pred: Tensor, weights: Nested
 ) -> Tensor:

@@ -108,10 +108,13 @@ class Adapter(Backend):
             ]
         return [list(group) for group in grads], extra
 
-    def input_gradient(self, function: Function, x: Nested) -> Tensor:
+    def input_gradient(self, function: Function, x: Nested) -> Nested:
         with torch.enable_grad():
-            x = x.detach().requires_grad_()
-            return torch.autograd.grad(function(x).sum(), x, create_graph=True)[0]
+            # A copy stays tied to whatever made `x`, as on the other backends.
+            leaves = [leaf.clone().requires_grad_() for leaf in keras.tree.flatten(x)]
+            total = function(keras.tree.pack_sequence_as(x, leaves)).sum()
+            found = torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True)
+        return keras.tree.pack_sequence_as(x, found)
 
     def apply(
         self, optimizer: keras.Optimizer, grads: Sequence[Tensor], variables: Variables

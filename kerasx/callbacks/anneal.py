@@ -13,6 +13,7 @@ from kerasx._patching import patched, together
 from kerasx._types import Function, Logs, State, Tensor
 from kerasx.backends.base import StepHook
 from kerasx.fitting.callback import Callback, OptimizerChoice, check_optimizer_choice
+from kerasx.fitting.lengths import CLOCKS, batch_count
 from kerasx.fitting.order import Stage
 from kerasx.schedules.base import check_schedule, evaluate
 from kerasx.step.hyperparameters import Knob, ScheduledValue
@@ -39,10 +40,13 @@ class Anneal(Callback):
         unit: "step" or "epoch": what the schedule is called with, counted from 0.
         optimizer: One of the model's optimizers, or its name. By default all, and the first one's
             steps drive a variable.
+        clock: With unit="step", what is counted: "steps", the updates of each optimizer, or
+            "batches", which is the same for all networks of a trainer, however often each learns.
     """
 
     _TRANSIENT = (*Callback._TRANSIENT, "_scheduled")
     _stage = Stage.MEASURE
+    clock = "steps"
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class Anneal(Callback):
         unit: str = "step",
         *,
         optimizer: OptimizerChoice = None,
+        clock: str = "steps",
     ) -> None:
         super().__init__()
         if not isinstance(target, str | keras.Variable):
@@ -62,6 +67,7 @@ class Anneal(Callback):
         self.target = target
         self.schedule = check_schedule("schedule", schedule)
         self.unit = _checks.choice("unit", unit, ("step", "epoch"))
+        self.clock = _checks.choice("clock", clock, CLOCKS if unit == "step" else ("steps",))
         self.optimizer = check_optimizer_choice(optimizer)
 
     def get_state(self) -> State:
@@ -101,6 +107,8 @@ class Anneal(Callback):
             self.model.make_test_function(force=True)
 
     def _value(self, optimizer: keras.Optimizer, time: Tensor = None) -> Tensor:
+        if time is None and self.clock == "batches":
+            time = batch_count(self._host, optimizer)
         return evaluate(self.schedule, optimizer.iterations if time is None else time)
 
     def _is_hyperparameter(self) -> bool:

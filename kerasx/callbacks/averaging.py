@@ -15,6 +15,7 @@ from kerasx.backends.base import StepHook
 from kerasx.fitting.call import with_split_made
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Later, Stage, is_users
+from kerasx.fitting.planned import Planned
 from kerasx.optimizers.averaged import Averaged
 from kerasx.state import batch_norm
 from kerasx.step import average
@@ -150,7 +151,8 @@ class _Averaging(Callback):
             self._average.update()
         self._average.show(True)
         if self.batch_norm_data is not None and not self._average.empty:
-            batch_norm.recompute(self._part(), self.batch_norm_data)
+            for part in self._parts():
+                batch_norm.recompute(part, self.batch_norm_data)
         self._note_weights()
 
     def _note_weights(self) -> None:
@@ -181,18 +183,20 @@ class _Averaging(Callback):
             if self._run.is_chief:
                 _files.save_model(self.model, path)
 
-    def _part(self) -> keras.Layer:
+    def _parts(self) -> Sequence[keras.Layer]:
         if self.layer is None:
-            return self.model
+            return [self.model]
         layers = models.all_layers(self.model)
         if isinstance(self.layer, str):
+            if isinstance(self.model, Planned) and (found := self.model._models_named(self.layer)):
+                return found
             named = [getattr(self.model, self.layer, None)]
             named += [layer for layer in layers if layer.name == self.layer]
         else:
             named = [self.layer]
         for layer in named:
             if _variables.overlap([layer], layers):
-                return layer
+                return [layer]
         names = ", ".join(layer.name for layer in self.model.layers)
         _checks.refuse("layer", f"a layer of the model, such as {names}", self.layer)
 
@@ -204,19 +208,21 @@ class _Averaging(Callback):
         """Not the weights that follow a schedule, nor masks and bounds with an infinity."""
         weights = _variables.unique(
             weight
-            for layer in models.all_layers(self._part())
+            for part in self._parts()
+            for layer in models.all_layers(part)
             if layer.trainable
             for weight in filter(_variables.is_float, _models.own_weights(layer))
             if weight.trainable or _variables.is_finite(weight)
         )
-        return _variables.without(weights, self._run.root.driven)
+        frozen = self.model._frozen_weights() if isinstance(self.model, Planned) else ()
+        return _variables.without(weights, [*self._run.root.driven, *frozen])
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         self._run.build()
         weights = self._trained()
         if not weights and not keep:
             raise ValueError(
-                f"'{self._part().name}' has no trainable layers with weights to average."
+                f"'{self._parts()[0].name}' has no trainable layers with weights to average."
             )
         clocks = [
             optimizer
@@ -261,8 +267,8 @@ class _Averaging(Callback):
                 f"BackupAndRestore would save the average of {name} in place of the weights being "
                 "trained. Use `kerasx.callbacks.Resume`, which keeps both."
             )
-        if self.batch_norm_data is not None:
-            batch_norm.check_fits("batch_norm_data", self._part(), self.batch_norm_data)
+        for part in () if self.batch_norm_data is None else self._parts():
+            batch_norm.check_fits("batch_norm_data", part, self.batch_norm_data)
         if run.call["epochs"] is not None and self.start >= run.call["epochs"]:
             warnings.warn(
                 f"{name} starts after {self.start} epochs, so this fit of {run.call['epochs']} "

@@ -1,23 +1,28 @@
 """Callbacks that multiply the rate by a function of the step or the epoch."""
 
+import functools
 import math
 
+import keras
 from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
 from kerasx._types import Logs, Tensor
 from kerasx.fitting.callback import Callback, OptimizerChoice, check_optimizer_choice
+from kerasx.fitting.lengths import CLOCKS, batch_count
+from kerasx.schedules._steps import as_step
 from kerasx.step.rates import RateTerm
 
 
 class _Decay(Callback):
     """A factor on the rate. It leaves the optimizer as it is, so it never compounds."""
 
-    min_lr = 0.0
+    min_lr, clock = 0.0, "steps"
 
-    def __init__(self, optimizer: OptimizerChoice) -> None:
+    def __init__(self, optimizer: OptimizerChoice, clock: str = "steps") -> None:
         super().__init__()
+        self.clock = _checks.choice("clock", clock, CLOCKS)
         self.optimizer = check_optimizer_choice(optimizer)
 
     def _factor(self, time: Tensor) -> Tensor:
@@ -27,8 +32,14 @@ class _Decay(Callback):
         return self._factor(step)
 
     def _rate_terms(self) -> list[RateTerm]:
+        model = self._run.model
+
+        def scale(optimizer: keras.Optimizer, rate: Tensor, step: Tensor) -> Tensor:
+            by_batches = self.clock == "batches"
+            return self._scale(rate, as_step(batch_count(model, optimizer)) if by_batches else step)
+
         optimizers = self._run.optimizers(self.optimizer).values()
-        return [RateTerm(optimizer, self._scale, self.min_lr) for optimizer in optimizers]
+        return [RateTerm(o, functools.partial(scale, o), self.min_lr) for o in optimizers]
 
 
 class _ByEpoch(_Decay):
@@ -65,10 +76,14 @@ class AnnealedLearningRate(_Decay):
     Args:
         anneal_start: The last step at the full rate.
         optimizer: One of the model's optimizers, or its name. By default all.
+        clock: What `t` counts: "steps", the updates of each optimizer, or "batches", which is the
+            same for all networks of a trainer, however often each learns.
     """
 
-    def __init__(self, anneal_start: int, *, optimizer: OptimizerChoice = None) -> None:
-        super().__init__(optimizer)
+    def __init__(
+        self, anneal_start: int, *, optimizer: OptimizerChoice = None, clock: str = "steps"
+    ) -> None:
+        super().__init__(optimizer, clock)
         self.anneal_start = _checks.integer("anneal_start", anneal_start, at_least=1)
 
     def _factor(self, time: Tensor) -> Tensor:
@@ -83,12 +98,19 @@ class ExponentialDecay(_Decay):
         decay_factor: What the rate is divided by at each step, such as 1.000004.
         min_lr: A floor. It never lifts the rate above what the optimizer alone would use.
         optimizer: One of the model's optimizers, or its name. By default all.
+        clock: What `t` counts: "steps", the updates of each optimizer, or "batches", which is the
+            same for all networks of a trainer, however often each learns.
     """
 
     def __init__(
-        self, decay_factor: float, min_lr: float = 0.0, *, optimizer: OptimizerChoice = None
+        self,
+        decay_factor: float,
+        min_lr: float = 0.0,
+        *,
+        optimizer: OptimizerChoice = None,
+        clock: str = "steps",
     ) -> None:
-        super().__init__(optimizer)
+        super().__init__(optimizer, clock)
         self.decay_factor = _checks.number("decay_factor", decay_factor, at_least=1)
         self.min_lr = _checks.number("min_lr", min_lr, at_least=0)
 
@@ -106,7 +128,21 @@ class LinearDecay(_Line):
         saturate: The step from which the factor is `decay_factor`.
         decay_factor: The final factor.
         optimizer: One of the model's optimizers, or its name. By default all.
+        clock: What is counted: "steps", the updates of each optimizer, or "batches", which is the
+            same for all networks of a trainer, however often each learns.
     """
+
+    def __init__(
+        self,
+        start: int,
+        saturate: int,
+        decay_factor: float,
+        *,
+        optimizer: OptimizerChoice = None,
+        clock: str = "steps",
+    ) -> None:
+        super().__init__(start, saturate, decay_factor, optimizer=optimizer)
+        self.clock = _checks.choice("clock", clock, CLOCKS)
 
 
 @register

@@ -17,6 +17,7 @@ from kerasx.backends import backend
 from kerasx.callbacks._thawing import Plan
 from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
+from kerasx.fitting.planned import Planned
 from kerasx.optimizers import rebuilding
 from kerasx.optimizers.multipliers import RateMultipliers
 
@@ -105,25 +106,30 @@ class Unfreeze(Callback):
         # A saved state fits the stage in which it was saved, not the one that may now be due.
         resumed = call.must_restore or call.epoch >= (call["epochs"] or 2**31)
         epoch = max(call.begun - 1, 0) if resumed else call.epoch
-        if not self._plan(model).trained(epoch):
+        if not all(_shares(model, self._plan(model).trained(epoch)).values()):
+            what = (
+                f"A network of '{model.name}'" if isinstance(model, Planned) else repr(model.name)
+            )
             raise ValueError(
-                f"'{model.name}' has nothing to train in epoch {epoch + 1}, since Unfreeze keeps "
+                f"{what} has nothing to train in epoch {epoch + 1}, since Unfreeze keeps "
                 f"what it lists frozen until its epoch. List what trains first under {epoch}."
             )
         with backend.scope(model):
-            rebuilding.check(model.optimizer)
+            for optimizer in _shares(model, ()):
+                rebuilding.check(optimizer)
         self._enter(model, epoch)
 
     def _enter(self, model: keras.Model, epoch: int) -> None:
-        """Makes the model and its optimizer those of `epoch`."""
-        self._epoch, optimizer = epoch, model.optimizer
-        plan = self._plan(model)
+        """Makes the model and its optimizers those of `epoch`."""
+        self._epoch, plan = epoch, self._plan(model)
         changed = _announce(model, plan.trained().copy) | plan.apply(epoch)
-        variables = model.trainable_variables
-        if optimizer.built and [*map(id, trained_variables(optimizer))] != [*map(id, variables)]:
-            with backend.scope(model):
-                rebuilding.rebuild(optimizer, variables)
-            changed = True
+        for optimizer, variables in _shares(model, model.trainable_variables).items():
+            if optimizer.built and [*map(id, trained_variables(optimizer))] != [
+                *map(id, variables)
+            ]:
+                with backend.scope(model):
+                    rebuilding.rebuild(optimizer, variables)
+                changed = True
         if changed:  # The run has the other callbacks follow when the first is made anew.
             model.train_function = model.test_function = model.predict_function = None
 
@@ -138,11 +144,23 @@ class Unfreeze(Callback):
 
 def _announce(model: keras.Model, find: Callable[[], Variables]) -> bool:
     """Tells rate multipliers what is trained in the end. Returns whether any has changed."""
-    parts = [p for p in _optimizers.nested(model.optimizer) if isinstance(p, RateMultipliers)]
-    before = [part._factors for part in parts]
-    for part in parts:
-        part._expect(find)
-    return before != [part._factors for part in parts]
+    changed = False
+    for root in _shares(model, ()):
+        for part in _optimizers.nested(root):
+            if isinstance(part, RateMultipliers):
+                before = part._factors
+                part._expect(lambda root=root: _shares(model, find())[root])  # type: ignore[misc]
+                changed |= before != part._factors
+    return changed
+
+
+def _shares(model: keras.Model, variables: Variables) -> dict[keras.Optimizer, Variables]:
+    """Each optimizer of the model, with those of `variables` that are its to train."""
+    if not isinstance(model, Planned):
+        return {model.optimizer: variables}
+    chosen = set(map(id, variables))
+    found = model._weights_by_optimizer().items()
+    return {optimizer: [w for w in weights if id(w) in chosen] for optimizer, weights in found}
 
 
 @dataclasses.dataclass
@@ -167,7 +185,8 @@ def _check_model(model: keras.Model) -> None:
     found = _optimizers.optimizers_of(model)
     if not found:
         _checks.refuse("model", "compiled with an optimizer, for Unfreeze to extend", model)
-    if list(found) != [""] or isinstance(model.optimizer, _optimizers.Several):
+    is_joint = isinstance(model.optimizer, _optimizers.Several) and not isinstance(model, Planned)
+    if list(found) != [""] or is_joint:
         raise ValueError(_SEVERAL.format(model.name))
     if getattr(model, "ddp_model", None) is not None:
         raise ValueError(
@@ -177,6 +196,6 @@ def _check_model(model: keras.Model) -> None:
 
 
 _SEVERAL = (
-    "Unfreeze needs a model that trains with its one compiled optimizer, and '{}' has several. "
+    "Unfreeze needs a Trainer, or a model with one compiled optimizer, and '{}' has several. "
     "Make each stage a `fit`, with `compile` in between, or train one member at a time."
 )

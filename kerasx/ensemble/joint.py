@@ -13,7 +13,7 @@ from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.ensemble import bagging
 from kerasx.training.losses import examples_in
-from kerasx.training.phase import Phase, run_phases
+from kerasx.training.updates import Update, apply_updates
 
 
 def train(ensemble: keras.Model, data: Nested, gate: StepHook | None) -> list[Nested]:
@@ -53,8 +53,9 @@ def _train_one(member: keras.Model, data: Nested, enabled: Tensor) -> Nested:
     # A stopped member's forward pass must not move its statistics.
     side_effects = [] if enabled is None else _moved_by_calls(member)
     before = [backend.read(variable) for variable in side_effects]
-    phase = Phase(member.trainable_weights, member.optimizer, _models.loss_tracker(member), enabled)
-    output, masks = run_phases(member, [phase], forward, examples_in(x))
+    tracker = _models.loss_tracker(member)
+    update = Update(member.trainable_weights, member.optimizer, tracker, enabled)
+    output, masks = apply_updates(member, [update], forward, examples_in(x))
     for variable, value in zip(side_effects, before, strict=True):
         variable.assign(ops.where(enabled, variable.value, value))
     heads = [

@@ -28,12 +28,12 @@ from kerasx.fitting.order import watches_batches
 from kerasx.state import learned
 from kerasx.state.inventory import Inventory
 from kerasx.training import losses, steps
+from kerasx.training.group_model import GroupModel, scaled_if_needed
 from kerasx.training.model import Model
-from kerasx.training.trainer import Trainer, scaled_if_needed
 
 
 @register
-class Ensemble(Trainer):
+class Ensemble(GroupModel):
     """Trains several models on the same data, each as it would train alone, and combines them.
 
     Args:

@@ -1,29 +1,16 @@
-"""How many updates a call of `fit` makes with each optimizer."""
+"""How many batches each optimizer has had, and how many updates a call of `fit` makes with it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import keras
 
 from kerasx import _optimizers, _variables
 from kerasx._keras import fit as private
+from kerasx._types import Tensor
 from kerasx.fitting.call import Call
+from kerasx.fitting.planned import Epochs, Planned
 
-
-class Epochs(NamedTuple):
-    """Epochs of one length. `odd` is 1 if they are at odd places among those to come, from 0."""
-
-    number: int
-    batches: int
-    odd: int
-
-
-class Alternating:
-    """A model that does not apply every optimizer on every batch."""
-
-    def _batches_by_optimizer(self, coming: Sequence[Epochs]) -> dict[keras.Optimizer, int]:
-        """How many of the coming batches each of the model's optimizers gets."""
-        raise NotImplementedError
+CLOCKS = ("steps", "batches")
 
 
 def coming_epochs(call: Call, first: int) -> list[Epochs] | None:
@@ -47,7 +34,7 @@ def coming_epochs(call: Call, first: int) -> list[Epochs] | None:
 
 def final_counts(model: keras.Model, coming: Sequence[Epochs]) -> dict[keras.Optimizer, int]:
     """What `iterations` of each optimizer that updates weights will be after those epochs."""
-    if isinstance(model, Alternating):
+    if isinstance(model, Planned):
         batches = model._batches_by_optimizer(coming)
     else:
         every = sum(epochs.number * epochs.batches for epochs in coming)
@@ -61,8 +48,16 @@ def final_counts(model: keras.Model, coming: Sequence[Epochs]) -> dict[keras.Opt
 
 def batches_seen(optimizer: keras.Optimizer) -> int:
     """Unlike `iterations`, it includes the batches that wait to be applied."""
+    return _variables.to_numpy(_batches_given(optimizer)).item()
+
+
+def batch_count(model: keras.Model, optimizer: keras.Optimizer) -> Tensor:
+    """The batches before this one, also those on which a trainer's plan let `optimizer` rest."""
+    return model._count_batches() if isinstance(model, Planned) else _batches_given(optimizer)
+
+
+def _batches_given(optimizer: keras.Optimizer) -> Tensor:
     counter = next((v for v in optimizer.variables if v.name == "iteration"), None)
     if counter is None:
-        each = optimizer.gradient_accumulation_steps or 1
-        return _variables.to_numpy(optimizer.iterations).item() * each
-    return _variables.to_numpy(counter).item()
+        return optimizer.iterations * (optimizer.gradient_accumulation_steps or 1)
+    return counter

@@ -18,6 +18,7 @@ from kerasx.backends import backend
 from kerasx.backends.base import Driven, StepHook
 from kerasx.fitting.call import Call
 from kerasx.fitting.order import Callbacks, Later
+from kerasx.fitting.planned import Planned
 from kerasx.reading.cursor import Cursor
 from kerasx.state.callbacks import CallbackStates, Counters
 from kerasx.state.encoding import Journal
@@ -241,9 +242,10 @@ class Run:
         hooks: list[StepHook] = [h for run in self._runs for c in run.joined for h in c._hooks]
         optimizers = list(self.optimizers().values())
         same = [s for s in self._steerings if (s.hooks, s.optimizers) == (hooks, optimizers)]
-        # Only a user's own step or optimizer can update twice, or change a rate on the way.
+        # Only a user's own step, plan or optimizer can update twice, or change a rate on the way.
         parts = [self.model.train_step, *map(type, _optimizers.all_optimizers(self.model))]
         once = all(getattr(p, "__module__", "").startswith(("keras.", "kerasx.")) for p in parts)
+        once &= not isinstance(self.model, Planned) or self.model._updates_once()
         with backend.scope(self.model):
             self._steerings = same[:1] or [Steering(hooks, optimizers, once)]
 

@@ -1,17 +1,30 @@
 """The alternating GAN trainer, its losses, and ways to see how good its samples are."""
 
 from kerasx.gan import losses
-from kerasx.gan.callbacks import FrechetScore, ParzenScore, SampleGrid
+from kerasx.gan.augmentation import DiffAugment
+from kerasx.gan.callbacks import FrechetScore, KernelScore, ParzenScore, PrecisionRecallScore
+from kerasx.gan.grid import SampleGrid
 from kerasx.gan.model import AlternatingGAN
-from kerasx.gan.scores import choose_parzen_sigma, frechet_distance, parzen_log_likelihood
+from kerasx.gan.scores import (
+    choose_parzen_sigma,
+    frechet_distance,
+    kernel_distance,
+    parzen_log_likelihood,
+    precision_recall,
+)
 
 __all__ = [
     "AlternatingGAN",
+    "DiffAugment",
     "FrechetScore",
+    "KernelScore",
     "ParzenScore",
+    "PrecisionRecallScore",
     "SampleGrid",
     "choose_parzen_sigma",
     "frechet_distance",
+    "kernel_distance",
     "losses",
     "parzen_log_likelihood",
+    "precision_recall",
 ]

@@ -1,48 +1,43 @@
 """The alternating GAN trainer."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _checks, _models, _optimizers, _variables
+from kerasx import _checks, _models, _variables
 from kerasx._config import register
-from kerasx._keras import models
 from kerasx._types import Nested, Tensor
 from kerasx.backends import backend
-from kerasx.fitting.lengths import Alternating, Epochs
-from kerasx.fitting.order import BringsCallbacks
-from kerasx.gan import checks, losses
+from kerasx.gan import checks, losses, objective, structures
 from kerasx.gan import penalties as known_penalties
+from kerasx.gan.augmentation import DiffAugment
 from kerasx.gan.noise import Purpose, Stream
 from kerasx.gan.objective import Batch, Objective
-from kerasx.gan.plan import Plan, PlanKeeper, remainder
-from kerasx.training.losses import examples_in
-from kerasx.training.phase import Phase, run_phases
-from kerasx.training.trainer import Trainer, scaled_if_needed
+from kerasx.gan.plan import Plan, PlanKeeper
+from kerasx.training.networks import Networks
+from kerasx.training.plan import Phase, remainder
+from kerasx.training.step import Step
+from kerasx.training.trainer import Trainer
 
 _NETWORKS = ("generator", "discriminator")
 _SMOOTHABLE = ("non_saturating", "minimax", "least_squares")
+_NO_BORDER = ("wasserstein", "relativistic")
 _GENERATE_AT_ONCE = 512
 
 
-class _MeanOrNaN(keras.metrics.Mean):
-    """Keras's mean of nothing is 0, which would pass for a loss."""
-
-    def result(self) -> Tensor:
-        return ops.where(self.count.value > 0, super().result(), np.nan)
-
-
 @register
-class AlternatingGAN(Trainer, BringsCallbacks, Alternating):
+class AlternatingGAN(Trainer):
     """Trains a generator against a discriminator. Calling it calls the generator.
 
     Args:
-        generator: Maps noise, or `[noise, labels]`, to examples.
-        discriminator: Maps examples, or `[examples, labels]`, to logits.
+        generator: Maps noise, or `[noise, labels]`, to examples. Examples and labels may each be
+            one array, or a dict or list of them.
+        discriminator: Maps examples, or `[examples, labels]`, to logits: one tensor, or a dict or
+            list of them. Of a dict that has the key "logits", only that entry counts as logits.
         latent_dim: The width of the noise.
         discriminator_steps: The `k` of `alternation`.
         alternation: With "steps", every batch updates the discriminator, and every k-th the
@@ -51,12 +46,15 @@ class AlternatingGAN(Trainer, BringsCallbacks, Alternating):
             both learn from one forward pass.
         noise: "normal", or "uniform" from -1 to 1.
         conditional: Whether the networks take the labels of `(x, labels)` data. By default, if
-            the generator has two inputs.
+            the generator has more than one input.
         seed: Decides the noise.
+        augmentation: Alters real and generated images alike, before the discriminator sees them.
         **kwargs: For `keras.Model`, such as `name`.
     """
 
-    _checked: tuple[object, bool] | None = None
+    _plan: Plan
+    _checked = ""
+    _widens_outputs = False  # The methods below get examples in the generator's own precision.
 
     def __init__(
         self,
@@ -69,29 +67,33 @@ class AlternatingGAN(Trainer, BringsCallbacks, Alternating):
         noise: str = "normal",
         conditional: bool | None = None,
         seed: int = 0,
+        augmentation: DiffAugment | None = None,
         **kwargs: Any,
     ) -> None:
         checks.check_networks(generator, discriminator)
         if conditional is None:
-            conditional = len(getattr(generator, "inputs", ())) == 2
+            inputs = len(getattr(generator, "inputs", ()))
+            conditional = inputs == 2 or (inputs > 2 and self._is_stock("generator_inputs"))
+        if not isinstance(augmentation, DiffAugment | None):
+            _checks.refuse("augmentation", "None or a kerasx.gan.DiffAugment", augmentation)
         with backend.scope(generator):
-            super().__init__(**kwargs)
+            # Stored files know the networks by these two attributes, and not by a Trainer's own.
+            super(Trainer, self).__init__(**kwargs)
             self.generator, self.discriminator = generator, discriminator
             self.latent_dim = _checks.integer("latent_dim", latent_dim, at_least=1)
             self.noise = _checks.choice("noise", noise, ("normal", "uniform"))
             self.conditional = _checks.boolean("conditional", conditional)
-            self.seed = _checks.integer("seed", seed)
-            self._plan = Plan(alternation, discriminator_steps)
+            networks = Networks({"generator": generator, "discriminator": discriminator})
+            self._set_up(networks, Plan(alternation, discriminator_steps), seed)
             self.alternation, self.discriminator_steps = alternation, self._plan.k
-            self._generator_loss = _MeanOrNaN("generator_loss", "float32")
-            self._discriminator_loss = keras.metrics.Mean("discriminator_loss", "float32")
-            self._real_accuracy = keras.metrics.Mean("real_accuracy", "float32")
-            self._fake_accuracy = keras.metrics.Mean("fake_accuracy", "float32")
-            self._test_batches = keras.metrics.Sum("test_batches", "float32")
+            self._augmenter = augmentation
             # A subclass's input methods may need attributes that it has yet to set.
             if type(self) is AlternatingGAN and not self.conditional:
                 checks.check_shapes(self, None, None)
-        self.built = True
+
+    def compute_objectives(self, batch: Batch, step: Step) -> dict[str, Any]:
+        """As `Trainer`'s. `batch` is `(examples, labels, sample_weight)`, with None if absent."""
+        return Objective(self, batch, step).compute()
 
     def sample_noise(self, stream: Stream) -> Tensor:
         """Override for other noise. `stream.normal(n)` and `.uniform(n)` give n per example."""
@@ -103,16 +105,25 @@ class AlternatingGAN(Trainer, BringsCallbacks, Alternating):
         """Override to feed the generator in another way. `labels` is None unless conditional."""
         return noise if labels is None else [noise, labels]
 
-    def discriminator_inputs(self, examples: Tensor, labels: Nested, training: bool) -> Nested:
+    def discriminator_inputs(self, examples: Nested, labels: Nested, training: bool) -> Nested:
         """Override to feed the discriminator in another way, as with augmentation if `training`."""
         return examples if labels is None else [examples, labels]
 
-    def compute_losses(self, real_logits: Tensor, fake_logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Override for other losses. Returns the discriminator's and the generator's, unreduced."""
+    def compute_losses(self, real_logits: Nested, fake_logits: Nested) -> tuple[Nested, Nested]:
+        """Override for other losses. Returns the discriminator's and the generator's, unreduced.
+
+        It gets the discriminator's whole outputs. Of a list of losses, the mean is taken.
+        """
         loss = self.loss
         function = getattr(losses, loss) if isinstance(loss, str) else loss
         smoothing = [self._label_smoothing] if self._label_smoothing else []
-        return function(real_logits, fake_logits, *smoothing)
+        scales = zip(*map(structures.logits, (real_logits, fake_logits)), strict=True)
+        pairs = [objective.as_pair(function(real, fake, *smoothing)) for real, fake in scales]
+        return (
+            pairs[0]
+            if len(pairs) == 1
+            else objective.as_pair(list(map(list, zip(*pairs, strict=True))))
+        )
 
     def compile(  # type: ignore[override]
         self,
@@ -121,7 +132,7 @@ class AlternatingGAN(Trainer, BringsCallbacks, Alternating):
         loss: str | Callable[[Any, Any], tuple[Any, Any]] = "non_saturating",
         *,
         label_smoothing: float = 0.0,
-        penalties: Mapping[str, float] | None = None,
+        penalties: Mapping[Any, float] | None = None,
         penalty_every: int = 1,
         steps_per_execution: int | str = "auto",
         jit_compile: bool | str = "auto",
@@ -134,7 +145,8 @@ class AlternatingGAN(Trainer, BringsCallbacks, Alternating):
             discriminator_optimizer: Another.
             loss: A name from `kerasx.gan.losses`, or a function like those.
             label_smoothing: Lowers the label of real examples, for the losses that have one.
-            penalties: The weight of each of "wgan_gp", "r1" and "r2" that is wanted.
+            penalties: The weight of each of "wgan_gp", "r1" and "r2" that is wanted, or of a
+                function `penalty(score, real, fake, step)` that gives a value for each example.
             penalty_every: Applies them on every n-th discriminator batch only, times n.
             steps_per_execution: "auto" runs many steps a call, unless a callback watches batches.
             jit_compile: "auto" also uses XLA on a CPU, for networks of dense layers.
@@ -151,32 +163,23 @@ class AlternatingGAN(Trainer, BringsCallbacks, Alternating):
             _checks.refuse(
                 "label_smoothing", f"0 unless the loss is in {_SMOOTHABLE}", label_smoothing
             )
-        if not isinstance(penalties, Mapping | None):
-            _checks.refuse("penalties", "a dict such as {'r1': 10.0}", penalties)
-        self._penalties = {
-            _checks.choice("penalties", name, known_penalties.BY_NAME): _checks.number(
-                f"penalties[{name!r}]", weight, at_least=0
-            )
-            for name, weight in (penalties or {}).items()
-        }
+        self._penalties = known_penalties.checked(penalties)
         self._penalty_every = _checks.integer("penalty_every", penalty_every, at_least=1)
-        parts = {}
-        with backend.scope(self):
-            for name, given in zip(
-                _NETWORKS, (generator_optimizer, discriminator_optimizer), strict=True
-            ):
-                optimizer = _optimizers.make_optimizer(f"{name}_optimizer", given)
-                parts[name] = scaled_if_needed(optimizer, self)
-        if _optimizers.share_parts(parts.values()):
-            raise ValueError(
-                "`generator_optimizer` and `discriminator_optimizer` are the same object, but each "
-                "network needs its own state. Make two, or pass a factory."
-            )
-        self._compile_group(parts, steps_per_execution, jit_compile, run_eagerly)
+        if (
+            self._augmenter is not None
+            and self._augmenter.target is not None
+            and loss in _NO_BORDER
+        ):
+            rule = "one that takes a logit's sign for a verdict, for adaptive augmentation"
+            _checks.refuse("loss", rule, loss)
+        pairs = zip(_NETWORKS, (generator_optimizer, discriminator_optimizer), strict=True)
+        given = {name: (f"{name}_optimizer", optimizer) for name, optimizer in pairs}
+        self._compile_networks(given, steps_per_execution, jit_compile, run_eagerly)
         self.loss = loss
-        networks = (self.generator, self.discriminator)
-        if all(layer.built for network in networks for layer in models.all_layers(network)):
-            self._build_optimizers()
+        # These are known without a trial, which would delay the first step.
+        with backend.scope(self):
+            for evaluating, phases in ((False, self._plan.phases), (True, [None])):
+                self._logbook.prepare([objective.names(self, p) for p in phases], "", evaluating)
 
     @property
     def generator_optimizer(self) -> keras.Optimizer:
@@ -189,7 +192,7 @@ class AlternatingGAN(Trainer, BringsCallbacks, Alternating):
     def call(self, inputs: Nested, training: bool = False) -> Nested:
         return _models.call(self.generator, inputs, training)
 
-    def generate(self, count: int, labels: Nested = None, seed: int | None = None) -> np.ndarray:
+    def generate(self, count: int, labels: Nested = None, seed: int | None = None) -> Nested:
         """Returns `count` examples. The same seed gives the same noise.
 
         Args:
@@ -201,43 +204,37 @@ class AlternatingGAN(Trainer, BringsCallbacks, Alternating):
         seed = self.seed if seed is None else _checks.integer("seed", seed)
         if not self.conditional and labels is not None:
             _checks.refuse("labels", "None, since the GAN is not conditional", labels)
-        if self.conditional and np.shape(labels)[:1] != (count,):
-            _checks.refuse("labels", f"an array of {count} labels for this conditional GAN", labels)
+        arrays = None if labels is None else structures.as_arrays(labels)
+        if self.conditional and structures.count(arrays) != count:
+            rule = f"an array of {count} labels, or a dict or tuple of such, for a conditional GAN"
+            _checks.refuse("labels", rule, labels)
         parts = []
         for start in range(0, count, _GENERATE_AT_ONCE):
             size = min(_GENERATE_AT_ONCE, count - start)
             noise = self.sample_noise(Stream(seed, Purpose.GENERATE, 0, start, size))
-            some = (
-                None if labels is None else ops.convert_to_tensor(np.asarray(labels)[start:][:size])
-            )
-            parts.append(_variables.to_numpy(self(self.generator_inputs(noise, some, False))))
-        return np.concatenate(parts)
+            some = structures.rows(arrays, slice(start, start + size))
+            some = None if some is None else keras.tree.map_structure(ops.convert_to_tensor, some)
+            made = self(self.generator_inputs(noise, some, False))
+            parts.append(keras.tree.map_structure(_variables.to_numpy, made))
+        return keras.tree.map_structure(lambda *pieces: np.concatenate(pieces), *parts)
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         if self.alternation == "epochs":
             raise ValueError("alternation='epochs' needs `fit`: single batches have no epochs.")
         return super().train_on_batch(*args, **kwargs)
 
-    @property
-    def metrics(self) -> list[keras.Metric]:
-        ours = [self._discriminator_loss, self._generator_loss, self._real_accuracy]
-        ours += [self._fake_accuracy, self._test_batches]
-        return _variables.without(
-            _variables.unique([*ours, *super().metrics]), [_models.loss_tracker(self)]
-        )
-
-    def get_metrics_result(self) -> dict[str, Tensor]:
-        return {k: v for k, v in super().get_metrics_result().items() if k != "test_batches"}
-
     def get_config(self) -> dict[str, Any]:
         names = [*_NETWORKS, "latent_dim", "discriminator_steps", "alternation", "noise"]
         names += ["conditional", "seed", "name"]
-        return keras.saving.serialize_keras_object({name: getattr(self, name) for name in names})
+        config = {name: getattr(self, name) for name in names}
+        if self._augmenter is not None:
+            config["augmentation"] = self._augmenter
+        return keras.saving.serialize_keras_object(config)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "AlternatingGAN":
-        networks = {name: keras.saving.deserialize_keras_object(config[name]) for name in _NETWORKS}
-        return cls(**config | networks)
+        layers = {name: config[name] for name in (*_NETWORKS, "augmentation") if name in config}
+        return cls(**config | keras.saving.deserialize_keras_object(layers))
 
     def get_compile_config(self) -> dict[str, Any]:
         if not self.compiled:
@@ -247,113 +244,44 @@ class AlternatingGAN(Trainer, BringsCallbacks, Alternating):
             discriminator_optimizer=self.discriminator_optimizer,
             loss=self.loss,
             label_smoothing=self._label_smoothing,
-            penalties=dict(self._penalties),
+            penalties=known_penalties.for_config(self._penalties),
             penalty_every=self._penalty_every,
         )
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        AlternatingGAN.compile(self, **keras.saving.deserialize_keras_object(config))
+        settings = keras.saving.deserialize_keras_object(config)
+        AlternatingGAN.compile(self, **settings | {"penalties": dict(settings["penalties"])})
 
     def _brought_callbacks(self) -> list[keras.callbacks.Callback]:
-        return [PlanKeeper(self._plan)]
-
-    def _batches_by_optimizer(self, coming: Sequence[Epochs]) -> dict[keras.Optimizer, int]:
-        return dict(zip(self.optimizer.optimizers, self._plan.shares(coming), strict=True))
+        return [PlanKeeper(self._plan, self._logbook)]
 
     def _wrapped_models(self) -> list[keras.Model]:
         return [self.generator]
 
-    def _build_optimizers(self) -> None:
-        checks.check_trainable(self)
-        with backend.scope(self):
-            for name, optimizer in zip(_NETWORKS, self.optimizer.optimizers, strict=True):
-                if not optimizer.built:
-                    optimizer.build(getattr(self, name).trainable_weights)
-        self.optimizer.build([])
-
-    def _prepare(self, get_batch: Callable[[], Nested]) -> None:
-        real, labels, _ = self._unpack(get_batch())
-        if not isinstance(real, keras.KerasTensor):
-            raise ValueError(f"A GAN's examples must be one array. Received: {real}")
-        if (signature := (real.shape[1:], labels is None)) != self._checked:
+    def _try_out(self, data: Nested) -> None:
+        real, labels, _ = self._batch(data)
+        shapes = keras.tree.map_structure(lambda x: str(getattr(x, "shape", ())[1:]), real)
+        if (signature := f"{shapes} {labels is None}") != self._checked:
             with backend.scope(self):
                 checks.check_shapes(self, real, labels)
             self._checked = signature
-        self._build_optimizers()
-        backend.check(self, self.optimizer.optimizers)
+        if not self._is_stock("compute_objectives"):
+            super()._try_out(data)
 
-    def _unpack(self, data: Nested) -> Batch:
+    def _batch(self, data: Nested) -> Batch:
         real, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
         if self.conditional and labels is None:
             raise ValueError("A conditional GAN needs `(x, labels)` data, and there are no labels.")
         return Batch(real, labels if self.conditional else None, weights)
 
-    def _stream(self, purpose: Purpose, count: keras.Variable, batch: Batch) -> Stream:
-        size = examples_in(batch.real)
-        return Stream(self.seed, purpose, backend.read(count), backend.batch_offset(), size)
-
-    def _generator_sees_real(self) -> bool:
-        loss = self.loss
-        return loss == "relativistic" or not (
-            isinstance(loss, str) and self._is_stock("compute_losses")
-        )
+    def _take_turn(self, batch: Batch, index: int, phase: Phase | None = None) -> None:
+        plain = functools.partial(super()._take_turn, batch, index)
+        if index or not self._penalties or self._penalty_every == 1:
+            plain()
+        else:
+            unpenalized = Phase(self._plan.phases[0].networks, name=objective.UNPENALIZED)
+            due = remainder(self._plan.discriminator_batches, self._penalty_every) == 0
+            backend.branch(self, due, plain, lambda: plain(unpenalized))
 
     def _is_stock(self, method: str) -> bool:
         return getattr(type(self), method) is getattr(AlternatingGAN, method)
-
-    def _train(self, data: Nested) -> dict[str, Tensor]:
-        update = functools.partial(self._update, self._unpack(data))
-        self._plan.run(
-            self,
-            discriminator=lambda: update("discriminator"),
-            generator=lambda: update("generator"),
-            both=lambda: update("discriminator", "generator"),
-        )
-        return self.get_metrics_result()
-
-    def _update(self, batch: Batch, *learners: str) -> None:
-        """Updates the named networks from one forward pass."""
-        counters = [getattr(self._plan, f"{name}_batches") for name in learners]
-        phases = [
-            Phase(
-                getattr(self, name).trainable_weights,
-                getattr(self, f"{name}_optimizer"),
-                getattr(self, f"_{name}_loss"),
-            )
-            for name in learners
-        ]
-
-        def run(penalize: bool) -> None:
-            def forward() -> tuple[list[Any], Any]:
-                noise = self._stream(Purpose[learners[0].upper()], counters[0], batch)
-                mix = self._stream(Purpose.PENALTY, counters[0], batch) if penalize else None
-                found, logits = Objective(self, batch, learners).compute(noise, mix)
-                return [found[name] for name in learners], logits
-
-            logits = run_phases(self, phases, forward, examples_in(batch.real))
-            if "discriminator" in learners:
-                self._track_accuracy(*logits)
-
-        penalized = bool(self._penalties) and "discriminator" in learners
-        if penalized and self._penalty_every > 1:
-            due = remainder(counters[0], self._penalty_every) == 0
-            backend.branch(self, due, lambda: run(True), lambda: run(False))
-        else:
-            run(penalized)
-        for counter in counters:
-            counter.assign_add(1)
-
-    def _test(self, data: Nested) -> dict[str, Tensor]:
-        batch = self._unpack(data)
-        noise = self._stream(Purpose.EVALUATION, self._test_batches.total, batch)
-        found, logits = Objective(self, batch, ()).compute(noise, None)
-        for name, loss in found.items():
-            getattr(self, f"_{name}_loss").update_state(loss, examples_in(batch.real))
-        self._track_accuracy(*logits)
-        self._test_batches.update_state(1.0)
-        return self.get_metrics_result()
-
-    def _track_accuracy(self, real_logits: Tensor, fake_logits: Tensor) -> None:
-        border = 0.5 if self.loss == "least_squares" else 0.0
-        self._real_accuracy.update_state(ops.cast(real_logits > border, "float32"))
-        self._fake_accuracy.update_state(ops.cast(fake_logits <= border, "float32"))

@@ -1,16 +1,11 @@
-"""Random numbers that are a hash of (seed, purpose, count, example, column).
+"""The streams of random numbers that a GAN draws from."""
 
-A backend's own generator gives other numbers under XLA than without, and for half a batch than
-for the whole. A hash in `keras.ops` gives the same on every backend, compiler and replica.
-"""
-
-import dataclasses
 import enum
-import math
 
-from keras import ops
+from kerasx.training import noise
+from kerasx.training.noise import Stream
 
-from kerasx._types import Nested, Tensor
+__all__ = ["Purpose", "Stream"]
 
 
 class Purpose(enum.IntEnum):
@@ -19,45 +14,5 @@ class Purpose(enum.IntEnum):
     DISCRIMINATOR = 1
     GENERATOR = 2
     PENALTY = 3
-    EVALUATION = 4
+    EVALUATION = noise.EVALUATION
     GENERATE = 5
-
-
-def _shift(x: Nested, bits: int) -> Tensor:
-    """A right shift that brings in zeros, which signed integers lack."""
-    return ops.bitwise_and(ops.right_shift(x, bits), (1 << (32 - bits)) - 1)
-
-
-def _mix(x: Nested) -> Tensor:
-    """MurmurHash3's finalizer, on int32 that wraps around."""
-    x = ops.bitwise_xor(x, _shift(x, 16)) * (0x85EBCA6B - 2**32)
-    x = ops.bitwise_xor(x, _shift(x, 13)) * (0xC2B2AE35 - 2**32)
-    return ops.bitwise_xor(x, _shift(x, 16))
-
-
-@dataclasses.dataclass
-class Stream:
-    """The random numbers of `size` examples, the first of which has place `offset`."""
-
-    seed: int
-    purpose: Purpose
-    count: Tensor
-    offset: Tensor
-    size: Tensor
-    draws: int = 0
-
-    def uniform(self, width: int) -> Tensor:
-        """A `(size, width)` tensor, uniform in (0, 1). Each call gives new numbers."""
-        key = ops.convert_to_tensor(0, "int32")
-        for part in (self.seed, int(self.purpose), self.draws, self.count):
-            key = _mix(key + ops.cast(part, "int32") + 0x3C6EF372)
-        self.draws += 1
-        places = ops.cumsum(ops.ones((self.size,), "int32")) + ops.cast(self.offset, "int32")
-        rows = _mix(ops.bitwise_xor(_mix(places), key))
-        columns = _mix(ops.arange(width, dtype="int32") + _mix(key))
-        bits = _mix(ops.expand_dims(rows, 1) + ops.expand_dims(columns, 0))
-        return (ops.cast(_shift(bits, 9), "float32") + 0.5) / 2**23
-
-    def normal(self, width: int) -> Tensor:
-        """A `(size, width)` tensor, standard normal. Each call gives new numbers."""
-        return math.sqrt(2) * ops.erfinv(2 * self.uniform(width) - 1)

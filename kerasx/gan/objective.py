@@ -1,18 +1,22 @@
-"""The losses of one batch."""
+"""A GAN's losses on one batch."""
 
-import contextlib
-from collections.abc import Iterator
+import copy
+import functools
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
-from kerasx import _models, _variables
+from kerasx import _models
 from kerasx._keras import models
 from kerasx._types import Nested, Tensor
-from kerasx.gan import penalties
-from kerasx.gan.noise import Stream
+from kerasx.gan import penalties, structures
+from kerasx.gan.noise import Purpose
+from kerasx.training.logbook import Names
+from kerasx.training.plan import Phase
+from kerasx.training.step import Step
 
+UNPENALIZED = "unpenalized"
 _ACROSS_THE_BATCH = (
     keras.layers.BatchNormalization,
     keras.layers.CutMix,
@@ -22,88 +26,98 @@ _ACROSS_THE_BATCH = (
 
 
 class Batch(NamedTuple):
-    real: Tensor
+    real: Nested
     labels: Nested
     weights: Nested
 
 
-@contextlib.contextmanager
-def _held_still(network: keras.Model) -> Iterator[None]:
-    """Discards what calling `network` does to its weights. Its dropout still moves on."""
-    with keras.StatelessScope(initialize_variables=False) as scope:
-        yield
-    for seed in _variables.without(network.variables, network.weights):
-        if (value := scope.get_current_value(seed)) is not None:
-            seed.assign(value)
+def names(gan: keras.Model, phase: Phase | None) -> Names:
+    """What `Objective` logs in a phase, or with None in validation."""
+    needed = phase.networks if phase else ("discriminator", "generator")
+    values = ["real_accuracy", "fake_accuracy"] if "discriminator" in needed else []
+    if values and phase and gan._augmenter is not None:
+        values += gan._augmenter._logs()
+    return Names([f"{name}_loss" for name in needed], values)
 
 
 class Objective:
-    """One forward pass through both networks.
+    """One forward pass through both networks, by the methods that the user may have overridden."""
 
-    Args:
-        gan: The trainer, whose methods the user may have overridden.
-        batch: The data.
-        learners: The networks being updated, by name. Only their statistics move and their
-            regularizers count. With none, both run in inference mode.
-    """
+    def __init__(self, gan: keras.Model, batch: Batch, step: Step) -> None:
+        self.gan, self.batch, self.step = gan, batch, step
 
-    def __init__(self, gan: keras.Model, batch: Batch, learners: tuple[str, ...]) -> None:
-        self.gan, self.batch, self.learners = gan, batch, learners
-        self._regularizers: dict[str, list[Any]] = {"generator": [], "discriminator": []}
+    def compute(self) -> dict[str, Tensor]:
+        """Returns each network's loss for each example."""
+        gan, step, (real, labels, weights) = self.gan, self.step, self.batch
+        noise = gan.generator_inputs(gan.sample_noise(step._stream), labels, step.training)
+        fake = _models.call(gan.generator, noise, step.training)
+        still = keras.tree.map_structure(ops.stop_gradient, fake)
+        pairs = zip(keras.tree.flatten(real), keras.tree.flatten(fake), strict=True)
+        real = keras.tree.pack_sequence_as(fake, [ops.cast(x, like.dtype) for x, like in pairs])
+        outputs = self._outputs(real, fake if "generator" in step.learning else still)
+        pair = map(_per_example, as_pair(gan.compute_losses(*outputs)))
+        losses = dict(zip(("discriminator", "generator"), pair, strict=True))
+        if gan._penalties and "discriminator" in step.learning and step.phase != UNPENALIZED:
+            losses["discriminator"] += self._penalty(real, still)
+        if step.needs("discriminator"):
+            self._log(*map(structures.logits, outputs))
+        if weights is not None:
+            losses = {name: loss * _per_example(weights) for name, loss in losses.items()}
+        return losses
 
-    def compute(self, noise: Stream, mix: Stream | None) -> tuple[dict[str, Tensor], Tensor]:
-        """Returns each network's loss, and the real and fake logits. `mix` asks for penalties."""
-        gan, (real, labels, weights) = self.gan, self.batch
-        fake = self._call("generator", gan.sample_noise(noise), labels)
-        if "generator" not in self.learners:
-            fake = ops.stop_gradient(fake)
-        real = ops.cast(real, fake.dtype)
-        logits = self._logits(real, fake)
-        pair = gan.compute_losses(*logits)
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise ValueError(f"A GAN loss must return the two networks' losses. Received: {pair}")
-        losses = {"discriminator": _per_example(pair[0]), "generator": _per_example(pair[1])}
-        if mix is not None:
-            losses["discriminator"] += self._penalty(real, ops.stop_gradient(fake), mix.uniform(1))
-        for name, calls in self._regularizers.items():
-            loss = losses[name] if weights is None else losses[name] * _per_example(weights)
-            losses[name] = ops.mean(loss) + sum(calls) / max(len(calls), 1)
-        return losses, logits
-
-    def _logits(self, real: Tensor, fake: Tensor) -> tuple[Tensor, Tensor]:
-        gan, labels = self.gan, self.batch.labels
-        if self.learners == ("generator",) and not gan._generator_sees_real():
-            logits = self._score(fake, labels)
-            return ops.zeros_like(logits), logits
-        if self.learners == ("discriminator",) and _treats_examples_apart(gan):
+    def _outputs(self, real: Nested, fake: Nested) -> tuple[Nested, Nested]:
+        gan, step, labels = self.gan, self.step, self.batch.labels
+        if step.learning == ("generator",) and not _generator_sees_real(gan):
+            outputs = self._judge(self._augmented(fake, step), labels)
+            return keras.tree.map_structure(ops.zeros_like, outputs), outputs
+        real, fake = self._augmented(real, step), self._augmented(fake, step)
+        if step.learning == ("discriminator",) and _treats_examples_apart(gan):
             # One call is faster than two, and the same if no layer looks across the batch.
-            twice = keras.tree.map_structure(_twice, labels)
-            return tuple(ops.split(self._score(ops.concatenate([real, fake]), twice), 2))
-        return self._score(real, labels), self._score(fake, labels)
+            both = self._judge(_joined(real, fake), _joined(labels, labels))
+            halves = zip(*(ops.split(x, 2) for x in keras.tree.flatten(both)), strict=True)
+            return as_pair([keras.tree.pack_sequence_as(both, half) for half in halves])
+        with step._calls.averaging(2):
+            return self._judge(real, labels), self._judge(fake, labels)
 
-    def _penalty(self, real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:
+    def _penalty(self, real: Nested, fake: Nested) -> Tensor:
+        gan, step = self.gan, copy.copy(self.step)
+        step._stream = gan._stream(Purpose.PENALTY, step._stream.count, self.batch)
+
         def score(x: Nested) -> Tensor:
-            return _per_example(self._call("discriminator", x, self.batch.labels, still=True))
+            outputs = self._judge(self._augmented(x, step), self.batch.labels)
+            return _per_example(structures.logits(outputs))
 
-        return self.gan._penalty_every * sum(
-            weight * penalties.BY_NAME[name](score, real, fake, mix)
-            for name, weight in self.gan._penalties.items()
-        )
+        with step._calls.aside():
+            return gan._penalty_every * sum(
+                weight * _per_example(penalties.BY_NAME.get(key, key)(score, real, fake, step))
+                for key, weight in gan._penalties
+            )
 
-    def _score(self, x: Nested, labels: Nested) -> Tensor:
-        return ops.cast(self._call("discriminator", x, labels), "float32")
+    def _augmented(self, x: Nested, step: Step) -> Nested:
+        return x if self.gan._augmenter is None else self.gan._augmenter(x, step=step)
 
-    def _call(self, name: str, x: Nested, labels: Nested, still: bool = False) -> Nested:
-        network, training = getattr(self.gan, name), bool(self.learners)
-        inputs = getattr(self.gan, f"{name}_inputs")(x, labels, training)
-        if still or (self.learners and name not in self.learners):
-            with _held_still(network):
-                return _models.call(network, inputs, training=True)
-        output = _models.call(network, inputs, training)
-        self._regularizers[name].append(
-            sum(ops.sum(ops.cast(x, "float32")) for x in network.losses)
-        )
-        return output
+    def _judge(self, x: Nested, labels: Nested) -> Nested:
+        inputs = self.gan.discriminator_inputs(x, labels, self.step.training)
+        outputs = _models.call(self.gan.discriminator, inputs, self.step.training)
+        return keras.tree.map_structure(functools.partial(ops.cast, dtype="float32"), outputs)
+
+    def _log(self, real: list[Tensor], fake: list[Tensor]) -> None:
+        border = 0.5 if self.gan.loss == "least_squares" else 0.0
+        self.step.log("real_accuracy", _per_example([x > border for x in real]))
+        self.step.log("fake_accuracy", _per_example([x <= border for x in fake]))
+        if self.gan._augmenter is not None:
+            self.gan._augmenter.adapt_probability([x - border for x in real], self.step)
+
+
+def as_pair(losses: Any) -> tuple[Any, Any]:
+    if not isinstance(losses, tuple | list) or len(losses) != 2:
+        raise ValueError(f"A GAN loss must return the two networks' losses. Received: {losses}")
+    return losses[0], losses[1]
+
+
+def _generator_sees_real(gan: keras.Model) -> bool:
+    is_known = isinstance(gan.loss, str) and gan._is_stock("compute_losses")
+    return gan.loss == "relativistic" or not is_known
 
 
 def _treats_examples_apart(gan: keras.Model) -> bool:
@@ -116,11 +130,17 @@ def _treats_examples_apart(gan: keras.Model) -> bool:
     )
 
 
-def _twice(x: Nested) -> Tensor:
-    return None if x is None else ops.concatenate([x, x])
+def _joined(a: Nested, b: Nested) -> Nested:
+    return keras.tree.map_structure(
+        lambda x, y: None if x is None else ops.concatenate([x, y]), a, b
+    )
 
 
-def _per_example(values: Any) -> Tensor:
-    values = ops.cast(values, "float32")
-    axes = tuple(range(1, len(values.shape)))
-    return ops.mean(values, axes) if axes else values
+def _per_example(values: Nested) -> Tensor:
+    """The mean over all axes but the first, and then over the tensors if there are several."""
+    means = []
+    for value in keras.tree.flatten(values):
+        value = ops.cast(value, "float32")
+        axes = tuple(range(1, len(value.shape)))
+        means.append(ops.mean(value, axes) if axes else value)
+    return means[0] if len(means) == 1 else sum(means) / len(means)

@@ -1,33 +1,25 @@
-"""Which network trains on which batch."""
+"""A GAN's three ways to alternate."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 from keras import ops
 
-from kerasx import _checks, _variables
-from kerasx._types import Logs, State, Tensor
+from kerasx import _checks
+from kerasx._types import Logs, Tensor
 from kerasx.backends import backend
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.lengths import Epochs
-from kerasx.fitting.order import Stage
-
-Action = Callable[[], None]
-
-
-def remainder(counter: keras.Variable, divisor: int) -> Tensor:
-    """`count % divisor`. On JAX and torch a counter is int32, and past 2**31 it is 2**32 short."""
-    wrapped = ops.cast(counter.value < 0, counter.dtype)
-    return (counter.value % divisor - wrapped * (-(2**32) % divisor)) % divisor
+from kerasx.fitting.planned import Epochs
+from kerasx.gan.noise import Purpose
+from kerasx.training import logbook
+from kerasx.training.plan import BasePlan, Phase, count_of, remainder
 
 
-class Plan(keras.Layer):
-    """The place in the alternation. It is a layer so that `.keras` files keep its counters."""
+class Plan(BasePlan):
+    """Its class name and its four counters are part of stored files."""
 
     def __init__(self, alternation: str, discriminator_steps: int) -> None:
-        super().__init__(name="plan")
+        super().__init__()
         self.alternation = _checks.choice(
             "alternation", alternation, ("steps", "epochs", "simultaneous")
         )
@@ -36,83 +28,82 @@ class Plan(keras.Layer):
             _checks.refuse(
                 "discriminator_steps", "1 for simultaneous training", discriminator_steps
             )
-        self.discriminator_batches, self.generator_batches, self.epochs, self.batch = (
-            self.add_weight(shape=(), initializer="zeros", dtype="int", trainable=False, name=name)
-            for name in ("discriminator_batches", "generator_batches", "epochs", "batch")
+        both = ("discriminator", "generator")
+        self.phases = [Phase(both)] if alternation == "simultaneous" else list(map(Phase, both))
+        self.discriminator_batches, self.generator_batches, self.epochs, self.batch = map(
+            self.add_counter, ("discriminator_batches", "generator_batches", "epochs", "batch")
         )
-        self.built = True
 
-    def run(
-        self, model: keras.Model, discriminator: Action, generator: Action, both: Action
-    ) -> None:
-        """Does what the plan asks for the coming batch, inside the compiled step."""
-        if self.alternation == "simultaneous":
-            both()
-        elif self.alternation == "epochs":
-            turn = ops.logical_and(
-                self.epochs.value % 2 == 1, remainder(self.batch, self.k + 1) == self.k
-            )
-            backend.branch(model, turn, generator, discriminator)
+    def run(self, model: keras.Model, train: Callable[[int], None]) -> None:
+        def turn(index: int, counter: keras.Variable) -> None:
+            train(index)
+            counter.assign_add(1)
+
+        generator = functools.partial(turn, len(self.phases) - 1, self.generator_batches)
+        if self.alternation == "epochs":
+            discriminator = functools.partial(turn, 0, self.discriminator_batches)
+            is_odd = self.epochs.value % 2 == 1
+            due = ops.logical_and(is_odd, remainder(self.batch, self.k + 1) == self.k)
+            backend.branch(model, due, generator, discriminator)
         else:
-            discriminator()
+            if self.alternation == "steps":
+                train(0)
             if self.k == 1:
                 generator()
             else:
-                turn = remainder(self.discriminator_batches, self.k) == 0
-                backend.branch(model, turn, generator, lambda: None)
+                due = remainder(self.discriminator_batches, self.k) == self.k - 1
+                backend.branch(model, due, generator, lambda: None)
+            self.discriminator_batches.assign_add(1)  # Last, since it counts the batches too.
         self.batch.assign_add(1)
 
-    def shares(self, coming: Sequence[Epochs]) -> tuple[int, int]:
-        """How many of the coming batches `run` gives the generator, and the discriminator."""
+    def count(self) -> Tensor:
+        batches = backend.read(self.discriminator_batches)
+        return batches + self.generator_batches.value if self.alternation == "epochs" else batches
+
+    def noise_key(self, index: int) -> tuple[int, Tensor]:
+        if index:
+            return Purpose.GENERATOR, backend.read(self.generator_batches)
+        return Purpose.DISCRIMINATOR, backend.read(self.discriminator_batches)
+
+    def is_constant(self, index: int) -> bool:
+        return index == 0 or (self.alternation, self.k) == ("steps", 1)
+
+    def mark(self) -> int:
+        return count_of(self.generator_batches)
+
+    def has_run(self, index: int, since: int) -> bool:
+        return index == 0 or self.mark() != since
+
+    def shares(self, coming: Sequence[Epochs]) -> dict[str, int]:
         batches = sum(epochs.number * epochs.batches for epochs in coming)
         if self.alternation != "epochs":
-            waiting = _variables.to_numpy(self.discriminator_batches).item() % self.k
-            return (waiting + batches) // self.k, batches
-        done = _variables.to_numpy(self.epochs).item()
+            waiting = count_of(self.discriminator_batches) % self.k
+            return {"generator": (waiting + batches) // self.k, "discriminator": batches}
+        done = count_of(self.epochs)
         turns = sum(e.number * (e.batches // (self.k + 1)) for e in coming if (done + e.odd) % 2)
-        return turns, batches - turns
+        return {"generator": turns, "discriminator": batches - turns}
 
 
-class PlanKeeper(Callback):
-    """Tells the plan of epochs, and keeps a resting generator's loss out of the logs."""
+class PlanKeeper(logbook.PlanKeeper):
+    """Also tells the plan of epochs."""
 
-    _stage = Stage.GUARD
-    _only_watches = True
-    _before = 0
-    async_safe = True
-
-    def __init__(self, plan: Plan) -> None:
-        super().__init__()
-        self.plan = plan
-
-    def get_state(self) -> State:
-        return {"before": self._before}
-
-    def set_state(self, state: State) -> None:
-        self._before = state["before"]
+    plan: Plan
 
     def _check(self) -> None:
-        self._run.optional_logs.add("generator_loss")
+        super()._check()
         self._check_length(self.params["steps"])
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_begin(epoch, logs)
         self.plan.batch.assign(0)
-        self._before = _variables.to_numpy(self.plan.generator_batches).item()
-
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if logs and math.isnan(logs.get("generator_loss", 0)):
-            del logs["generator_loss"]
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        assert logs is not None
         if not self.model.stop_training:
-            batches = _variables.to_numpy(self.plan.batch).item()
-            self._check_length(batches if batches >= 0 else batches + 2**32)
-        if _variables.to_numpy(self.plan.generator_batches) == self._before:
-            logs.pop("generator_loss", None)
+            self._check_length(count_of(self.plan.batch))
+        super().on_epoch_end(epoch, logs)
         self.plan.epochs.assign_add(1)
 
-    def _check_length(self, batches: Any) -> None:
+    def _check_length(self, batches: int | None) -> None:
         if self.plan.alternation == "epochs" and batches is not None and batches <= self.plan.k:
             raise ValueError(
                 f"An epoch of {batches} batches never reaches the generator: alternation='epochs' "

@@ -77,6 +77,63 @@ def frechet_distance(features_a: ArrayLike, features_b: ArrayLike) -> float:
     return max(float(shift + np.sum(root_a**2) + np.sum(root_b**2) - 2 * overlap), 0.0)
 
 
+def kernel_distance(features_a: ArrayLike, features_b: ArrayLike) -> float:
+    """Compares two sets of features as KID does (Binkowski et al. 2018). Lower is better.
+
+    It is the unbiased estimate of the squared maximum mean discrepancy, with the kernel
+    `k(x, y) = (x @ y / d + 1) ** 3` on `d` features. Unlike the Frechet distance, its expected
+    value does not depend on the number of examples, and it may fall a little below 0. It is taken
+    over all pairs: the usual mean over random subsets has the same expectation, and more noise.
+
+    Args:
+        features_a: The features of at least two examples, along the first axis.
+        features_b: The same features of at least two other examples.
+    """
+    a, b = _matrices(at_least=2, features_a=features_a, features_b=features_b)
+
+    def kernel(products: np.ndarray) -> float:
+        base = products / a.shape[1] + 1
+        return float(np.sum(base * base * base))
+
+    def total(x: np.ndarray, y: np.ndarray) -> float:
+        rows = max(1, _BLOCK // len(y))
+        return math.fsum(kernel(x[i : i + rows] @ y.T) for i in range(0, len(x), rows))
+
+    within = [
+        (total(x, x) - kernel(np.einsum("ij,ij->i", x, x))) / (len(x) * (len(x) - 1))
+        for x in (a, b)
+    ]
+    return sum(within) - 2 * total(a, b) / (len(a) * len(b))
+
+
+def precision_recall(samples: ArrayLike, data: ArrayLike, k: int = 3) -> tuple[float, float]:
+    """How real the samples look, and how much of the data they cover (Kynkaanniemi et al. 2019).
+
+    A set covers a point that is no further from one of its members than that member's `k`-th
+    nearest neighbour is. Higher is better.
+
+    Args:
+        samples: The features of more than `k` generated examples, along the first axis.
+        data: The same features of more than `k` real examples.
+        k: Which neighbour sets the reach of an example.
+
+    Returns:
+        The share of the samples that the data covers, and that of the data that the samples cover.
+    """
+    k = _checks.integer("k", k, at_least=1)
+    fake, real = _matrices(at_least=k + 1, samples=samples, data=data)
+
+    def covered(points: np.ndarray, members: np.ndarray) -> float:
+        blocks = _squared_distances(members, members)  # The nearest is the member itself.
+        reach = np.concatenate([np.partition(block, k)[:, k] for block in blocks])
+        # A point on the rim, such as a copy of a member, must not fall outside by rounding.
+        reach += 1e-12 * (reach + np.sum((members - members.mean(axis=0)) ** 2, axis=1))
+        inside = [(block <= reach).any(axis=1) for block in _squared_distances(members, points)]
+        return float(np.concatenate(inside).mean())
+
+    return covered(fake, real), covered(real, fake)
+
+
 def _log_densities(samples: np.ndarray, data: np.ndarray, sigmas: Sequence[float]) -> np.ndarray:
     """Returns `log p(x)`, with a row for each sigma and a column for each example of `data`."""
     count, size = samples.shape

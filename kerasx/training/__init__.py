@@ -1,1 +1,1 @@
-"""`kerasx.Model`, and the phases from which trainers are made."""
+"""`kerasx.Model`, and `kerasx.Trainer` with its plans and its step."""

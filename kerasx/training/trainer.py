@@ -1,123 +1,342 @@
-"""The base of models that train several networks in one step."""
+"""Any training of several networks, written once for every backend and strategy."""
 
-import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from typing import Any
+import contextlib
+import functools
+import itertools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import keras
 
-from kerasx import _checks
-from kerasx._keras import models
+from kerasx import _checks, _models, _optimizers, _variables
+from kerasx._config import register
+from kerasx._keras.fit import batch_spec
 from kerasx._patching import patched
-from kerasx._types import Arguments, Nested, Tensor
+from kerasx._types import Nested, Tensor, Variables
 from kerasx.backends import backend
-from kerasx.fitting.call import named_arguments
-from kerasx.fitting.order import Ordered, flatten, watches_batches
-from kerasx.optimizers.group import Group
-from kerasx.training.model import Model
+from kerasx.fitting.order import BringsCallbacks
+from kerasx.fitting.planned import Epochs, Planned
+from kerasx.training import arguments, objectives, trial
+from kerasx.training.group_model import GroupModel, scaled_if_needed
+from kerasx.training.logbook import Logbook, PlanKeeper
+from kerasx.training.losses import examples_in
+from kerasx.training.networks import Networks
+from kerasx.training.noise import EVALUATION, Stream
+from kerasx.training.plan import BasePlan, Phase, PhasePlan, phases_of
+from kerasx.training.step import Step
+from kerasx.training.updates import Update, apply_updates
 
 
-class Trainer(Model):
-    """A model with a group of optimizers, whose steps are written once for all backends.
+@register
+class Trainer(GroupModel, BringsCallbacks, Planned):
+    """Trains several networks, each on an objective and with an optimizer of its own.
 
-    Subclasses implement `_train(data)` and `_test(data)`, which assign to variables freely.
+    Subclass it, and write `compute_objectives`. `compile` takes the optimizers, and the plan by
+    which the networks take turns. Validation, callbacks, `Resume`, saving, mixed precision, XLA
+    and replicas then need no more code, on any backend.
+
+    ```python
+    class Pix2Pix(kerasx.Trainer):
+        def compute_objectives(self, batch, step):
+            x, y = batch
+            generator, critic = self.networks["generator"], self.networks["critic"]
+            fake = generator(x, training=step.training)
+            d, g = kerasx.gan.losses.hinge(critic([x, y]), critic([x, fake]))
+            return {"critic": d, "generator": {"adversarial": g, "l1": 100 * ops.abs(y - fake)}}
+    ```
+
+    Args:
+        networks: A dict from a name to a model, or to a list of models that train as one.
+        seed: Decides the noise of `step.normal` and `step.uniform`.
+        **kwargs: For `keras.Model`, such as `name`.
+
+    Attributes:
+        networks: The same dict, read-only.
     """
 
-    steps_per_execution: int
+    _widens_outputs = True
+    _evaluating = False
+    _trained_on = ""  # The shapes of a training batch, as JSON.
+    _arguments: arguments.Recorded
 
-    def train_step(self, *args: Any) -> Nested:
-        """One batch of training. It takes `data`, or on JAX `state, data`, as Keras's does."""
-        return backend.run_step(self, self._train, args)
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        trainer = super().__new__(cls, *args, **kwargs)
+        vars(trainer)["_arguments"] = arguments.Recorded(cls, args, kwargs)
+        return trainer
 
-    def test_step(self, *args: Any) -> Nested:
-        """One batch of evaluation. It takes what `train_step` takes."""
-        return backend.run_step(self, self._test, args)
+    def __init__(self, networks: Mapping[str, Any], *, seed: int = 0, **kwargs: Any) -> None:
+        named = Networks(networks)
+        listed = named.models(*named)
+        first = next((model for model in listed if isinstance(model, keras.Model)), None)
+        with contextlib.nullcontext() if first is None else backend.scope(first):
+            super().__init__(**kwargs)
+            self._listed_networks = listed  # So that Keras tracks and saves them.
+            self._set_up(named, PhasePlan(), seed)
 
-    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """As `keras.Model.fit`."""
-        arguments = named_arguments(keras.Model.fit, args, kwargs)
-        listed = list(flatten(arguments.get("callbacks")))
-        if (steps := self._steps_for(listed, arguments)) != self.steps_per_execution:
-            self.steps_per_execution = steps
-            self.train_function = self.test_function = None
-        return super().fit(**arguments | {"callbacks": listed})
+    def _set_up(self, networks: Networks, plan: BasePlan, seed: int) -> None:
+        self.seed = _checks.integer("seed", seed)
+        self.networks = self._networks = networks
+        self._plan, self._logbook = plan, Logbook(plan)
+        self.built = True
+
+    def compute_objectives(self, batch: Nested, step: Step) -> Mapping[str, Any]:
+        """Override to run the networks on a batch, and to return what each is to minimize.
+
+        It is called once for each phase of the plan, and once for a batch of validation. It may
+        be traced, so use `keras.ops`. Write it as for one device.
+
+        Args:
+            batch: What the data holds: `x`, `(x, y)` or `(x, y, sample_weight)`.
+            step: Tells whether this is training and which networks learn. It also gives noise
+                and gradients by an input, and logs values and metrics.
+
+        Returns:
+            A dict from a network's name to its objective: a tensor of any shape, or a dict of
+            named ones. Each is reduced by its mean, and the terms are summed. The network's
+            regularizers, and whatever its layers give to `add_loss`, are added for you.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} must define `compute_objectives(self, batch, step)`."
+        )
+
+    def compile(  # type: ignore[override]
+        self,
+        optimizers: Mapping[str, Any],
+        plan: list[Any] | None = None,
+        *,
+        steps_per_execution: int | str = "auto",
+        jit_compile: bool | str = "auto",
+        run_eagerly: bool = False,
+    ) -> None:
+        """Configures training.
+
+        Args:
+            optimizers: A dict from a network's name to an optimizer, its name, or a factory. A
+                network that is left out is frozen.
+            plan: A list of entries that run in turn on each batch, each with a forward pass of
+                its own. An entry is a name, a tuple of names that learn from one pass, or a
+                `kerasx.Phase`. By default each network takes one turn, in the order of
+                `optimizers`.
+            steps_per_execution: "auto" runs many steps a call, unless a callback watches batches.
+            jit_compile: "auto" also uses XLA on a CPU, for networks of dense layers.
+            run_eagerly: As in Keras.
+        """
+        if not isinstance(optimizers, Mapping) or not optimizers:
+            rule = f"a dict from names of networks ({', '.join(self._networks)}) to optimizers"
+            _checks.refuse("optimizers", rule, optimizers)
+        for name in optimizers:
+            if name not in self._networks:
+                rule = f"keyed by names of networks: {', '.join(self._networks)}"
+                _checks.refuse("optimizers", rule, name)
+        phases = phases_of(plan, self._networks, optimizers)
+        given = {
+            n: (f"optimizers[{n!r}]", optimizers[n]) for n in self._networks if n in optimizers
+        }
+        self._compile_networks(given, steps_per_execution, jit_compile, run_eagerly)
+        self._plan.phases = phases
+
+    def get_optimizer(self, name: str) -> keras.Optimizer:
+        """The optimizer of the network `name`, once the trainer is compiled."""
+        if not self.compiled:
+            raise ValueError(f"'{self.name}' has no optimizers until it is compiled.")
+        names = self.optimizer.names
+        return self.optimizer.optimizers[names.index(_checks.choice("name", name, names))]
+
+    def call(self, inputs: Nested, training: bool = False) -> Nested:
+        raise NotImplementedError(
+            f"{type(self).__name__} does not say which of its networks predicts. Use one of "
+            f"`networks` ({', '.join(self._networks)}), or define `call`."
+        )
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = named_arguments(keras.Model.evaluate, args, kwargs)
-        overshoots = self._most_steps and (arguments.get("steps") or 0) % self.steps_per_execution
-        with (
-            patched(self, steps_per_execution=1, test_function=None)
-            if overshoots
-            else nullcontext()
-        ):
-            return super().evaluate(**arguments)
+        with patched(self, _evaluating=True):
+            return super().evaluate(*args, **kwargs)
 
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        # Keras unrolls the steps of `predict`, so many at once would only slow its tracing.
-        with patched(self, steps_per_execution=1) if self._most_steps else nullcontext():
-            return super().predict(*args, **kwargs)
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        with patched(self, _evaluating=True):
+            return super().test_on_batch(*args, **kwargs)
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        ours = [*self._logbook.means(self._evaluating), self._logbook.test_batches]
+        others = _variables.without(super().metrics, [_models.loss_tracker(self)])
+        return _variables.unique([*ours, *others])
+
+    def get_metrics_result(self) -> dict[str, Tensor]:
+        return {k: v for k, v in super().get_metrics_result().items() if k != "test_batches"}
+
+    # Saving.
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the arguments that the trainer was made with, serialized."""
+        return self._arguments.config()
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return arguments.made_from(cls, config)
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return {"data": json.loads(self._trained_on)} if self._trained_on else None
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        """Builds the networks that the constructor leaves unbuilt, as `fit` did."""
+        if "data" in config:
+            self._trained_on = json.dumps(config["data"])
+            if not self._are_built():
+                phase = Phase(tuple(self._networks))
+                trial.run(
+                    self,
+                    keras.saving.deserialize_keras_object(config["data"]),
+                    lambda data: self.compute_objectives(*self._begin_trial(data, phase)),
+                )
+
+    def get_compile_config(self) -> dict[str, Any]:
+        if not self.compiled:
+            return {}
+        optimizers = dict(zip(self.optimizer.names, self.optimizer.optimizers, strict=True))
+        return self._serialized_settings(optimizers=optimizers, plan=list(self._plan.phases))
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        Trainer.compile(self, **keras.saving.deserialize_keras_object(config))
+        if self._trained_on:  # A layer that is still unbuilt is then one that nothing calls.
+            self._build_optimizers()
+
+    # Before the first step.
+
+    def _compile_networks(self, given: Mapping[str, tuple[str, Any]], *how: Any) -> None:
+        """`given` has, by network, the name of an argument and the optimizer that it holds."""
+        with backend.scope(self):
+            parts = {
+                name: scaled_if_needed(_optimizers.make_optimizer(*argument), self)
+                for name, argument in given.items()
+            }
+        for a, b in itertools.combinations(parts, 2):
+            if _optimizers.share_parts([parts[a], parts[b]]):
+                raise ValueError(
+                    f"`{given[a][0]}` and `{given[b][0]}` are the same object, but each network "
+                    "needs its own state. Make two, or pass a factory."
+                )
+        if are_built := self._are_built():
+            self._networks.check(self, parts)
+        self._compile_group(parts, *how)
+        self._logbook.forget()
+        if are_built:
+            self._build_optimizers()
+
+    def _are_built(self) -> bool:
+        return all(layer.built for layer in self._networks.layers(*self._networks))
+
+    def _build_optimizers(self) -> None:
+        self._networks.check(self, self.optimizer.names)
+        with backend.scope(self):
+            for name in self.optimizer.names:
+                if not (optimizer := self.get_optimizer(name)).built:
+                    optimizer.build(self._networks.trainable_weights(name))
+        self.optimizer.build([])
+
+    def _prepare(self, get_batch: Callable[[], Nested]) -> None:
+        self._try_out(get_batch())
+        if not self._evaluating:
+            self._build_optimizers()
+        backend.check(self, self.optimizer.optimizers)
+
+    def _try_out(self, data: Nested) -> None:
+        """Finds out what each phase, or else validation, logs on the symbolic `data`."""
+        evaluating = self._evaluating
+        described = json.dumps(keras.saving.serialize_keras_object(data))
+        if self._logbook.is_for(described, evaluating):
+            return
+        passes = [
+            trial.names(self, data, functools.partial(self._begin_trial, phase=phase))
+            for phase in ([None] if evaluating else self._plan.phases)
+        ]
+        if not any(passes[0]):
+            raise ValueError("`compute_objectives` gives nothing to log when not training.")
+        with backend.scope(self):
+            has_changed = self._logbook.prepare(passes, described, evaluating)
+        if has_changed:
+            setattr(self, "test_function" if evaluating else "train_function", None)
+        if not evaluating:
+            self._trained_on = described
+
+    def _begin_trial(self, data: Nested, phase: Phase | None) -> tuple[Nested, Step]:
+        batch = self._batch(data)
+        stream = Stream(self.seed, EVALUATION, 0, 0, examples_in(batch))
+        return batch, Step(self, phase, stream, is_trial=True)
+
+    # The step.
+
+    def _batch(self, data: Nested) -> Nested:
+        """`data` as the user gave it. Keras adds None for what is absent, on some paths only."""
+        if type(data) not in (tuple, list):
+            return data
+        parts = list(data)
+        while len(parts) > 1 and parts[-1] is None:
+            parts.pop()
+        return tuple(parts) if len(parts) > 1 else parts[0]
+
+    def _stream(self, purpose: int, count: Tensor, batch: Nested) -> Stream:
+        return Stream(self.seed, purpose, count, backend.batch_offset(), examples_in(batch))
 
     def _train(self, data: Nested) -> dict[str, Tensor]:
-        raise NotImplementedError
+        if not self._logbook.phases:  # `train_step` is called by a loop of the user's own.
+            self._prepare(lambda: batch_spec(batch=data))
+        self._plan.run(self, functools.partial(self._take_turn, self._batch(data)))
+        return self.get_metrics_result()
+
+    def _take_turn(self, batch: Nested, index: int, phase: Phase | None = None) -> None:
+        """Trains the plan's phase at `index`, or `phase` in its place."""
+        phase, logbook = phase or self._plan.phases[index], self._logbook
+
+        def forward() -> tuple[list[Tensor], Nested]:
+            stream = self._stream(*self._plan.noise_key(index), batch)
+            step = Step(self, phase, stream, skipped=logbook.skipped(index))
+            losses, terms, values = objectives.compute(batch, step)
+            return [losses[name] for name in phase.networks], terms | values
+
+        updates = [
+            Update(
+                self._networks.trainable_weights(name),
+                self.get_optimizer(name),
+                logbook.mean(f"{name}_loss"),
+            )
+            for name in phase.networks
+        ]
+        logbook.add(apply_updates(self, updates, forward, examples_in(batch)), examples_in(batch))
 
     def _test(self, data: Nested) -> dict[str, Tensor]:
-        raise NotImplementedError
+        with patched(self, _evaluating=True):
+            if not self._logbook.evaluation:
+                self._prepare(lambda: batch_spec(batch=data))
+            batch, counter = self._batch(data), self._logbook.test_batches
+            stream = self._stream(EVALUATION, backend.read(counter.total), batch)
+            losses, terms, values = objectives.compute(batch, Step(self, None, stream))
+            logs = {f"{name}_loss": loss for name, loss in losses.items()} | terms | values
+            self._logbook.add(logs, examples_in(batch))
+            counter.update_state(1.0)
+            return self.get_metrics_result()
 
-    def _compile_group(
-        self,
-        parts: Mapping[str, keras.Optimizer],
-        steps_per_execution: int | str,
-        jit_compile: bool | str,
-        run_eagerly: bool,
-        **kwargs: Any,
-    ) -> None:
-        backend.check(self, list(parts.values()))
-        self._most_steps = backend.steps_per_call if steps_per_execution == "auto" else None
-        self._asked_jit = jit_compile
-        if not self._most_steps:
-            _checks.integer("steps_per_execution", steps_per_execution, at_least=1)
-        Model.compile(
-            self,
-            lambda: Group(parts),
-            steps_per_execution=1 if self._most_steps else steps_per_execution,
-            jit_compile=jit_compile,
-            run_eagerly=run_eagerly,
-            auto_scale_loss=False,
-            **kwargs,
-        )
-        if jit_compile == "auto" and not run_eagerly and backend.prefers_xla(self):
-            with warnings.catch_warnings(action="ignore"):  # Keras declines where XLA cannot run.
-                self.jit_compile = True
+    # For callbacks.
 
-    def _serialized_settings(self, **settings: Any) -> dict[str, Any]:
-        """The compile config: `settings`, and how steps are run, as the user asked for it."""
-        steps = "auto" if self._most_steps else self.steps_per_execution
-        how = {
-            "steps_per_execution": steps,
-            "jit_compile": self._asked_jit,
-            "run_eagerly": self.run_eagerly,
-        }
-        return keras.saving.serialize_keras_object(settings | how)
+    def _brought_callbacks(self) -> list[keras.callbacks.Callback]:
+        return [PlanKeeper(self._plan, self._logbook)]
 
-    def _steps_for(self, listed: Sequence[Any], arguments: Arguments) -> int:
-        """Many steps a call, unless that could change what the user sees or gets."""
-        if not self._most_steps:
-            return self.steps_per_execution
-        most = 1 if self.run_eagerly or any(map(watches_batches, listed)) else self._most_steps
-        counts = [arguments.get("steps_per_epoch"), arguments.get("validation_steps")]
-        # Keras runs past a number of steps that this does not divide.
-        fitting = [n for n in range(1, most + 1) if all((count or 0) % n == 0 for count in counts)]
-        periods = [p for c in listed if isinstance(c, Ordered) and (p := c._period())]
-        fitting = [n for n in fitting if n <= min(periods, default=n)]
-        # To act on the very step is worth half the steps of a call, and no more.
-        exact = max(n for n in fitting if all(period % n == 0 for period in periods))
-        return exact if 2 * exact >= fitting[-1] else fitting[-1]
+    def _batches_by_optimizer(self, coming: Sequence[Epochs]) -> dict[keras.Optimizer, int]:
+        return {self.get_optimizer(name): n for name, n in self._plan.shares(coming).items()}
 
+    def _count_batches(self) -> Tensor:
+        return self._plan.count()
 
-def scaled_if_needed(optimizer: keras.Optimizer, network: keras.Model) -> keras.Optimizer:
-    """The optimizer with its own loss scale, if the network computes in float16."""
-    half = any(layer.dtype_policy.name == "mixed_float16" for layer in models.all_layers(network))
-    if half and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return keras.optimizers.LossScaleOptimizer(optimizer)
-    return optimizer
+    def _updates_once(self) -> bool:
+        return sum(len(phase.networks) for phase in self._plan.phases) == len(self.optimizer.names)
+
+    def _weights_by_optimizer(self) -> dict[keras.Optimizer, Variables]:
+        return {self.get_optimizer(n): self._networks.weights(n) for n in self.optimizer.names}
+
+    def _frozen_weights(self) -> Variables:
+        trained = self._networks.weights(*self.optimizer.names)
+        return _variables.without(self._networks.weights(*self._networks), trained)
+
+    def _models_named(self, name: str) -> Sequence[keras.Layer]:
+        return self._networks.models(name) if name in self._networks else ()

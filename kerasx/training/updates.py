@@ -1,17 +1,18 @@
 """One update routine for every trainer and backend."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
-from kerasx._types import Nested, Tensor, Variables
+from kerasx._types import Tensor, Variables
 from kerasx.backends import backend
 
 
 @dataclasses.dataclass
-class Phase:
+class Update:
     """Variables that one optimizer moves down one loss.
 
     Attributes:
@@ -27,36 +28,33 @@ class Phase:
     enabled: Tensor = None
 
 
-def run_phases(
+def apply_updates(
     model: keras.Model,
-    phases: Sequence[Phase],
+    updates: Sequence[Update],
     forward: Callable[[], tuple[Sequence[Any], Any]],
     examples: Tensor,
 ) -> Any:
-    """Makes each phase's update from one forward pass.
+    """Makes all updates from one forward pass.
 
     Args:
         model: The trainer that owns all variables involved.
-        phases: What to update.
-        forward: Returns each phase's loss, a mean over the examples at hand, and any tensors
+        updates: What to update.
+        forward: Returns each update's loss, a mean over the examples at hand, and any tensors
             that the caller wants back.
         examples: How many examples those are.
     """
 
     def scaled() -> tuple[list[Any], Any]:
         losses, extra = forward()
-        pairs = zip(phases, losses, strict=True)
-        return [phase.optimizer.scale_loss(loss) for phase, loss in pairs], (losses, extra)
+        pairs = zip(updates, losses, strict=True)
+        return [update.optimizer.scale_loss(loss) for update, loss in pairs], (losses, extra)
 
-    grads, (losses, extra) = backend.gradients(model, scaled, [p.variables for p in phases])
-    for phase, phase_grads, loss in zip(phases, grads, losses, strict=True):
-        phase.metric.update_state(keras.ops.stop_gradient(loss), sample_weight=examples)
-
-        def update(phase: Phase = phase, phase_grads: Nested = phase_grads) -> None:
-            backend.apply(phase.optimizer, phase_grads, phase.variables)
-
-        if phase.enabled is None:
-            update()
+    grads, (losses, extra) = backend.gradients(model, scaled, [u.variables for u in updates])
+    for update, own, loss in zip(updates, grads, losses, strict=True):
+        update.metric.update_state(keras.ops.stop_gradient(loss), sample_weight=examples)
+        apply = functools.partial(backend.apply, update.optimizer, own, update.variables)
+        if update.enabled is None:
+            apply()
         else:
-            backend.branch(model, phase.enabled, update, lambda: None)
+            backend.branch(model, update.enabled, apply, lambda: None)
     return extra

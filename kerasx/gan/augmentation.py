@@ -1,0 +1,175 @@
+"""Augmentation through which the generator gets its gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasx import _checks
+from kerasx._config import register
+from kerasx._types import Nested, Tensor
+from kerasx.backends import backend
+from kerasx.training.losses import examples_in
+from kerasx.training.step import Step
+
+_ADAPT_EVERY = 4
+_SHIFT, _CUT = 0.125, 0.5
+
+
+def _color(x: Tensor, u: Tensor) -> Tensor:
+    brightness, saturation, contrast = (
+        ops.cast(u[:, i, None, None, None], x.dtype) for i in range(3)
+    )
+    x = x + (brightness - 0.5)
+    gray = ops.mean(x, -1, keepdims=True)
+    x = (x - gray) * (2 * saturation) + gray
+    mean = ops.mean(x, (1, 2, 3), keepdims=True)
+    return (x - mean) * (contrast + 0.5) + mean
+
+
+def _translation(x: Tensor, u: Tensor) -> Tensor:
+    def moved(axis: int) -> Tensor:
+        """For each example, the matrix that shifts along an axis. Any backend can take its second
+        derivative, which is not so for a gather."""
+        places, reach = _places(x, axis), ops.floor(_size(x, axis) * _SHIFT + 0.5)
+        sources = places + ops.floor(u[:, axis - 1, None] * (2 * reach + 1)) - reach
+        return ops.cast(ops.equal(sources[:, :, None], places), x.dtype)
+
+    x = ops.einsum("bih,bhwc->biwc", moved(1), x)
+    return ops.einsum("bjw,biwc->bijc", moved(2), x)
+
+
+def _cutout(x: Tensor, u: Tensor) -> Tensor:
+    def inside(axis: int) -> Tensor:
+        places, side = _places(x, axis), ops.floor(_size(x, axis) * _CUT + 0.5)
+        centre = ops.floor(u[:, axis - 1, None] * (_size(x, axis) + 1 - side % 2))
+        first = centre - ops.floor(side / 2)
+        return ops.cast((places >= first) & (places < first + side), x.dtype)
+
+    return x * (1 - inside(1)[:, :, None, None] * inside(2)[:, None, :, None])
+
+
+def _size(x: Tensor, axis: int) -> Tensor:
+    return ops.cast(ops.convert_to_tensor(ops.shape(x)[axis]), "float32")
+
+
+def _places(x: Tensor, axis: int) -> Tensor:
+    return ops.cast(ops.arange(ops.shape(x)[axis]), "float32")
+
+
+_CHANGES = {"color": _color, "translation": _translation, "cutout": _cutout}
+
+
+@register
+class DiffAugment(keras.Layer):
+    """Alters real and generated images alike, so that a discriminator cannot learn them by heart.
+
+    The changes are those of Zhao et al. 2020, "Differentiable Augmentation for Data-Efficient GAN
+    Training". With `target`, their probability follows the rule of Karras et al. 2020, "Training
+    Generative Adversarial Networks with Limited Data".
+
+    Give it to `AlternatingGAN` as `augmentation`. In a `Trainer`, keep it as an attribute, and call
+    `augment(images, step=step)`. It does nothing in validation. In a dict or list, all images of
+    an example get the same change, and what is no image is left alone.
+
+    Args:
+        policy: Any of these, applied in the order given. "color" adds up to 0.5 of either sign,
+            and multiplies saturation by 0 to 2 and contrast by 0.5 to 1.5. "translation" shifts by
+            up to an eighth of each side, and fills with zeros. "cutout" zeroes a rectangle of half
+            the height and width. The sizes suit values from -1 to 1.
+        probability: The chance that an example gets each change. By default 1, or with `target` 0
+            at first.
+        target: Makes it adaptive. The probability rises while the mean sign of the real examples'
+            logits is above `target`, and else falls. The paper uses 0.6.
+        adapt_examples: How many examples it takes the probability to move from 0 to 1.
+        **kwargs: For `keras.Layer`, such as `name`.
+    """
+
+    def __init__(
+        self,
+        policy: Sequence[str] = ("color", "translation", "cutout"),
+        probability: float | None = None,
+        *,
+        target: float | None = None,
+        adapt_examples: int = 500_000,
+        **kwargs: Any,
+    ) -> None:
+        # Frozen, so that weight averages leave its probability alone.
+        super().__init__(**{"trainable": False, "autocast": False} | kwargs)
+        if not isinstance(policy, list | tuple) or not policy:
+            _checks.refuse("policy", f"a list of some of {', '.join(map(repr, _CHANGES))}", policy)
+        self.policy = tuple(_checks.choice("policy", name, _CHANGES) for name in policy)
+        self.target = (
+            None if target is None else _checks.number("target", target, above=-1, below=1)
+        )
+        probability = float(target is None) if probability is None else probability
+        self.probability = _checks.number("probability", probability, at_least=0, at_most=1)
+        self.adapt_examples = _checks.integer("adapt_examples", adapt_examples, at_least=1)
+        if target is not None:
+            self._now = self._add("probability", self.probability)
+            self._sums = self._add("sums", [0.0] * 3)  # Of signs, examples and batches.
+        self.built = True
+
+    def call(self, images: Nested, step: Step) -> Nested:
+        self._check(images)
+        if not step.training:
+            return images
+        for name in self.policy:
+            numbers = ops.cast(step.uniform(4), "float32")
+            chance = self.probability if self.target is None else self._now.value
+            chosen = numbers[:, 3, None, None, None] < chance
+            leaves = [
+                _changed(x, _CHANGES[name], numbers, chosen) if len(x.shape) == 4 else x
+                for x in keras.tree.flatten(images)
+            ]
+            images = keras.tree.pack_sequence_as(images, leaves)
+        return images
+
+    def adapt_probability(self, real_logits: Nested, step: Step) -> None:
+        """Follows `target`, and logs `augment_probability`. Call it when the discriminator learns.
+
+        It does nothing without a `target`, or in validation.
+        """
+        if self.target is None or not step.training:
+            return
+        now, size = backend.read(self._now), ops.cast(examples_in(real_logits), "float32")
+        step.log(*self._logs(), now)
+        leaves = [ops.cast(ops.sign(x), "float32") for x in keras.tree.flatten(real_logits)]
+        signs = sum(ops.nan_to_num(ops.mean(x)) for x in leaves) / len(leaves)
+        whole = backend.summed(ops.stop_gradient(ops.stack([signs * size, size])))
+        sums = self._sums.value + ops.concatenate([whole, ops.ones(1, "float32")])
+        due = sums[2] >= _ADAPT_EVERY
+        change = ops.sign(sums[0] - self.target * sums[1]) * sums[1] / self.adapt_examples
+        self._now.assign(ops.where(due, ops.clip(now + change, 0, 1), now))
+        self._sums.assign(ops.where(due, 0.0, sums))
+
+    def compute_output_spec(self, images: Nested, step: Step | None = None) -> Nested:
+        self._check(images)
+        return keras.tree.map_structure(lambda x: keras.KerasTensor(x.shape, x.dtype), images)
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("probability", "target", "adapt_examples")
+        own = {name: getattr(self, name) for name in names} | {"policy": list(self.policy)}
+        return super().get_config() | own
+
+    def _logs(self) -> list[str]:
+        return [] if self.target is None else ["augment_probability"]
+
+    def _add(self, name: str, value: Any) -> keras.Variable:
+        shape = (len(value),) if isinstance(value, list) else ()
+        initializer = keras.initializers.Constant(value)
+        return self.add_weight(shape, initializer, "float32", False, autocast=False, name=name)
+
+    def _check(self, images: Nested) -> None:
+        leaves = keras.tree.flatten(images)
+        if not any(len(x.shape) == 4 for x in leaves):
+            rule = "that of a batch of images with channels, for DiffAugment"
+            _checks.refuse("images.shape", rule, tuple(leaves[0].shape))
+
+
+def _changed(x: Tensor, change: Any, numbers: Tensor, chosen: Tensor) -> Tensor:
+    is_first = keras.config.image_data_format() == "channels_first"
+    last = ops.moveaxis(x, 1, -1) if is_first else x
+    last = ops.where(chosen, change(last, numbers), last)
+    return ops.moveaxis(last, -1, 1) if is_first else last

@@ -1,0 +1,126 @@
+"""Pictures of a GAN's samples."""
+
+import io
+import math
+import os
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _checks, _files, _paths
+from kerasx._config import register
+from kerasx._patching import patched
+from kerasx._types import Logs, Nested, State
+from kerasx.gan.sampling import Sampling
+
+
+@register
+class SampleGrid(Sampling):
+    """Writes a grid of samples from fixed noise, as `samples-0001.png` and so on. Needs Pillow.
+
+    Args:
+        directory: Where to write. It may hold fields such as `{epoch:03d}`.
+        count: How many samples.
+        shape: Height and width, and channels if not 1. By default that of the samples, or a
+            square for flat ones.
+        value_range: The values of black and white. By default the least and the greatest.
+        tensorboard: Whether to write the grids to `directory` for TensorBoard too.
+        labels: For a conditional GAN. They are repeated as needed.
+        every: Writes every so many epochs.
+        output: The key or index of the images, if the generator gives a dict or a list.
+    """
+
+    _writer: Any = None
+    output: str | int | None = None
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        count: int = 64,
+        *,
+        shape: Sequence[int] | None = None,
+        value_range: Sequence[float] | None = None,
+        tensorboard: bool = False,
+        labels: Nested = None,
+        every: int = 1,
+        output: str | int | None = None,
+    ) -> None:
+        super().__init__(count, labels, every, at_least=1)
+        self.directory = _paths.template("directory", _paths.local("directory", directory))
+        self.shape = shape and tuple(_checks.integer("shape", n, at_least=1) for n in shape)
+        if value_range is not None and (
+            np.shape(value_range) != (2,) or value_range[0] >= value_range[1]
+        ):
+            _checks.refuse("value_range", "a low and a higher number", value_range)
+        self.value_range = value_range
+        self.tensorboard = _checks.boolean("tensorboard", tensorboard)
+        if not isinstance(output, str | int | None):
+            _checks.refuse("output", "None, a key or an index", output)
+        self.output = output
+
+    def _generate(self, count: int) -> np.ndarray:
+        samples = super()._generate(count)
+        paths = [path for path, _ in keras.tree.flatten_with_path(samples)]
+        options = [path[0] if path else None for path in paths if len(path) < 2]
+        _checks.choice("output", self.output, options)
+        return samples if self.output is None else samples[self.output]
+
+    def _check_samples(self, samples: np.ndarray) -> None:
+        self._picture(samples)
+        if self._run.is_chief:
+            _paths.check_writable("directory", os.path.join(self.directory, "samples.png"))
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
+        if self._run.is_chief and self.tensorboard:
+            from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+            writer = EventFileWriter(_paths.fixed_part(self.directory))
+            self._run.cleanup.enter_context(closing(writer))
+            self._run.cleanup.enter_context(patched(self, _writer=writer))
+
+    def _look(self, samples: np.ndarray, epoch: int) -> Sequence[float]:
+        needed, logs = _paths.fields(self.directory), self._run.latest[1]
+        self._run.once_logged(needed, logs, lambda: self._write(samples, epoch, logs))
+        return ()
+
+    def _write(self, samples: np.ndarray, epoch: int, logs: State) -> None:
+        directory = self._run.path("directory", self.directory, epoch, logs)
+        if self._run.is_chief:
+            picture, png = self._picture(samples), io.BytesIO()
+            picture.save(png, "png")
+            path = os.path.join(directory, f"samples-{epoch + 1:04d}.png")
+            with _files.replacing(path) as partial:
+                partial.write_bytes(png.getvalue())
+            if self.tensorboard:
+                from tensorboard.compat.proto.event_pb2 import Event
+
+                image = {"width": picture.width, "height": picture.height}
+                value = {
+                    "tag": "samples",
+                    "image": image | {"encoded_image_string": png.getvalue()},
+                }
+                self._writer.add_event(
+                    Event(wall_time=time.time(), step=epoch, summary={"value": [value]})
+                )
+                self._writer.flush()
+
+    def _picture(self, samples: np.ndarray) -> Any:
+        size = samples[0].size
+        shape = self.shape or (samples.shape[1:] if samples.ndim > 2 else (math.isqrt(size),) * 2)
+        if len(shape) < 2 or math.prod(shape) != size or shape[2:] not in ((), (1,), (3,), (4,)):
+            rule = f"that of an image of 1, 3 or 4 channels, for samples of {samples.shape[1:]}"
+            _checks.refuse("shape", rule, self.shape)
+        low, high = self.value_range or (samples.min(), samples.max())
+        images = np.clip((samples - low) / ((high - low) or 1), 0, 1).reshape(
+            -1, *shape[:2], *shape[2:] or (1,)
+        )
+        columns = math.ceil(math.sqrt(len(images)))
+        images = np.pad(images, [(0, -len(images) % columns), (1, 1), (1, 1), (0, 0)])
+        rows = images.reshape(-1, columns, *images.shape[1:])
+        grid = np.concatenate([np.concatenate(row, axis=1) for row in rows])
+        return keras.utils.array_to_img(np.round(255 * grid), "channels_last", scale=False)

@@ -1,0 +1,64 @@
+"""The base of callbacks that look at a GAN's samples, or at those of its average."""
+
+import math
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from kerasx import _checks
+from kerasx._types import Logs, Nested
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.order import Stage
+from kerasx.gan import structures
+from kerasx.gan.model import AlternatingGAN
+
+
+class Sampling(Callback):
+    """Generates from the same noise every so many epochs."""
+
+    _stage = Stage.MEASURE
+    _only_watches = True
+    _logs: Sequence[str] = ()
+
+    def __init__(self, count: int, labels: Nested, every: int, at_least: int) -> None:
+        super().__init__()
+        self.count = _checks.integer("count", count, at_least=at_least)
+        self.labels = None if labels is None else structures.as_arrays(labels)
+        if self.labels is not None and not structures.count(self.labels):
+            _checks.refuse("labels", "an array of labels, or a dict or tuple of such", labels)
+        self.every = _checks.integer("every", every, at_least=1)
+
+    def _check(self) -> None:
+        if not isinstance(self.model, AlternatingGAN):
+            raise ValueError(
+                f"{type(self).__name__} needs an AlternatingGAN. Received: {self.model}"
+            )
+        if self.model.conditional != (self.labels is not None):
+            rule = f"given to {type(self).__name__} if, and only if, the GAN is conditional"
+            _checks.refuse("labels", rule, self.labels)
+        self._check_samples(self._generate(2))
+        self._run.optional_logs.update(self._logs)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        assert logs is not None
+        if (epoch + 1) % self.every == 0:
+            samples = self._generate(self.count)
+            # A diverged generator has no score, and is the business of other callbacks.
+            finite = all(np.isfinite(part).all() for part in keras.tree.flatten(samples))
+            values = self._look(samples, epoch) if finite else [math.nan] * len(self._logs)
+            logs.update(zip(self._logs, values, strict=True))
+
+    def _generate(self, count: int) -> Nested:
+        labels = structures.rows(
+            self.labels, np.arange(count) % (structures.count(self.labels) or 1)
+        )
+        samples = self.model.generate(count, labels)
+        return keras.tree.map_structure(lambda part: part.astype("float32"), samples)
+
+    def _check_samples(self, samples: Nested) -> None:
+        """Raises, before training, if such samples cannot be looked at."""
+        raise NotImplementedError
+
+    def _look(self, samples: Nested, epoch: int) -> Sequence[float]:
+        raise NotImplementedError

@@ -1,0 +1,123 @@
+"""The base of models that have several optimizers: `Trainer` and `Ensemble`."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import keras
+
+from kerasx import _checks
+from kerasx._keras import models
+from kerasx._patching import patched
+from kerasx._types import Arguments, Nested, Tensor
+from kerasx.backends import backend
+from kerasx.fitting.call import named_arguments
+from kerasx.fitting.order import Ordered, flatten, watches_batches
+from kerasx.optimizers.group import Group
+from kerasx.training.model import Model
+
+
+class GroupModel(Model):
+    """A model with a group of optimizers, whose steps are written once for all backends.
+
+    Subclasses implement `_train(data)` and `_test(data)`, which assign to variables freely.
+    """
+
+    steps_per_execution: int
+
+    def train_step(self, *args: Any) -> Nested:
+        """One batch of training. It takes `data`, or on JAX `state, data`, as Keras's does."""
+        return backend.run_step(self, self._train, args)
+
+    def test_step(self, *args: Any) -> Nested:
+        """One batch of evaluation. It takes what `train_step` takes."""
+        return backend.run_step(self, self._test, args)
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As `keras.Model.fit`."""
+        arguments = named_arguments(keras.Model.fit, args, kwargs)
+        listed = list(flatten(arguments.get("callbacks")))
+        if (steps := self._steps_for(listed, arguments)) != self.steps_per_execution:
+            self.steps_per_execution = steps
+            self.train_function = self.test_function = None
+        return super().fit(**arguments | {"callbacks": listed})
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = named_arguments(keras.Model.evaluate, args, kwargs)
+        overshoots = self._most_steps and (arguments.get("steps") or 0) % self.steps_per_execution
+        with (
+            patched(self, steps_per_execution=1, test_function=None)
+            if overshoots
+            else nullcontext()
+        ):
+            return super().evaluate(**arguments)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        # Keras unrolls the steps of `predict`, so many at once would only slow its tracing.
+        with patched(self, steps_per_execution=1) if self._most_steps else nullcontext():
+            return super().predict(*args, **kwargs)
+
+    def _train(self, data: Nested) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _test(self, data: Nested) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _compile_group(
+        self,
+        parts: Mapping[str, keras.Optimizer],
+        steps_per_execution: int | str,
+        jit_compile: bool | str,
+        run_eagerly: bool,
+        **kwargs: Any,
+    ) -> None:
+        backend.check(self, list(parts.values()))
+        self._most_steps = backend.steps_per_call if steps_per_execution == "auto" else None
+        self._asked_jit = jit_compile
+        if not self._most_steps:
+            _checks.integer("steps_per_execution", steps_per_execution, at_least=1)
+        Model.compile(
+            self,
+            lambda: Group(parts),
+            steps_per_execution=1 if self._most_steps else steps_per_execution,
+            jit_compile=jit_compile,
+            run_eagerly=run_eagerly,
+            auto_scale_loss=False,
+            **kwargs,
+        )
+        if jit_compile == "auto" and not run_eagerly and backend.prefers_xla(self):
+            with warnings.catch_warnings(action="ignore"):  # Keras declines where XLA cannot run.
+                self.jit_compile = True
+
+    def _serialized_settings(self, **settings: Any) -> dict[str, Any]:
+        """The compile config: `settings`, and how steps are run, as the user asked for it."""
+        steps = "auto" if self._most_steps else self.steps_per_execution
+        how = {
+            "steps_per_execution": steps,
+            "jit_compile": self._asked_jit,
+            "run_eagerly": self.run_eagerly,
+        }
+        return keras.saving.serialize_keras_object(settings | how)
+
+    def _steps_for(self, listed: Sequence[Any], arguments: Arguments) -> int:
+        """Many steps a call, unless that could change what the user sees or gets."""
+        if not self._most_steps:
+            return self.steps_per_execution
+        most = 1 if self.run_eagerly or any(map(watches_batches, listed)) else self._most_steps
+        counts = [arguments.get("steps_per_epoch"), arguments.get("validation_steps")]
+        # Keras runs past a number of steps that this does not divide.
+        fitting = [n for n in range(1, most + 1) if all((count or 0) % n == 0 for count in counts)]
+        periods = [p for c in listed if isinstance(c, Ordered) and (p := c._period())]
+        fitting = [n for n in fitting if n <= min(periods, default=n)]
+        # To act on the very step is worth half the steps of a call, and no more.
+        exact = max(n for n in fitting if all(period % n == 0 for period in periods))
+        return exact if 2 * exact >= fitting[-1] else fitting[-1]
+
+
+def scaled_if_needed(optimizer: keras.Optimizer, network: keras.Model) -> keras.Optimizer:
+    """The optimizer with its own loss scale, if the network computes in float16."""
+    half = any(layer.dtype_policy.name == "mixed_float16" for layer in models.all_layers(network))
+    if half and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return keras.optimizers.LossScaleOptimizer(optimizer)
+    return optimizer

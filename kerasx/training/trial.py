@@ -1,0 +1,93 @@
+"""A pass without numbers, ahead of training.
+
+It builds the networks, finds mistakes before any weight has moved, and tells what is logged: on
+JAX, every metric must exist before the step is compiled.
+"""
+
+import warnings
+from collections.abc import Callable
+
+import keras
+from keras import ops
+
+from kerasx import _models
+from kerasx._keras.models import all_layers
+from kerasx._types import Nested, T
+from kerasx.backends import backend
+from kerasx.training import objectives
+from kerasx.training.logbook import Names
+from kerasx.training.step import Step
+
+_NEED_TRAINING = (
+    keras.layers.BatchNormalization,
+    keras.layers.Dropout,
+    keras.layers.GaussianDropout,
+    keras.layers.GaussianNoise,
+    keras.layers.SpectralNormalization,
+)
+
+
+def names(
+    trainer: keras.Model, data: Nested, begin: Callable[[Nested], tuple[Nested, Step]]
+) -> Names:
+    """What a pass logs. `begin(data)` gives its batch and its step."""
+
+    def compute(data: Nested) -> tuple[Step, objectives.Outcome]:
+        batch, step = begin(data)
+        return step, objectives.compute(batch, step)
+
+    step, outcome = run(trainer, data, compute)
+    _warn_of_inference_mode(step)
+    losses = [f"{name}_loss" for name in outcome.losses]
+    return Names([*losses, *outcome.terms], list(outcome.values), step._metrics)
+
+
+def run(trainer: keras.Model, data: Nested, function: Callable[[Nested], T]) -> T:
+    """Calls `function` on stand-ins for the symbolic `data`. It builds, and changes nothing."""
+    results: list[T] = []
+    errors: list[Exception] = []
+
+    def attempt(data: Nested) -> Nested:
+        try:
+            results.append(function(data))
+        except Exception as error:
+            errors.append(error)
+            raise
+        return ops.zeros(())
+
+    random = backend.get_random()
+    try:
+        with backend.scope(trainer):
+            if trainer.run_eagerly:  # The user's code may then look at values.
+                with keras.StatelessScope():
+                    attempt(keras.tree.map_structure(_ones, data))
+            else:
+                _models.output_spec(attempt, data)
+    except Exception as error:
+        # Keras would bury the user's error in advice on `compute_output_spec`.
+        raise (errors[-1] if errors else error) from None
+    finally:
+        backend.set_random(random)
+    return results[-1]
+
+
+def _ones(spec: keras.KerasTensor | None) -> Nested:
+    if spec is None:
+        return None
+    shape = [2 if size is None else size for size in spec.shape]
+    return ops.full(shape, "1" if spec.dtype == "string" else 1, spec.dtype)
+
+
+def _warn_of_inference_mode(step: Step) -> None:
+    for name in step.learning:
+        own = set(map(id, step._networks.layers(name)))
+        called = [layer for layer in step._calls.unstated if id(layer) in own]
+        for layer in (inner for outer in called for inner in all_layers(outer)):
+            if isinstance(layer, _NEED_TRAINING) and layer.trainable:
+                warnings.warn(
+                    f"The network {name!r} is called without `training`, so its "
+                    f"{type(layer).__name__} '{layer.name}' runs as in inference while it learns. "
+                    "Pass `training=step.training`, or `training=False` if that is meant.",
+                    stacklevel=2,
+                )
+                break

@@ -33,6 +33,7 @@ py_library(
         "train_classifier",
         "train_ensemble",
         "train_gan",
+        "train_inpainter",
         "train_language_model",
     ]
 ]

@@ -27,6 +27,7 @@ nav:
   - Data: data.md
   - Optimizers: optimizers.md
   - Distribution: distribution.md
+  - Several networks: trainer.md
   - GANs: gan.md
   - Ensembles: ensemble.md
   - Resuming: resume.md

@@ -42,9 +42,9 @@ def classifier(
     optimizer = keras.optimizers.SGD(rate, momentum=0.9, use_ema=use_ema)
     model.compile(optimizer, _loss(), **settings)
     if batches:
-        _fit(clock, model, kerasx.data.batches(data, batch), listed=listed)
+        fit(clock, model, kerasx.data.batches(data, batch), listed=listed)
     else:
-        _fit(clock, model, *data, batch, listed=listed)
+        fit(clock, model, *data, batch, listed=listed)
 
 
 def many_fits(clock: Clock, network: Any, batch: int, steps: int, epochs: int) -> None:
@@ -63,7 +63,7 @@ def ensemble(clock: Clock, network: Any, batch: int, steps: int, members: int) -
     clock.start(steps)
     model = kerasx.ensemble.Ensemble(lambda: networks.build(network), members)
     model.compile(lambda: keras.optimizers.SGD(0.05, momentum=0.9), _loss())
-    _fit(clock, model, *data, batch)
+    fit(clock, model, *data, batch)
 
 
 def gan(
@@ -74,7 +74,7 @@ def gan(
     parts = networks.build(pair[0], "leaky_relu", "sigmoid"), networks.build(pair[1], "leaky_relu")
     model = (RecipeGAN if recipe else kerasx.gan.AlternatingGAN)(*parts, 64)
     model.compile(*(keras.optimizers.Adam(2e-4, beta_1=0.5) for _ in parts), **settings)
-    _fit(clock, model, real, None, batch)
+    fit(clock, model, real, None, batch)
 
 
 class RecipeGAN(keras.Model):
@@ -125,7 +125,7 @@ def saving(clock: Clock, how: str, width: int = 5000) -> None:
         )
         resume = callbacks.Resume(folder, background=False)
         saver = {"nothing": [], "stock": [stock], "resume": [resume]}[how]
-        _fit(clock, model, x, x, listed=saver)
+        fit(clock, model, x, x, listed=saver)
 
 
 def limit(clock: Clock, flops: int, size: int = 2048, repeats: int = 3) -> None:
@@ -151,7 +151,7 @@ def _loss() -> keras.Loss:
     return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
-def _fit(clock: Clock, model: keras.Model, *data: Any, listed: Any = ()) -> None:
+def fit(clock: Clock, model: keras.Model, *data: Any, listed: Any = ()) -> None:
     """A round is a whole epoch, with all that the callbacks do at its ends."""
     spent = []
 

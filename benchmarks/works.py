@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 import kerasx
-from benchmarks import networks, with_keras, with_torch
+from benchmarks import cycle_gan, networks, with_keras, with_torch
 from benchmarks.race import Contender
 from benchmarks.with_keras import TUNED
 
@@ -58,6 +58,7 @@ def works(scale: float) -> dict[str, Work]:
         },
         "conv_ensemble": _ensemble(size(networks.conv_classifier, 64, 100), 3),
         "conv_gan": _gan(size((networks.conv_generator, networks.conv_discriminator), 64, 50)),
+        "cycle_gan": _cycle_gan(size(None, 8, 20)),
         "resume": {
             name: partial(with_keras.saving, how=how, width=round(5000 * scale**0.5))
             for name, how in (("Resume", "resume"), ("save_weights", "stock"), ("none", "nothing"))
@@ -107,6 +108,12 @@ def _gan(size: dict[str, Any]) -> Work:
         "PyTorch": partial(with_torch.gan, pair=pair, **size),
         "matmul limit": partial(with_keras.limit, flops=size["batch"] * networks.gan_flops(*pair)),
     }
+
+
+def _cycle_gan(size: dict[str, Any]) -> Work:
+    ours = partial(cycle_gan.race, batch=size["batch"], steps=size["steps"])
+    recipe = partial(ours, recipe=True)
+    return {"kerasx": ours, "recipe": recipe}
 
 
 def _growth(size: Any, unit: str, by_size: dict[Any, Any]) -> Work:

@@ -67,6 +67,26 @@ def gan(settings):
     return fit(trainer, X, control("val_discriminator_loss"))
 
 
+@keras.saving.register_keras_serializable("tests")
+class Translator(kerasx.Trainer):
+    def compute_objectives(self, batch, step):
+        x, y = batch
+        fake = self.networks["generator"](x + 0.1 * step.normal(4))
+        d, g = kerasx.gan.losses.least_squares(*map(self.networks["critic"], (y, fake)))
+        return {"critic": d, "generator": {"adversarial": g, "l2": keras.ops.square(y - fake)}}
+
+
+def translator():
+    networks = {"generator": mlp(seed=1, hidden=3), "critic": mlp(keras.Model, 2, 2, 3, 1)}
+    return Translator(networks), [kerasx.Phase("critic", every_batches=2), "generator"]
+
+
+def trainer(settings):
+    model, plan = translator()
+    model.compile({"critic": sgd, "generator": sgd}, plan, **settings)
+    return fit(model, (X, Y), control("val_generator_loss"))
+
+
 def ensemble(settings):
     trainer = kerasx.ensemble.Ensemble([mlp(seed=1, hidden=3), mlp(seed=2, hidden=2)], bagging=True)
     trainer.compile(sgd, "mse", **settings)
@@ -83,6 +103,7 @@ JOBS = {
     "callbacks on a stock model": stock,
     "`kerasx.Model`": model,
     "optimizer wrappers": wrappers,
+    "`Trainer`": trainer,
     "`AlternatingGAN`": gan,
     "`Ensemble`": ensemble,
     "`Resume`": resume,

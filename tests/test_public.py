@@ -47,9 +47,7 @@ def signatures():
             continue
         yield name + signature(value.__init__)
         ours = [cls for cls in value.__mro__ if cls.__module__.startswith("kerasx.")]
-        stock = next(
-            cls for cls in value.__mro__[1:] if cls in BASES or cls.__module__.startswith("keras.")
-        )
+        stock = next(cls for cls in value.__mro__[1:] if cls in BASES or cls not in ours)
         for member in sorted({m for cls in ours for m in vars(cls) if not m.startswith("_")}):
             found = inspect.getattr_static(value, member)
             if member == "compile" or not hasattr(stock, member):
@@ -66,6 +64,8 @@ def sgd():
 # Arguments for each class, with numbers that are not the defaults. Schedules have their own table.
 ARGUMENTS = {
     kerasx.Model: lambda: {"inputs": (model := mlp()).inputs, "outputs": model.outputs},
+    kerasx.Phase: lambda: {"networks": ("a", "b"), "every_batches": 2, "end_batch": 9},
+    kerasx.Trainer: lambda: {"networks": {"a": mlp(), "b": [mlp(), mlp()]}, "seed": 3},
     callbacks.Anneal: lambda: {"target": "weight_decay", "schedule": schedules.StepLR(0.1, 3)},
     callbacks.AnnealedLearningRate: lambda: {"anneal_start": 3, "optimizer": "generator"},
     callbacks.Callback: dict,
@@ -101,8 +101,11 @@ ARGUMENTS = {
         "discriminator_steps": 2,
         "noise": "uniform",
     },
+    gan.DiffAugment: lambda: {"policy": ["cutout"], "probability": 0.5, "target": 0.6},
     gan.FrechetScore: lambda: {"data": DATA, "count": 5, "every": 2},
+    gan.KernelScore: lambda: {"data": DATA, "count": 5, "every": 2},
     gan.ParzenScore: lambda: {"data": DATA, "sigma": 0.2, "count": 5},
+    gan.PrecisionRecallScore: lambda: {"data": DATA, "count": 5, "k": 1},
     gan.SampleGrid: lambda: {"directory": "grids", "count": 4, "value_range": (0, 1)},
     optimizers.Averaged: lambda: {"optimizer": sgd(), "decay": 0.5, "period": 2},
     optimizers.LayerwiseDecay: lambda: {"optimizer": sgd(), "decay": 0.5, "layers": ["a", "b"]},

@@ -46,6 +46,12 @@ def gan():
     return model
 
 
+def trainer():
+    model, plan = jobs.translator()
+    model.compile({"critic": jobs.sgd, "generator": jobs.sgd}, plan)
+    return model
+
+
 def ensemble():
     model = kerasx.ensemble.Ensemble([mlp(seed=1), mlp(seed=2, hidden=3)], member_weights=[1, 2])
     model.compile(jobs.sgd, "mse")
@@ -63,7 +69,7 @@ def averaged():
     return compiled(keras.optimizers.LossScaleOptimizer(inner, 4.0, 3))
 
 
-MODELS = [schedule, wrapped, gan, ensemble, adopted]
+MODELS = [schedule, wrapped, trainer, gan, ensemble, adopted]
 
 
 def train(model, epochs):
@@ -79,6 +85,10 @@ def resumable(epochs, *extra):
 
 def resumable_gan(epochs, *extra):
     return jobs.fit(gan(), X, [*jobs.control("val_discriminator_loss"), *extra], epochs)
+
+
+def resumable_trainer(epochs, *extra):
+    return jobs.fit(trainer(), (X, Y), [*jobs.control("val_generator_loss"), *extra], epochs)
 
 
 def resumable_ensemble(epochs, *extra):
@@ -128,6 +138,8 @@ FOLDERS = {
     "resume_1_members": resumable_members,
     "resume_1_twins": resumable_twins,
     "resume_1_wrappers": resumable_wrappers,
+    "resume_2": resumable,
+    "resume_2_trainer": resumable_trainer,
 }
 
 
@@ -140,7 +152,7 @@ def configurable():
 @pytest.mark.parametrize("make", MODELS)
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_stored_model_trains_on_as_if_never_saved(make):
-    if OLD_KERAS and make is adopted:
+    if OLD_KERAS and make in (adopted, trainer):
         pytest.skip("Keras 3.16 wrote it, and earlier ones cannot read its layers")
     loaded = keras.saving.load_model(STORED / f"{make.__name__}.keras")
     assert_same_weights(train(loaded, 1), train(make(), 2), 1e-4)
@@ -148,7 +160,7 @@ def test_a_stored_model_trains_on_as_if_never_saved(make):
 
 @pytest.mark.parametrize("name", FOLDERS)
 @pytest.mark.filterwarnings("error:The run in")
-def test_a_stored_folder_of_version_1_resumes(name, tmp_path):
+def test_a_stored_folder_resumes(name, tmp_path):
     folder, epochs = shutil.copytree(STORED / name, tmp_path / "run"), []
     watch = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epochs.append(epoch))
     resumed, expected = FOLDERS[name](4, callbacks.Resume(folder), watch), FOLDERS[name](4)

@@ -209,7 +209,10 @@ class Backend:
     def gradients(
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]
     ) -> tuple[list[list[Tensor]], Nested]:
-        """Runs `forward() -> (losses, extra)`, and differentiates each loss by its group."""
+        """Runs `forward() -> (losses, extra)`, and differentiates each loss by its group.
+
+        A group that its loss does not reach has only None. Backends differ on single variables.
+        """
         raise NotImplementedError(f"kerasx cannot train on the {keras.backend.backend()} backend.")
 
     def input_gradient(self, function: Function, x: Nested) -> Nested:

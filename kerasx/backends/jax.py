@@ -1,6 +1,7 @@
 """The adapter for JAX, which turns code that assigns to variables into pure functions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -31,6 +32,33 @@ def _flat(groups: Sequence[Sequence[Any]]) -> list[Any]:
 
 def _values(variables: Variables) -> list[Tensor]:
     return [variable.value for variable in variables]
+
+
+def _noting(values: list[Tensor], note: Function) -> list[Tensor]:
+    """`values`. It calls `note` if a gradient reaches any, where JAX would only give zeros."""
+
+    def backward(_: None, grads: list[Any]) -> tuple[list[Any]]:
+        if not all(isinstance(grad, jax.custom_derivatives.SymbolicZero) for grad in grads):
+            note()
+        return (grads,)
+
+    same = jax.custom_vjp(lambda values: values)
+    same.defvjp(lambda values: ([x.value for x in values], None), backward, symbolic_zeros=True)
+    return list(same(values))
+
+
+def _giving_back(model: keras.Model, function: Function) -> Function:
+    """Keras empties the variables for a step, and an error in a first step would leave them so."""
+
+    def call(state: Any, iterator: Any) -> Any:
+        try:
+            return function(state, iterator)
+        except BaseException:
+            if not any(array.is_deleted() for array in jax.tree.leaves(state)):
+                models.set_arrays(_flat(_groups(model, len(state) == 4)), _flat(state))
+            raise
+
+    return call
 
 
 class Adapter(Backend):
@@ -74,7 +102,10 @@ class Adapter(Backend):
             models.set_arrays(carried, values)
             return logs, state
 
-        return carrying
+        return _giving_back(model, carrying)
+
+    def make_function(self, model: keras.Model, training: bool) -> Function:
+        return _giving_back(model, super().make_function(model, training))
 
     def run_step(self, model: keras.Model, step: Function, args: Sequence[Any]) -> Nested:
         state, data = args
@@ -89,20 +120,32 @@ class Adapter(Backend):
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]
     ) -> tuple[list[list[Tensor]], Nested]:
         touched = [*model.variables, *model.metrics_variables]
+        reached: set[int] = set()
 
         def pure(values: list[list[Any]]) -> Any:
+            noted = [_noting(own, partial(reached.add, i)) for i, own in enumerate(values)]
             with models.holding(touched, _values(touched)):
-                models.set_arrays(_flat(groups), _flat(values))
+                models.set_arrays(_flat(groups), _flat(noted))
                 losses, extra = forward()
                 return list(losses), (extra, _values(touched))
 
-        losses, pull_back, (extra, after) = jax.vjp(pure, list(map(_values, groups)), has_aux=True)
+        values = list(map(_values, groups))
+        differentiate = jax.vjp if len(groups) == 1 else jax.linearize
+        losses, linear, (extra, after) = differentiate(pure, values, has_aux=True)
         models.set_arrays(touched, after)
-        seeds = jax.numpy.eye(len(groups))
-        return [
-            pull_back([seeds[i, j].astype(loss.dtype) for j, loss in enumerate(losses)])[0][i]
-            for i in range(len(groups))
-        ], extra
+
+        def gradient(index: int) -> list[Tensor]:
+            reached.clear()
+            # To pull back zeros from the other losses would cost time, and spread their NaN.
+            pull_back = (
+                linear
+                if len(groups) == 1
+                else jax.linear_transpose(lambda tangents: [linear(tangents)[index]], values)
+            )
+            grads = pull_back([jax.numpy.ones_like(losses[index])])[0][index]
+            return grads if index in reached else [None] * len(grads)
+
+        return list(map(gradient, range(len(groups)))), extra
 
     def input_gradient(self, function: Function, x: Nested) -> Nested:
         return jax.grad(lambda x: function(x).sum())(x)

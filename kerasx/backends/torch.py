@@ -104,6 +104,8 @@ class Adapter(Backend):
                 torch.autograd.grad(
                     loss, [v.value for v in group], retain_graph=True, allow_unused=True
                 )
+                if loss.requires_grad
+                else [None] * len(group)
                 for loss, group in zip(losses, groups, strict=True)
             ]
         return [list(group) for group in grads], extra

@@ -107,9 +107,8 @@ class Unfreeze(Callback):
         resumed = call.must_restore or call.epoch >= (call["epochs"] or 2**31)
         epoch = max(call.begun - 1, 0) if resumed else call.epoch
         if not all(_shares(model, self._plan(model).trained(epoch)).values()):
-            what = (
-                f"A network of '{model.name}'" if isinstance(model, Planned) else repr(model.name)
-            )
+            what = repr(model.name)
+            what = f"A network of {what}" if isinstance(model, Planned) else what
             raise ValueError(
                 f"{what} has nothing to train in epoch {epoch + 1}, since Unfreeze keeps "
                 f"what it lists frozen until its epoch. List what trains first under {epoch}."

@@ -134,7 +134,7 @@ class DiffAugment(keras.Layer):
         if self.target is None or not step.training:
             return
         now, size = backend.read(self._now), ops.cast(examples_in(real_logits), "float32")
-        step.log(*self._logs(), now)
+        step.log(self._logs()[0], now)
         leaves = [ops.cast(ops.sign(x), "float32") for x in keras.tree.flatten(real_logits)]
         signs = sum(ops.nan_to_num(ops.mean(x)) for x in leaves) / len(leaves)
         whole = backend.summed(ops.stop_gradient(ops.stack([signs * size, size])))
@@ -159,7 +159,9 @@ class DiffAugment(keras.Layer):
     def _add(self, name: str, value: Any) -> keras.Variable:
         shape = (len(value),) if isinstance(value, list) else ()
         initializer = keras.initializers.Constant(value)
-        return self.add_weight(shape, initializer, "float32", False, autocast=False, name=name)
+        return self.add_weight(
+            shape, initializer, "float32", trainable=False, autocast=False, name=name
+        )
 
     def _check(self, images: Nested) -> None:
         leaves = keras.tree.flatten(images)

@@ -109,6 +109,13 @@ class Model(_Building, keras.Model):
     def make_test_function(self, force: bool = False) -> None:
         steps.make_test_function(self, force)
 
+    def get_metrics_result(self) -> dict[str, Any]:
+        found = super().get_metrics_result()
+        if keras.backend.backend() != "torch":
+            return found
+        # The result of a `Sum` is its very variable, which validation would go on to overwrite.
+        return {k: keras.ops.copy(v) if keras.ops.is_tensor(v) else v for k, v in found.items()}
+
     def _wrapped_models(self) -> Sequence[keras.Model]:
         """The models to which `call` hands its inputs as they are."""
         return ()

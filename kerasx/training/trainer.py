@@ -300,6 +300,7 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
                 self._networks.trainable_weights(name),
                 self.get_optimizer(name),
                 logbook.mean(f"{name}_loss"),
+                network=name,
             )
             for name in phase.networks
         ]

@@ -20,12 +20,14 @@ class Update:
         optimizer: Their optimizer, with its own clipping, accumulation and loss scale.
         metric: Tracks the loss.
         enabled: A boolean tensor, if the update is to be made only where it is true.
+        network: The name of a trainer's network, whose every variable gets a gradient.
     """
 
     variables: Variables
     optimizer: keras.Optimizer
     metric: keras.metrics.Mean
     enabled: Tensor = None
+    network: str = ""
 
 
 def apply_updates(
@@ -52,9 +54,21 @@ def apply_updates(
     grads, (losses, extra) = backend.gradients(model, scaled, [u.variables for u in updates])
     for update, own, loss in zip(updates, grads, losses, strict=True):
         update.metric.update_state(keras.ops.stop_gradient(loss), sample_weight=examples)
-        apply = functools.partial(backend.apply, update.optimizer, own, update.variables)
+        whole = _completed(own, update) if update.network else own
+        apply = functools.partial(backend.apply, update.optimizer, whole, update.variables)
         if update.enabled is None:
             apply()
         else:
             backend.branch(model, update.enabled, apply, lambda: None)
     return extra
+
+
+def _completed(grads: Sequence[Tensor], update: Update) -> list[Tensor]:
+    """Zeros for None. Backends differ on which they give, and momentum would show that."""
+    if all(grad is None for grad in grads):
+        raise ValueError(
+            f"The objective of {update.network!r} does not depend on that network's weights. It "
+            "must be computed from the network's outputs, by operations that have a gradient."
+        )
+    pairs = zip(grads, update.variables, strict=True)
+    return [keras.ops.zeros(v.shape, v.dtype) if grad is None else grad for grad, v in pairs]

@@ -350,10 +350,6 @@ def test_bad_stages_are_refused_and_freeze_nothing(stages, message):
 
 
 def test_what_cannot_work_is_refused_before_training():
-    gan = kerasx.gan.AlternatingGAN(mlp(outputs=4), mlp(outputs=1), 4)
-    gan.compile("sgd", "sgd")
-    with pytest.raises(ValueError, match="has several"):
-        gan.fit(X, callbacks=[Unfreeze({1: "hidden"})], verbose=0)
     ensemble = kerasx.ensemble.Ensemble([mlp(), mlp()])
     ensemble.compile("sgd", "mse")
     with pytest.raises(ValueError, match="has several"):

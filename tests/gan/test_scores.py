@@ -6,9 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg, special, stats
 from scipy.spatial.distance import cdist
-from sklearn.neighbors import KernelDensity
+from sklearn.metrics.pairwise import polynomial_kernel
+from sklearn.neighbors import KernelDensity, NearestNeighbors
 
-from kerasx.gan.scores import choose_parzen_sigma, frechet_distance, parzen_log_likelihood
+from kerasx.gan import (
+    choose_parzen_sigma,
+    frechet_distance,
+    kernel_distance,
+    parzen_log_likelihood,
+    precision_recall,
+)
 
 
 def normal(*shape, seed=0):
@@ -114,3 +121,33 @@ def test_other_bad_input():
         choose_parzen_sigma(0 * x, 0 * x)
     with pytest.raises(ValueError, match="2 or more"):
         frechet_distance(x, x[:1])
+
+
+sizes = st.integers(5, 40)
+
+
+@given(sizes, sizes, st.integers(1, 6), st.floats(-2, 2))
+def test_the_kernel_distance_matches_scikit_learns_kernel(m, n, width, shift):
+    a, b = normal(m, width), normal(n, width, seed=1) + shift
+    within = [polynomial_kernel(x)[~np.eye(len(x), dtype=bool)].mean() for x in (a, b)]
+    expected = sum(within) - 2 * polynomial_kernel(a, b).mean()
+    assert kernel_distance(a, b) == pytest.approx(expected, rel=1e-9, abs=1e-9)
+
+
+@given(sizes, sizes, st.integers(1, 6), st.integers(1, 4))
+def test_precision_and_recall_match_scikit_learns_neighbours(m, n, width, k):
+    def covered(points, members):
+        reach = NearestNeighbors(n_neighbors=k).fit(members).kneighbors()[0][:, -1]
+        return (cdist(points, members) <= reach).any(axis=1).mean()
+
+    fake, real = 0.5 * normal(m, width) + 0.5, normal(n, width, seed=1)
+    assert precision_recall(fake, real, k) == (covered(fake, real), covered(real, fake))
+
+
+def test_a_dropped_mode_costs_recall_and_not_precision():
+    data = normal(3000, 2) + 1e4 * (np.arange(3000) % 2)[:, None]  # Several blocks of distances.
+    precision, recall = precision_recall(normal(1500, 2, seed=1), data)
+    assert precision > 0.95
+    assert 0.45 < recall <= 0.5
+    assert precision_recall(data, data) == (1, 1)
+    assert abs(kernel_distance(normal(3000, 2), normal(3000, 2, seed=1))) < 0.02

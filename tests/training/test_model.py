@@ -133,3 +133,23 @@ def test_adopting_does_not_lose_an_override():
 def test_a_factory_must_give_an_optimizer():
     with pytest.raises(ValueError, match="`optimizer` must be"):
         mlp(kerasx.Model).compile(lambda: 0.1, "mse")
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize("cls", [keras.Model, kerasx.Model])
+def test_an_error_in_the_first_step_leaves_the_weights(cls):
+    def loss(y_true, y_pred):
+        if is_training:
+            raise ArithmeticError
+        return y_pred - y_true
+
+    def begin(*_):
+        is_training.append(True)
+
+    model, is_training = mlp(cls), []
+    before = model.get_weights()
+    model.compile("sgd", loss)
+    listed = [kerasx.callbacks.ExponentialDecay(2), keras.callbacks.LambdaCallback(begin)]
+    with pytest.raises(ArithmeticError):
+        model.fit(*regression(), callbacks=listed[cls is kerasx.Model :], verbose=0)
+    assert_same_weights(model, before, 0)

@@ -51,10 +51,10 @@ class Job:
         self.folder = _folder(OUTPUT_DIR) if OUTPUT_DIR.value else Path("runs", name)
         keras.utils.set_random_seed(SEED.value)
 
-    def start(self, **saving: Any) -> list[keras.callbacks.Callback]:
+    def start(self, part: str = "", **saving: Any) -> list[keras.callbacks.Callback]:
         """Writes the flags in force, and returns the callbacks that every example has.
 
-        `saving` holds further arguments of `Resume`.
+        `part` names one of several fits. `saving` holds further arguments of `Resume`.
         """
         if self.is_chief:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -71,8 +71,11 @@ class Job:
                 if flag.value is not None and "help" not in flag.name
             ]
             (self.folder / "flags.cfg").write_text("\n".join(lines) + "\n", encoding="utf-8")
-        resume = [kerasx.callbacks.Resume(RESUME_DIR.value, **saving)] if RESUME_DIR.value else []
-        return [keras.callbacks.CSVLogger(self.folder / "history.csv"), *resume]
+        logger = keras.callbacks.CSVLogger(self.folder / f"history{part and '_'}{part}.csv")
+        if not RESUME_DIR.value:
+            return [logger]
+        directory = f"{RESUME_DIR.value}/{part}" if part else RESUME_DIR.value
+        return [logger, kerasx.callbacks.Resume(directory, **saving)]
 
     def say(self, text: str) -> None:
         if self.is_chief:

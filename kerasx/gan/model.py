@@ -10,6 +10,7 @@ from keras import ops
 
 from kerasx import _checks, _models, _variables
 from kerasx._config import register
+from kerasx._patching import patched
 from kerasx._types import Nested, Tensor
 from kerasx.backends import backend
 from kerasx.gan import checks, losses, objective, structures
@@ -54,6 +55,7 @@ class AlternatingGAN(Trainer):
 
     _plan: Plan
     _checked = ""
+    _is_loading = False
     _widens_outputs = False  # The methods below get examples in the generator's own precision.
 
     def __init__(
@@ -88,7 +90,7 @@ class AlternatingGAN(Trainer):
             self.alternation, self.discriminator_steps = alternation, self._plan.k
             self._augmenter = augmentation
             # A subclass's input methods may need attributes that it has yet to set.
-            if type(self) is AlternatingGAN and not self.conditional:
+            if type(self) is AlternatingGAN and not (self.conditional or self._is_loading):
                 checks.check_shapes(self, None, None)
 
     def compute_objectives(self, batch: Batch, step: Step) -> dict[str, Any]:
@@ -234,7 +236,10 @@ class AlternatingGAN(Trainer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "AlternatingGAN":
         layers = {name: config[name] for name in (*_NETWORKS, "augmentation") if name in config}
-        return cls(**config | keras.saving.deserialize_keras_object(layers))
+        config = config | keras.saving.deserialize_keras_object(layers)
+        # Keras builds them later, and on torch a Sequential cannot be called until then.
+        with patched(cls, _is_loading=True):
+            return cls(**config)
 
     def get_compile_config(self) -> dict[str, Any]:
         if not self.compiled:

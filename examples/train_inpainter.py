@@ -79,21 +79,24 @@ def main(argv: list[str]) -> None:
     upper, lower = np.split(data.test[0], 2, axis=1)
     noise = np.random.default_rng(0).normal(size=(len(upper), NOISE)).astype("float32")
     rows = [np.hstack([upper, np.full_like(lower, 0.5)])]
-    real = np.split(data.train[0][: len(lower)], 2, axis=1)[1]
-    job.say(f"other real images: Frechet distance {kerasx.gan.frechet_distance(real, lower):.2f}")
+
+    def report(name: str, halves: np.ndarray) -> None:
+        job.say(
+            f"{name}: mean error {np.abs(halves - lower).mean():.4f}, "
+            f"Frechet distance {kerasx.gan.frechet_distance(halves, lower):.2f}, "
+            f"recall {kerasx.gan.precision_recall(halves, lower)[1]:.2f}"
+        )
+
     for name, with_critic in (("l1", False), ("critic", True)):
         painter = train(job, data.train[0], name, with_critic)
         painted = ops.convert_to_numpy(painter(np.hstack([upper, noise])))
         rows.append(np.hstack([upper, painted]))
-        precision, recall = kerasx.gan.precision_recall(painted, lower)
-        job.say(
-            f"{name}: mean error {np.abs(painted - lower).mean():.4f}, Frechet distance "
-            f"{kerasx.gan.frechet_distance(painted, lower):.2f}, precision {precision:.2f}, "
-            f"recall {recall:.2f}"
-        )
     if job.is_chief:
         draw([*rows, data.test[0]], job.folder / "inpainted.png")
-        job.say(f"results are in {job.folder}")
+    job.say(f"results are in {job.folder}")
+    for name, row in (("L1 alone", rows[1]), ("with a critic", rows[2])):
+        report(name, np.split(row, 2, axis=1)[1])
+    report("other real images", np.split(np.resize(data.train[0], rows[0].shape), 2, axis=1)[1])
 
 
 if __name__ == "__main__":

@@ -86,6 +86,7 @@ def test_the_classifier_on_two_replicas_and_two_workers(run):
     [
         ("train_classifier.py", [f"--flagfile={EXAMPLES}/fashion_polyak.cfg"], "test accuracy"),
         ("train_gan.py", [f"--flagfile={EXAMPLES}/gan_2014.cfg"], "final generator"),
+        ("train_inpainter.py", [], "with a critic: mean error"),
         ("train_ensemble.py", ["--members=2"], "greedy soup"),
     ],
 )

@@ -237,9 +237,11 @@ class AlternatingGAN(Trainer):
     def from_config(cls, config: dict[str, Any]) -> "AlternatingGAN":
         layers = {name: config[name] for name in (*_NETWORKS, "augmentation") if name in config}
         config = config | keras.saving.deserialize_keras_object(layers)
-        # Keras builds them later, and on torch a Sequential cannot be called until then.
-        with patched(cls, _is_loading=True):
-            return cls(**config)
+        gan: AlternatingGAN = cls.__new__(cls, **config)
+        # Keras builds the networks later, and on torch a Sequential cannot be called until then.
+        with patched(gan, _is_loading=True):
+            cls.__init__(gan, **config)
+        return gan
 
     def get_compile_config(self) -> dict[str, Any]:
         if not self.compiled:

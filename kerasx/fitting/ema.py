@@ -13,6 +13,7 @@ from keras.callbacks import SwapEMAWeights
 from kerasx import _optimizers
 from kerasx._keras.optimizers import moving_averages
 from kerasx._types import Logs
+from kerasx._variables import to_numpy
 from kerasx.backends import backend
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Callbacks, Later, Stage, overrides, stage
@@ -84,7 +85,8 @@ class Swap(Callback):
             return
         for root in _optimizers.optimizers_of(self.model).values():
             for leaf in _optimizers.leaves(root).values():
-                for weight, average in moving_averages(leaf):
+                # Before the first update, the average is all zeros.
+                for weight, average in moving_averages(leaf) if to_numpy(leaf.iterations) else ():
                     leaving = backend.read(weight)
                     weight.assign(backend.read(average))
                     average.assign(leaving)

@@ -71,7 +71,7 @@ class DiffAugment(keras.Layer):
 
     Give it to `AlternatingGAN` as `augmentation`. In a `Trainer`, keep it as an attribute, and call
     `augment(images, step=step)`. It does nothing in validation. In a dict or list, all images of
-    an example get the same change, and what is no image is left alone.
+    an example get the same change, but integers keep their colour. What is no image is left alone.
 
     Args:
         policy: Any of these, applied in the order given. "color" adds up to 0.5 of either sign,
@@ -172,6 +172,9 @@ class DiffAugment(keras.Layer):
 
 def _changed(x: Tensor, change: Any, numbers: Tensor, chosen: Tensor) -> Tensor:
     is_first = keras.config.image_data_format() == "channels_first"
+    if not keras.backend.is_float_dtype(x.dtype):  # A map of classes has no colour.
+        moved = x if change is _color else _changed(ops.cast(x, "float32"), change, numbers, chosen)
+        return ops.cast(moved, x.dtype)
     last = ops.moveaxis(x, 1, -1) if is_first else x
     last = ops.where(chosen, change(last, numbers), last)
     return ops.moveaxis(last, -1, 1) if is_first else last

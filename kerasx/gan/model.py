@@ -276,7 +276,9 @@ class AlternatingGAN(Trainer):
             super()._try_out(data)
 
     def _batch(self, data: Nested) -> Batch:
-        real, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
+        real, labels, weights = keras.utils.unpack_x_y_sample_weight(
+            structures.in_plain_dicts(data)
+        )
         if self.conditional and labels is None:
             raise ValueError("A conditional GAN needs `(x, labels)` data, and there are no labels.")
         return Batch(real, labels if self.conditional else None, weights)

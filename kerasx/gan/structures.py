@@ -15,6 +15,13 @@ def logits(outputs: Nested) -> list[Tensor]:
     return keras.tree.flatten(outputs["logits"] if named else outputs)
 
 
+def in_plain_dicts(value: Nested) -> Nested:
+    """Keras takes an `OrderedDict` in its own order, and a network's dict in that of its keys."""
+    if isinstance(value, Mapping):
+        return {key: in_plain_dicts(item) for key, item in value.items()}
+    return type(value)(map(in_plain_dicts, value)) if type(value) in (list, tuple) else value
+
+
 def as_arrays(value: Any) -> Nested:
     """A dict or a tuple of arrays stays one. A list, as of labels, becomes an array."""
     if isinstance(value, Mapping):

@@ -61,5 +61,6 @@ class Group(_optimizers.Several, Forwarding):
 
     def finalize_variable_values(self, var_list: Variables) -> None:
         for part in self.optimizers:
-            if part.built:
+            # The average of `use_ema` is all zeros for a network that has yet to learn.
+            if part.built and _variables.to_numpy(part.iterations):
                 part.finalize_variable_values(private.trained_variables(part))

@@ -48,6 +48,10 @@ class Calls:
         self.added: list[tuple[keras.Layer, Tensor]] = []
         self.unstated: list[keras.Layer] = []
 
+    @property
+    def is_in_layer(self) -> bool:
+        return self._depth > 0
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         trainer = self._trainer

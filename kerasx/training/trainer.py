@@ -42,7 +42,8 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
             x, y = batch
             generator, critic = self.networks["generator"], self.networks["critic"]
             fake = generator(x, training=step.training)
-            d, g = kerasx.gan.losses.hinge(critic([x, y]), critic([x, fake]))
+            scores = [critic([x, z], training=step.training) for z in (y, fake)]
+            d, g = kerasx.gan.losses.hinge(*scores)
             return {"critic": d, "generator": {"adversarial": g, "l1": 100 * ops.abs(y - fake)}}
     ```
 
@@ -56,7 +57,7 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
     """
 
     _widens_outputs = True
-    _evaluating = False
+    _evaluating = _has_evaluated = False
     _trained_on = ""  # The shapes of a training batch, as JSON.
     _arguments: arguments.Recorded
 
@@ -67,7 +68,8 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
 
     def __init__(self, networks: Mapping[str, Any], *, seed: int = 0, **kwargs: Any) -> None:
         named = Networks(networks)
-        listed = named.models(*named)
+        # Files know networks and optimizers by their places, which must not depend on the dict's.
+        listed = named.models(*sorted(named))
         first = next((model for model in listed if isinstance(model, keras.Model)), None)
         with contextlib.nullcontext() if first is None else backend.scope(first):
             super().__init__(**kwargs)
@@ -100,6 +102,15 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
             f"{type(self).__name__} must define `compute_objectives(self, batch, step)`."
         )
 
+    def after_batch(self, batches: Tensor) -> None:
+        """Override to assign to weights once a batch's updates are made, as to a target network's.
+
+        It runs inside the compiled step, so use `keras.ops`.
+
+        Args:
+            batches: An integer tensor: how many batches were trained on before this one.
+        """
+
     def compile(  # type: ignore[override]
         self,
         optimizers: Mapping[str, Any],
@@ -130,9 +141,7 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
                 rule = f"keyed by names of networks: {', '.join(self._networks)}"
                 _checks.refuse("optimizers", rule, name)
         phases = phases_of(plan, self._networks, optimizers)
-        given = {
-            n: (f"optimizers[{n!r}]", optimizers[n]) for n in self._networks if n in optimizers
-        }
+        given = {name: (f"optimizers[{name!r}]", optimizers[name]) for name in sorted(optimizers)}
         self._compile_networks(given, steps_per_execution, jit_compile, run_eagerly)
         self._plan.phases = phases
 
@@ -150,12 +159,24 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
         )
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._has_evaluated = True
         with patched(self, _evaluating=True):
             return super().evaluate(*args, **kwargs)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._has_evaluated = True
         with patched(self, _evaluating=True):
             return super().test_on_batch(*args, **kwargs)
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._has_evaluated = False
+        return super().train_on_batch(*args, **kwargs)
+
+    @property
+    def metrics_names(self) -> list[str]:
+        """Those of the list that `evaluate`, or a method for one batch, has last returned."""
+        with patched(self, _evaluating=self._has_evaluated):
+            return [name for name in super().metrics_names if name != "test_batches"]
 
     @property
     def metrics(self) -> list[keras.Metric]:
@@ -282,7 +303,9 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
     def _train(self, data: Nested) -> dict[str, Tensor]:
         if not self._logbook.phases:  # `train_step` is called by a loop of the user's own.
             self._prepare(lambda: batch_spec(batch=data))
+        batches = self._count_batches()
         self._plan.run(self, functools.partial(self._take_turn, self._batch(data)))
+        self.after_batch(batches)
         return self.get_metrics_result()
 
     def _take_turn(self, batch: Nested, index: int, phase: Phase | None = None) -> None:

@@ -12,7 +12,8 @@ from keras import ops
 
 from kerasx import _models
 from kerasx._keras.models import all_layers
-from kerasx._types import Nested, T
+from kerasx._patching import patched, together
+from kerasx._types import Context, Nested, T
 from kerasx.backends import backend
 from kerasx.training import objectives
 from kerasx.training.logbook import Names
@@ -34,9 +35,13 @@ def names(
 
     def compute(data: Nested) -> tuple[Step, objectives.Outcome]:
         batch, step = begin(data)
-        return step, objectives.compute(batch, step)
+        with together(_refusing(weight, step) for weight in trainer.trainable_weights):
+            return step, objectives.compute(batch, step)
 
+    weights = len(trainer.weights)
     step, outcome = run(trainer, data, compute)
+    if len(trainer.weights) != weights:  # It has built some, which it could not yet watch.
+        run(trainer, data, compute)
     _warn_of_inference_mode(step)
     losses = [f"{name}_loss" for name in outcome.losses]
     return Names([*losses, *outcome.terms], list(outcome.values), step._metrics)
@@ -69,6 +74,21 @@ def run(trainer: keras.Model, data: Nested, function: Callable[[Nested], T]) -> 
     finally:
         backend.set_random(random)
     return results[-1]
+
+
+def _refusing(weight: keras.Variable, step: Step) -> Context:
+    """JAX would differentiate through an assignment, and torch may fail on it."""
+    assign = weight.assign
+
+    def checked(value: Nested) -> Nested:
+        if not step._calls.is_in_layer:
+            raise ValueError(
+                f"`compute_objectives` assigns to the weight '{weight.path}'. Do that in the "
+                "trainer's method `after_batch`, which is outside the gradients."
+            )
+        return assign(value)
+
+    return patched(weight, assign=checked)
 
 
 def _ones(spec: keras.KerasTensor | None) -> Nested:

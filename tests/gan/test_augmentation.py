@@ -43,8 +43,9 @@ def test_it_matches_numpy_and_rests_in_validation():
     augment = DiffAugment(probability=0.7)
 
     def objectives(networks, batch, step):
-        x, y = batch
-        both = augment({"image": x, "twin": x, "number": x[:, 0, 0]}, step=step)
+        (x, y), sevens = batch, ops.full_like(batch[0], 7, "int32")
+        both = augment({"image": x, "twin": x, "number": x[:, 0, 0], "map": sevens}, step=step)
+        step.log("other_classes", both["map"] % 7)
         step.log("error", ops.max(ops.abs(ops.stack([both["image"], both["twin"]]) - y)))
         return {"a": networks["a"](both["number"])}
 
@@ -52,7 +53,7 @@ def test_it_matches_numpy_and_rests_in_validation():
     model.compile({"a": "sgd"})
     logs = model.fit(IMAGES, expected, validation_data=(IMAGES, IMAGES), shuffle=False, verbose=0)
     assert logs.history["error"][0] < 1e-5
-    assert logs.history["val_error"] == [0]
+    assert logs.history["val_error"] == logs.history["other_classes"] == [0]
 
 
 def image_gan(augmentation, rate=0.05, **settings):

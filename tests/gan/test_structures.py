@@ -1,5 +1,7 @@
 """Structured examples, labels and logits, and losses of the user's own."""
 
+from collections import OrderedDict
+
 import keras
 import numpy as np
 import pytest
@@ -40,7 +42,10 @@ def test_examples_in_a_dict_train_as_they_do_side_by_side():
     nested = compiled(generator, keras.Model(parts, judged), penalties=PENALTIES)
     data = {"b": REAL[:, 1:], "a": REAL[:, :1]}
     scores = [[kind(x, count=9) for kind in (FrechetScore, KernelScore)] for x in (REAL, data)]
-    logs = train(flat, callbacks=scores[0]), train(nested, data=data, callbacks=scores[1])
+    logs = (
+        train(flat, callbacks=scores[0]),
+        train(nested, data=OrderedDict(data), callbacks=scores[1]),
+    )
     assert_same_logs(*logs, 1e-4)
     assert_same_weights(flat, nested)
     assert_same_weights([flat.generate(5)[:, 1:]], [nested.generate(5)["b"]])

@@ -183,6 +183,7 @@ def logging(name, *more):
         (lambda n, x, s: s.normal((3, 2)), "`shape` must be"),
         (lambda n, x, s: s.gradient(n["a"], ops.cast(x, "int32")), "`x.dtype` must be a float"),
         (lambda n, x, s: s.update_metric(keras.metrics.Mean(), x), "`metric` must be made in"),
+        (lambda n, x, s: n["b"].weights[0].assign_add([[1.0]]), "assigns to .*`after_batch`"),
         (logging("val_x"), "does not begin with 'val_'"),
         (logging("x", "x"), "only once"),
         (logging("b_loss"), "logged as 'b_loss'"),

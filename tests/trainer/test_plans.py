@@ -179,3 +179,56 @@ def test_unfreeze_thaws_a_part_of_one_network():
     model.compile({"a": SGD(1.0), "b": SGD(1.0)})
     fit(model, 3, callbacks=[kerasx.callbacks.Unfreeze({2: "late"})])
     assert [x.item() for x in flat(weights_of(model))] == [12, 4, 12]
+
+
+@pytest.mark.everywhere
+def test_a_target_network_follows_after_each_batch():
+    class Following(Given):
+        def after_batch(self, batches):
+            (own,), (other,) = self.networks["target"].weights, self.networks["a"].weights
+            own.assign(0.5 * own + 0.5 * other + ops.cast(batches, "float32"))
+
+    def objectives(networks, x, step):
+        return {"a": ops.square(networks["a"](x) - networks["target"](x))}
+
+    model = Following({"a": counter(1.0), "target": counter()}, objectives)
+    model.compile({"a": SGD(0.1)})
+    fit(model)
+    a, target = 1, 0
+    for batch in range(4):
+        a -= 0.2 * (a - target)
+        target = (target + a) / 2 + batch
+    np.testing.assert_allclose(counts(model), [a, target], rtol=1e-6)
+
+
+def test_use_ema_leaves_a_network_that_has_yet_to_learn():
+    model = Given({"a": counter(), "b": counter(3.0)}, uphill)
+    model.compile(dict.fromkeys("ab", lambda: SGD(use_ema=True)), ["a", Phase("b", start_batch=9)])
+    history = fit(
+        model, validation_data=X[:1, :1] ** 0, callbacks=[keras.callbacks.SwapEMAWeights()]
+    )
+    assert (history["val_b_loss"], counts(model)[1]) == ([-3], 3)
+
+
+def test_saves_do_not_depend_on_the_order_of_the_dicts(tmp_path):
+    def make(names):
+        model = Given({name: counter() for name in names}, uphill)
+        model.compile({name: SGD(1.0, 0.5) for name in names}, ["a", "a", "b"])
+        return model
+
+    first, loaded, resumed = make("ab"), make("ba"), make("ba")
+    fit(first, callbacks=[callbacks.Resume(tmp_path)])
+    first.save_weights(tmp_path / "first.weights.h5")
+    loaded.load_weights(tmp_path / "first.weights.h5")
+    fit(first), fit(loaded), fit(resumed, 2, callbacks=[callbacks.Resume(tmp_path)])
+    assert counts(first)[::-1] == counts(loaded) == counts(resumed)
+
+
+def test_lists_of_results_are_in_the_order_of_metrics_names():
+    model = counters(["b", "b", "a"])
+    fit(model)
+    found = model.evaluate(X[:1, :1] ** 0, verbose=0)
+    assert dict(zip(model.metrics_names, found, strict=True)) == {"a_loss": -4, "b_loss": -8}
+    model.reset_metrics()
+    found = model.train_on_batch(X[:1, :1] ** 0)
+    assert dict(zip(model.metrics_names, found, strict=True)) == {"a_loss": -4, "b_loss": -8.5}

@@ -6,6 +6,8 @@ python -m benchmarks --works=control,gan --rounds=9
 import os
 import platform
 import statistics
+import subprocess
+import sys
 
 from absl import app, flags
 
@@ -15,6 +17,7 @@ WORKS = flags.DEFINE_list("works", None, "Which to run. By default all.")
 ROUNDS = flags.DEFINE_integer("rounds", 11, "How many timed rounds each contender gets.", 2)
 SCALE = flags.DEFINE_float("scale", 1.0, "Shortens or lengthens the rounds.", 1e-3)
 AGAINST = flags.DEFINE_string("against", None, "Another checkout, to race each first row against.")
+DATA_DIR = flags.DEFINE_string("data_dir", "", "Fashion-MNIST's IDX files, for the work quality.")
 BACKEND = flags.DEFINE_enum("backend", "tensorflow", ["tensorflow", "jax", "torch"], "For Keras.")
 
 
@@ -41,13 +44,17 @@ def main(argv: list[str]) -> None:
 
     from benchmarks.works import works
 
-    known = works(SCALE.value)
+    known = works(SCALE.value) | {"quality": {}}
     if unknown := [*argv[1:], *(set(WORKS.value or ()) - set(known))]:
         raise app.UsageError(f"--works must be from {', '.join(known)}. Received: {unknown}")
     if AGAINST.value and not os.path.isdir(os.path.join(AGAINST.value, "kerasx")):
         raise app.UsageError(f"--against must be a checkout of kerasx. Received: {AGAINST.value}")
     print(f"Keras {keras.__version__} on {BACKEND.value}, {os.cpu_count()} x {platform.machine()}")
     for name in WORKS.value or known:
+        if name == "quality":  # It is no race, and has the examples' flags.
+            given = [f"--data_dir={DATA_DIR.value}", f"--scale={SCALE.value}"]
+            subprocess.run([sys.executable, "-m", "benchmarks.quality", *given], check=True)
+            continue
         work, checkouts = known[name], None
         if AGAINST.value:
             first, contender = next(iter(work.items()))

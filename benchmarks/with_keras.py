@@ -31,6 +31,7 @@ def classifier(
     batches: bool = False,
     use_ema: bool = False,
     rollback: bool = False,
+    optimizer: str | None = None,
     **settings: Any,
 ) -> None:
     data = networks.examples(network, batch * steps)
@@ -39,8 +40,9 @@ def classifier(
     model = kerasx.Model.adopt(model) if cls is kerasx.Model else model
     rate, listed = _control() if control else (0.05, [])
     listed += [callbacks.Rollback(100, spike=1e9)] * rollback
-    optimizer = keras.optimizers.SGD(rate, momentum=0.9, use_ema=use_ema)
-    model.compile(optimizer, _loss(), **settings)
+    sgd = keras.optimizers.SGD(rate, momentum=0.9, use_ema=use_ema)
+    chosen = kerasx.flags.parse_optimizer(optimizer)() if optimizer else sgd
+    model.compile(chosen, _loss(), **settings)
     if batches:
         fit(clock, model, kerasx.data.batches(data, batch), listed=listed)
     else:

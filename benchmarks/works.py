@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 import kerasx
-from benchmarks import cycle_gan, networks, with_keras, with_torch
+from benchmarks import cycle_gan, networks, optimizers, with_keras, with_torch
 from benchmarks.race import Contender
 from benchmarks.with_keras import TUNED
 
@@ -48,6 +48,7 @@ def works(scale: float) -> dict[str, Work]:
             "keras.Model, tuned": partial(one, **TUNED),
         },
         "batches": {"kerasx.data.batches": partial(one, batches=True), "arrays": one},
+        **optimizers.works(partial(with_keras.classifier, **size(CLASSIFIER, 128, 150)), scale),
         "ensemble": _ensemble(size(CLASSIFIER, 128, 200), 5),
         "small_ensemble": _ensemble(size(SMALL, 32, 1000), 10),
         "gan": _gan(size(GAN, 128, 100)),

@@ -25,7 +25,9 @@ import kerasx
 from kerasx import callbacks
 from kerasx._keras import guard, losses, models, optimizers
 from kerasx._keras.fit import BUILD_METHODS, batch_spec
+from kerasx.backends import backend
 from kerasx.ensemble import Ensemble
+from kerasx.optimizers import LARS, SAM, Cautious, RAdam
 from tests.helpers import BACKEND, count, counter, mlp, ones, regression, w
 
 PACKAGE = Path(kerasx.__file__).parent
@@ -39,6 +41,7 @@ PRIVATE_NAMES = {
     *("_flat_losses", "_direction", "_flatten_layers", "_keras_history", "_losses", "_value"),
     *("_get_state_sharding_spec", "_maybe_symbolic_build", "_symbolic_build"),
     *("_distributed_dataset", "_epoch", "_value_specs", "_model_variables_moving_average"),
+    "_use_weight_decay",
 }
 on_jax = pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
 
@@ -59,13 +62,14 @@ def foreign_names(inside):
             own.add(getattr(node, "name", None) or node.id)
         elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
             own.add(node.attr)
+    own -= {"_apply_weight_decay", "_backend_update_step"}  # Keras's, which kerasx overrides.
     return {n for n in used - own if isinstance(n, str) and re.fullmatch(r"_[a-z][a-z_]+", n)}
 
 
 def test_private_names_are_few_and_in_one_package():
     assert foreign_names(inside=True) == PRIVATE_NAMES
     assert not foreign_names(inside=False)
-    assert len(PRIVATE_NAMES) <= 26
+    assert len(PRIVATE_NAMES) <= 27
 
 
 def test_no_frame_is_read_and_no_module_is_searched_for():
@@ -158,6 +162,24 @@ def test_an_array_that_a_variable_no_longer_shows(monkeypatch):
         count(counter(), [callbacks.PolyakAveraging()], 1)
 
 
+def test_an_update_that_keras_makes_elsewhere(monkeypatch):
+    def apply(self, grads, variables):
+        self.build(variables)
+        self.update_step(grads[0], variables[0], self.learning_rate)
+
+    monkeypatch.setattr(BaseOptimizer, "apply", apply)
+    for optimizer, feature in ((RAdam(), "update with RAdam"), (Cautious(SGD()), "change an")):
+        with refused(feature):
+            optimizer.apply([keras.ops.ones(())], [keras.Variable(0.0)])
+
+
+def test_a_step_that_no_longer_hands_over_its_gradients(monkeypatch):
+    model = counter(SAM(SGD()))
+    monkeypatch.setattr(backend, "call_step", lambda *_: {})
+    with refused("train with SAM"):
+        count(model, [], 1)
+
+
 def test_exclusions_that_are_kept_elsewhere(monkeypatch):
     monkeypatch.setattr(BaseOptimizer, "exclude_from_weight_decay", lambda *a, **k: None)
     with refused("copy an optimizer"):
@@ -199,6 +221,10 @@ READS = {
     "_trainable_variables": (
         lambda m: m.optimizer,
         lambda m: optimizers.trained_variables(m.optimizer),
+    ),
+    "_use_weight_decay": (
+        lambda m: keras.Optimizer,
+        lambda m: LARS(weight_decay=0.1).apply([keras.ops.ones((1, 1))], m.weights),
     ),
     "_model_variables_moving_average": (
         lambda m: (m.compile(SGD(use_ema=True)), m.optimizer.build(m.weights), m.optimizer)[-1],

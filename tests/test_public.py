@@ -57,8 +57,8 @@ def signatures():
                     yield f"{name}.{member}{signature(getattr(value, member))}"
 
 
-def sgd():
-    return keras.optimizers.SGD(0.25, name="inner")
+def sgd(**settings):
+    return keras.optimizers.SGD(0.25, name="inner", **settings)
 
 
 # Arguments for each class, with numbers that are not the defaults. Schedules have their own table.
@@ -84,6 +84,7 @@ ARGUMENTS = {
         "mode": "max",
     },
     callbacks.PolyakAveraging: lambda: {"start": 2, "save_path": Path("a.keras"), "save_freq": 2},
+    callbacks.PostHocAveraging: lambda: {"directory": "averages", "widths": (0.1,), "every": 2},
     callbacks.ReduceLROnPlateau: lambda: {"factor": 0.5, "cooldown": 2, "threshold_mode": "abs"},
     callbacks.Resume: lambda: {"directory": "run", "every": 2, "keep": 5},
     callbacks.Rollback: lambda: {"every_steps": 2, "spike": 1e6, "factor": 0.5},
@@ -107,6 +108,29 @@ ARGUMENTS = {
     gan.ParzenScore: lambda: {"data": DATA, "sigma": 0.2, "count": 5},
     gan.PrecisionRecallScore: lambda: {"data": DATA, "count": 5, "k": 1},
     gan.SampleGrid: lambda: {"directory": "grids", "count": 4, "value_range": (0, 1)},
+    optimizers.AdaBelief: lambda: {"learning_rate": 0.25, "beta_2": 0.5, "epsilon_root": 0.125},
+    optimizers.AdaptiveClipping: lambda: {"optimizer": sgd(), "clipping": 0.5, "epsilon": 0.25},
+    optimizers.Cautious: lambda: {"optimizer": sgd()},
+    optimizers.DecayMultipliers: lambda: {
+        "optimizer": sgd(weight_decay=0.5),
+        "multipliers": {"head": 0.5},
+    },
+    optimizers.GradientTreatment: lambda: {"optimizer": sgd()},
+    optimizers.LARS: lambda: {"learning_rate": 0.25, "nesterov": True, "weight_decay": 0.5},
+    optimizers.LazyAdam: lambda: {"learning_rate": 0.25, "beta_1": 0.5, "tables": ["head"]},
+    optimizers.NovoGrad: lambda: {"learning_rate": 0.25, "beta_2": 0.5, "clipnorm": 0.5},
+    optimizers.PercentileClipping: lambda: {"optimizer": sgd(), "percentile": 50, "window": 3},
+    optimizers.Prodigy: lambda: {
+        "learning_rate": 0.25,
+        "beta_3": 0.5,
+        "d0": 0.01,
+        "growth_rate": 2,
+    },
+    optimizers.RAdam: lambda: {"learning_rate": 0.25, "beta_2": 0.875, "threshold": 4.5},
+    optimizers.SAM: lambda: {"optimizer": sgd(), "rho": 0.5, "adaptive": True},
+    optimizers.SOAP: lambda: {"learning_rate": 0.25, "precondition_every": 3, "max_side": 8},
+    optimizers.SkipNonFinite: lambda: {"optimizer": sgd()},
+    optimizers.Yogi: lambda: {"learning_rate": 0.25, "initial_accumulator_value": 0.5},
     optimizers.Averaged: lambda: {"optimizer": sgd(), "decay": 0.5, "period": 2},
     optimizers.LayerwiseDecay: lambda: {"optimizer": sgd(), "decay": 0.5, "layers": ["a", "b"]},
     optimizers.Lookahead: lambda: {"optimizer": sgd(), "sync_period": 2, "slow_step_size": 0.3},

@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -45,26 +45,44 @@ def moving_averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, ke
     return [pair for pair in pairs if pair[1] is not None]
 
 
-@contextlib.contextmanager
-def around_updates(
-    optimizer: keras.Optimizer, around: Callable[[Function], Function]
-) -> Iterator[None]:
-    """A context in which weight decay and the update are wrapped. `use_ema` looks after both."""
-    feature, calls = "scale the updates of an optimizer with `use_ema`", []
-    apply, update = optimizer.apply, around(read(optimizer, "_backend_update_step", feature))
-    decay = read(optimizer, "_apply_weight_decay", feature)
+def around_update(optimizer: keras.Optimizer, around: Callable[[Function], Function]) -> Context:
+    """A context in which `update(grads, variables, rate)` is wrapped.
+
+    It comes after accumulation, clipping and weight decay, and before `use_ema` and constraints.
+    """
+    return _around(optimizer, "_backend_update_step", around, "change an optimizer's updates")
+
+
+def around_decay(optimizer: keras.Optimizer, around: Callable[[Function], Function]) -> Context:
+    """A context in which `decay(variables)` is wrapped."""
+    if optimizer.weight_decay is None:
+        return contextlib.nullcontext()
+    return _around(optimizer, "_apply_weight_decay", around, "change an optimizer's weight decay")
+
+
+def _around(optimizer: keras.Optimizer, name: str, around: Function, feature: str) -> Context:
+    apply, method, calls = optimizer.apply, around(read(optimizer, name, feature)), []
 
     def counted(*args: Any, **kwargs: Any) -> None:
-        calls.append(update(*args, **kwargs))
+        calls.append(method(*args, **kwargs))
 
     def checked(*args: Any, **kwargs: Any) -> None:
         apply(*args, **kwargs)
         if not calls and not optimizer.gradient_accumulation_steps:
             raise changed(feature, "it does not update where it used to")
 
-    decay = decay if optimizer.weight_decay is None else around(decay)
-    with patched(optimizer, apply=checked, _backend_update_step=counted, _apply_weight_decay=decay):
-        yield
+    return patched(optimizer, apply=checked, **{name: counted})
+
+
+def summing(optimizer: keras.Optimizer) -> Function:
+    """The function from `(grads, variables)` to the gradients that the optimizer would update by.
+
+    On TensorFlow it sums over replicas, unless the optimizer is `updating_locally` just now.
+    """
+    if keras.backend.backend() != "tensorflow":
+        return lambda grads, _: grads
+    reduce = read(optimizer, "_all_reduce_sum_gradients", "sum the replicas' gradients")
+    return lambda grads, variables: [g for g, _ in reduce(list(zip(grads, variables, strict=True)))]
 
 
 def with_rate(optimizer: keras.Optimizer, rate: Callable[[], Tensor]) -> Context:
@@ -106,6 +124,7 @@ def updating_locally(optimizer: keras.Optimizer) -> Context:
         name: types.MethodType(getattr(neutral, name), optimizer)
         for name in _COMMUNICATING
         if hasattr(neutral, name)
+        and name not in vars(optimizer)
         and getattr(type(optimizer), name) is getattr(keras.Optimizer, name)
     }
     return patched(optimizer, _all_reduce_sum_gradients=lambda pairs: pairs, **inherited)

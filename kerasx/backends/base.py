@@ -201,7 +201,19 @@ class Backend:
         """Runs `step(data)`, which assigns to variables, as `train_step(*args)` or `test_step`."""
         return step(*args)
 
+    def call_step(self, model: keras.Model, train_step: Function, data: Nested) -> Nested:
+        """Inside `run_step`, runs a function with the signature of Keras's `train_step`."""
+        return train_step(data)
+
     # Inside the step.
+
+    def global_seeds(self) -> Variables:
+        """The state behind the random operations of Keras that are given no seed."""
+        return ()
+
+    def eager_state(self, model: keras.Model) -> list[Part]:
+        """What a call of the model may change, and no Keras variable holds."""
+        return []
 
     def accept_as_tensor(self, cls: type[keras.Variable]) -> None:
         """Lets variables of a class stand where the backend's functions expect a number."""
@@ -230,6 +242,27 @@ class Backend:
     ) -> None:
         """Runs one of two functions for its effect on variables, the same on all replicas."""
         (then if condition else otherwise)()
+
+    def run_if(self, condition: Tensor, action: Function, variables: Variables) -> None:
+        """Runs `action`, which assigns only to `variables`, if `condition`. Replicas agree."""
+        if condition:
+            action()
+
+    def without_summing(self, optimizer: keras.Optimizer) -> Context:
+        """A context in which the optimizer takes its gradients for those of all replicas."""
+        return nullcontext()
+
+    def pooled(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The global batch's gradients, from the dense ones that a replica has computed."""
+        return grads
+
+    def dense(self, x: Tensor, dtype: str) -> Tensor:
+        """A variable, a tensor or a sparse gradient as a plain tensor. It may share its memory."""
+        return keras.ops.cast(keras.ops.convert_to_tensor(x, sparse=False), dtype)
+
+    def update_rows(self, grad: Tensor, variables: Variables, compute: Function) -> None:
+        """Assigns `compute(rows of grad, *rows of variables)`. It may leave out rows of zeros."""
+        _variables.assign(variables, compute(grad, *variables))
 
     def through_branches(self, variables: Variables) -> Context:
         """A context in which the functions of `branch` may also assign to a hook's `variables`."""

@@ -113,6 +113,12 @@ class Adapter(Backend):
         with models.holding(_flat(groups), _flat(state)):
             return step(data), tuple(map(_values, groups))
 
+    def call_step(self, model: keras.Model, train_step: Function, data: Nested) -> Nested:
+        groups = _groups(model)
+        logs, state = train_step(tuple(map(_values, groups)), data)
+        models.set_arrays(_flat(groups), _flat(state))
+        return logs
+
     def accept_as_tensor(self, cls: type[keras.Variable]) -> None:
         jax.tree_util.register_pytree_node(cls, lambda v: ([v.value], None), lambda _, x: x[0])
 
@@ -176,6 +182,13 @@ class Adapter(Backend):
 
         after = jax.lax.cond(condition, pure(then), pure(otherwise), _values(touched))
         models.set_arrays(touched, after)
+
+    def run_if(self, condition: Tensor, action: Function, variables: Variables) -> None:
+        # Not in a branch, which nothing that is assigned could leave. XLA fuses the choice.
+        before = _values(variables)
+        action()
+        for variable, old in zip(variables, before, strict=True):
+            variable.assign(jax.numpy.where(condition, variable.value, old))
 
     def through_branches(self, variables: Variables) -> Context:
         return patched(self, _branching=[*self._branching, *variables])

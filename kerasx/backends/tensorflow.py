@@ -25,6 +25,20 @@ from kerasx.backends import (
 from kerasx.backends.base import Backend, Driven, StepHook
 
 
+def _has_replicas() -> bool:
+    return bool(tf.distribute.get_strategy().num_replicas_in_sync > 1)
+
+
+def _summed_rows(grad: tf.IndexedSlices) -> tuple[Tensor, Tensor, Tensor]:
+    """The sorted rows of the slices, the place of each in the sums, and the sums of equal rows."""
+    # XLA cannot know the shapes of `tf.unique`.
+    order = tf.argsort(grad.indices)
+    rows = tf.gather(grad.indices, order)
+    places = tf.cumsum(tf.cast(rows != tf.concat([rows[:1], rows[:-1]], 0), tf.int32))
+    sums = tf.math.unsorted_segment_sum(tf.gather(grad.values, order), places, tf.size(rows))
+    return rows, places, sums
+
+
 class Adapter(Backend):
     steps_per_call = 32
 
@@ -180,7 +194,7 @@ class Adapter(Backend):
             getattr(method, "__func__", None) is own
             for method, own in (
                 (make, keras.Model.make_train_function),
-                (inspect.unwrap(model.train_step), keras.Model.train_step),
+                (inspect.unwrap(model.train_step, stop=inspect.ismethod), keras.Model.train_step),
             )
         )
         if not stock or model.distribute_strategy.num_replicas_in_sync > 1:
@@ -224,6 +238,38 @@ class Adapter(Backend):
         else:
             tf.cond(condition, then, otherwise)
 
+    def run_if(self, condition: Tensor, action: Function, variables: Variables) -> None:
+        (tensorflow_replicas.branch if _has_replicas() else tf.cond)(
+            condition, action, lambda: None
+        )
+
+    def without_summing(self, optimizer: keras.Optimizer) -> Context:
+        return private_optimizers.updating_locally(optimizer) if _has_replicas() else nullcontext()
+
+    def pooled(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        return tensorflow_replicas.pooled(grads) if _has_replicas() else grads
+
+    def global_seeds(self) -> Variables:
+        if tf.distribute.has_strategy():  # Replicas would share it.
+            return ()
+        with tf.init_scope():
+            return [models.global_seed_state()]
+
+    def dense(self, x: Tensor, dtype: str) -> Tensor:
+        x = tf.convert_to_tensor(x.value if isinstance(x, keras.Variable) else x)
+        return x if x.dtype == dtype else tf.cast(x, dtype)
+
+    def update_rows(self, grad: Tensor, variables: Variables, compute: Function) -> None:
+        if not isinstance(grad, tf.IndexedSlices):
+            super().update_rows(grad, variables, compute)
+            return
+        rows, places, sums = _summed_rows(grad)
+        raw = [v.value if isinstance(v, keras.Variable) else v for v in variables]
+        # A row that was used twice is written twice, with the same values.
+        results = compute(tf.gather(sums, places), *(tf.gather(v, rows) for v in raw))
+        for variable, result in zip(raw, results, strict=True):
+            variable.scatter_update(tf.IndexedSlices(result, rows))
+
     def whole_gradients(self, model: keras.Model, grads: Sequence[Tensor]) -> Sequence[Tensor]:
         if model.distribute_strategy.num_replicas_in_sync == 1 or isinstance(model, Driven):
             return grads
@@ -232,13 +278,7 @@ class Adapter(Backend):
         return [None if grad is None else next(summed) for grad in grads]
 
     def entries(self, grad: Tensor) -> Tensor:
-        if not isinstance(grad, tf.IndexedSlices):
-            return grad
-        # Slices of one row must be added up. XLA cannot know the shapes of `tf.unique`.
-        order = tf.argsort(grad.indices)
-        rows = tf.gather(grad.indices, order)
-        places = tf.cumsum(tf.cast(rows != tf.concat([rows[:1], rows[:-1]], 0), tf.int32))
-        return tf.math.unsorted_segment_sum(tf.gather(grad.values, order), places, tf.size(rows))
+        return _summed_rows(grad)[2] if isinstance(grad, tf.IndexedSlices) else grad
 
     def assign_if(self, condition: Tensor, variables: Variables, compute: Function) -> None:
         def once(_: Tensor) -> list[bool]:

@@ -161,6 +161,11 @@ def summed(value: Tensor) -> Tensor:
     return _sum(value) if _replica.place else value
 
 
+def pooled(grads: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A stock model has divided its loss by the replicas already."""
+    return list(_sum([_weighted(grad) if _replica.place else grad for grad in grads]))
+
+
 def rescaled_loss(
     loss: keras.Loss, value: Tensor, y_true: Tensor, y_pred: Tensor, weights: Nested
 ) -> Tensor:

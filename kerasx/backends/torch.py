@@ -124,6 +124,27 @@ class Adapter(Backend):
         with torch.no_grad():
             optimizer.apply(grads, variables)
 
+    def global_seeds(self) -> Variables:
+        return [models.global_seed_state()]
+
+    def eager_state(self, model: keras.Model) -> list[Part]:
+        layers = models.all_layers(model)
+        wrappers = [layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
+        buffers = [part for layer in wrappers for part in self.buffers(layer).values()]
+        return [*_generators().values(), *buffers]
+
+    def dense(self, x: Tensor, dtype: str) -> Tensor:
+        x = x.value if isinstance(x, keras.Variable) else x
+        return (x.to_dense() if x.is_sparse else x).to(getattr(torch, dtype))
+
+    def update_rows(self, grad: Tensor, variables: Variables, compute: Function) -> None:
+        grad = self.dense(grad, variables[0].dtype)
+        rows = (grad.reshape(len(grad), -1).abs().sum(1) != 0).nonzero()[:, 0]
+        with torch.no_grad():
+            results = compute(grad[rows], *(variable.value[rows] for variable in variables))
+            for variable, result in zip(variables, results, strict=True):
+                variable.value[rows] = result
+
     def read(self, variable: keras.Variable) -> Tensor:
         return variable.value.detach().clone()
 

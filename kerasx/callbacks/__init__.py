@@ -18,6 +18,7 @@ from kerasx.callbacks.evaluate import Evaluate
 from kerasx.callbacks.guard import TerminateOnNonFinite
 from kerasx.callbacks.log_steps import LogSteps
 from kerasx.callbacks.patience import PatienceStopping
+from kerasx.callbacks.post_hoc import PostHocAveraging
 from kerasx.callbacks.resume import Resume
 from kerasx.callbacks.rollback import Rollback
 from kerasx.callbacks.save_best import SaveBest
@@ -40,6 +41,7 @@ __all__ = [
     "OneOverEpoch",
     "PatienceStopping",
     "PolyakAveraging",
+    "PostHocAveraging",
     "ReduceLROnPlateau",
     "Resume",
     "Rollback",

@@ -9,7 +9,7 @@ import keras
 
 from kerasx import _checks, _models, _variables
 from kerasx._keras.models import all_layers
-from kerasx.optimizers.multipliers import matches
+from kerasx.optimizers.patterns import matches
 
 # By `id`, the `trainable` of layers and weights.
 Flags = dict[int, bool]

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 
 import keras
 
-from kerasx import _checks, _files, _models, _optimizers, _paths, _variables
+from kerasx import _checks, _files, _optimizers, _paths, _variables
 from kerasx._config import register
-from kerasx._keras import models, optimizers
 from kerasx._types import Context, Data, Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
+from kerasx.callbacks import _averaged
 from kerasx.fitting.call import with_split_made
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Later, Stage, is_users
-from kerasx.fitting.planned import Planned
 from kerasx.optimizers.averaged import Averaged
 from kerasx.state import batch_norm
 from kerasx.step import average
@@ -63,9 +62,7 @@ class _Averaging(Callback):
         if batch_norm_data is not None:
             batch_norm.check_data("batch_norm_data", batch_norm_data)
         self.batch_norm_data = batch_norm_data
-        if not isinstance(layer, str | keras.Layer | None):
-            _checks.refuse("layer", "None, a layer of the model, or its name", layer)
-        self.layer = layer
+        self.layer = _averaged.check_layer(layer)
         self._training = self._shown = False
 
     def averaged_weights(self) -> Context:
@@ -184,52 +181,21 @@ class _Averaging(Callback):
                 _files.save_model(self.model, path)
 
     def _parts(self) -> Sequence[keras.Layer]:
-        if self.layer is None:
-            return [self.model]
-        layers = models.all_layers(self.model)
-        if isinstance(self.layer, str):
-            if isinstance(self.model, Planned) and (found := self.model._models_named(self.layer)):
-                return found
-            named = [getattr(self.model, self.layer, None)]
-            named += [layer for layer in layers if layer.name == self.layer]
-        else:
-            named = [self.layer]
-        for layer in named:
-            if _variables.overlap([layer], layers):
-                return [layer]
-        names = ", ".join(layer.name for layer in self.model.layers)
-        _checks.refuse("layer", f"a layer of the model, such as {names}", self.layer)
+        return _averaged.parts(self.model, self.layer)
 
     def _continues(self) -> bool:
         # Not from weights that another callback put in the model as `fit` ended.
         return self._run.starts_from(self._final_weights[:1])
 
     def _trained(self) -> list[keras.Variable]:
-        """Not the weights that follow a schedule, nor masks and bounds with an infinity."""
-        weights = _variables.unique(
-            weight
-            for part in self._parts()
-            for layer in models.all_layers(part)
-            if layer.trainable
-            for weight in filter(_variables.is_float, _models.own_weights(layer))
-            if weight.trainable or _variables.is_finite(weight)
-        )
-        frozen = self.model._frozen_weights() if isinstance(self.model, Planned) else ()
-        return _variables.without(weights, [*self._run.root.driven, *frozen])
+        return _averaged.weights(self._run, self.layer)
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         self._run.build()
         weights = self._trained()
-        if not weights and not keep:
-            raise ValueError(
-                f"'{self._parts()[0].name}' has no trainable layers with weights to average."
-            )
-        clocks = [
-            optimizer
-            for optimizer in self._run.optimizers().values()
-            if not optimizer.built
-            or _variables.overlap(weights, optimizers.trained_variables(optimizer))
-        ]
+        if not keep:
+            _averaged.check_any(weights, self.model, self.layer)
+        clocks = _averaged.clocks(self._run, weights)
         if any(
             o.use_ema or isinstance(o, Averaged) for o in _optimizers.all_optimizers(self.model)
         ):

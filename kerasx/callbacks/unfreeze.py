@@ -19,7 +19,7 @@ from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.planned import Planned
 from kerasx.optimizers import rebuilding
-from kerasx.optimizers.multipliers import RateMultipliers
+from kerasx.optimizers.multipliers import Multipliers
 
 
 @register
@@ -146,7 +146,7 @@ def _announce(model: keras.Model, find: Callable[[], Variables]) -> bool:
     changed = False
     for root in _shares(model, ()):
         for part in _optimizers.nested(root):
-            if isinstance(part, RateMultipliers):
+            if isinstance(part, Multipliers):
                 before = part._factors
                 part._expect(lambda root=root: _shares(model, find())[root])  # type: ignore[misc]
                 changed |= before != part._factors

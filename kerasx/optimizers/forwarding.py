@@ -1,6 +1,9 @@
 """The hyperparameters of an optimizer that holds others are theirs."""
 
-from typing import Any
+import functools
+import inspect
+from collections.abc import Collection, Hashable
+from typing import Any, cast
 
 import keras
 
@@ -22,7 +25,12 @@ class Forwarding(keras.Optimizer):
 
     def _holders(self, name: str) -> list[keras.Optimizer]:
         ready = vars(self).keys() & {"inner_optimizer", "optimizers"}
-        if not ready or name in vars(self) or not _is_theirs(name):
+        if (
+            not ready
+            or name in vars(self)
+            or name in _arguments(cast(Hashable, type(self)))
+            or not _is_theirs(name)
+        ):
             return []
         return [leaf for leaf in self._leaves() if name in vars(leaf)]
 
@@ -36,6 +44,13 @@ class Forwarding(keras.Optimizer):
             setattr(holder, name, value)
         if not holders:
             super().__setattr__(name, value)
+
+
+@functools.cache
+def _arguments(cls: Any) -> Collection[str]:
+    """A wrapper's own stay its own: SAM has a `rho`, and so has RMSprop."""
+    ours = [base for base in cls.__mro__ if issubclass(base, Forwarding) and base is not Forwarding]
+    return {name for base in ours for name in inspect.signature(base.__init__).parameters}
 
 
 def _is_theirs(name: str) -> bool:

@@ -41,6 +41,25 @@ class Lookahead(Following):
         self.sync_period = _checks.integer("sync_period", sync_period, at_least=1)
         self.slow_step_size = _checks.number("slow_step_size", slow_step_size, above=0, at_most=1)
 
+    @contextlib.contextmanager
+    def slow_weights(self) -> Iterator[None]:
+        """A context in which the variables hold the slow weights. Leaving it swaps back exactly."""
+        # At the end of a period, the fast weights are the slow ones.
+        differ = self.built and _variables.to_numpy(self._steps) % self.sync_period
+        pairs = (
+            list(zip(private.trained_variables(self), self._slow, strict=True)) if differ else []
+        )
+
+        def exchange() -> None:
+            for fast, slow in pairs:
+                _variables.assign((fast, slow), (backend.read(slow), backend.read(fast)))
+
+        exchange()
+        try:
+            yield
+        finally:
+            exchange()
+
     def _build(self, variables: Variables) -> None:
         self._steps = self.add_variable((), dtype="int", name="lookahead_steps")
         self._slow = [self.add_variable_from_reference(v, "slow") for v in variables]

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
+import numpy as np
 from keras import ops
 
 from kerasx import _variables
@@ -113,6 +114,18 @@ class Average:
     def empty(self) -> bool:
         steps, blocks = map(_variables.to_numpy, (self.steps, self._blocks))
         return bool(steps < self.period and not blocks)
+
+    @property
+    def samples(self) -> int:
+        steps, blocks = (_variables.to_numpy(v).item() for v in (self.steps, self._blocks))
+        return int(blocks * _BLOCK + steps // self.period)
+
+    def arrays(self) -> Iterator[np.ndarray]:
+        """The average of each weight, unless it is swapped in. Asking changes no bit."""
+        share = _variables.to_numpy(self._share)
+        for pair in zip(self._means, self._recents, strict=True):
+            mean, recent = map(_variables.to_numpy, pair)
+            yield recent if share == 1 else mean + share * (recent - mean)
 
     def update(self, stepped: Tensor = True) -> None:
         """Counts a step, and takes a sample if one is due."""

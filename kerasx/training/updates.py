@@ -9,6 +9,7 @@ import keras
 
 from kerasx._types import Tensor, Variables
 from kerasx.backends import backend
+from kerasx.step import ascent
 
 
 @dataclasses.dataclass
@@ -51,15 +52,29 @@ def apply_updates(
         pairs = zip(updates, losses, strict=True)
         return [update.optimizer.scale_loss(loss) for update, loss in pairs], (losses, extra)
 
-    grads, (losses, extra) = backend.gradients(model, scaled, [u.variables for u in updates])
+    def again(index: int) -> Sequence[Tensor]:
+        def only() -> tuple[list[Any], None]:
+            return [scaled()[0][index]], None
+
+        return backend.gradients(model, only, [updates[index].variables])[0][0]
+
+    replay = ascent.Replay(model) if any(ascent.ascending(u.optimizer) for u in updates) else None
+    first, (losses, extra) = backend.gradients(model, scaled, [u.variables for u in updates])
+    grads = [
+        replay.gradients(u.optimizer, u.variables, own, functools.partial(again, i))
+        if replay
+        else own
+        for i, (u, own) in enumerate(zip(updates, first, strict=True))
+    ]
     for update, own, loss in zip(updates, grads, losses, strict=True):
         update.metric.update_state(keras.ops.stop_gradient(loss), sample_weight=examples)
         whole = _completed(own, update) if update.network else own
         apply = functools.partial(backend.apply, update.optimizer, whole, update.variables)
-        if update.enabled is None:
-            apply()
-        else:
-            backend.branch(model, update.enabled, apply, lambda: None)
+        with ascent.applying(update.optimizer):
+            if update.enabled is None:
+                apply()
+            else:
+                backend.branch(model, update.enabled, apply, lambda: None)
     return extra
 
 

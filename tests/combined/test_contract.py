@@ -1,4 +1,4 @@
-"""Every exported callback and optimizer wrapper, against every event. A new export is found."""
+"""Every exported callback, optimizer and wrapper, against every event. A new export is found."""
 
 import inspect
 from pathlib import Path
@@ -31,10 +31,12 @@ CHANGES = {
         "restore_best_weights": True,
     },
     callbacks.PolyakAveraging: {"start": 0, "save_path": None},
+    callbacks.PostHocAveraging: {"every": 1},  # Or the end of a first fit adds a snapshot.
     callbacks.ReduceLROnPlateau: {"patience": 0, "threshold": 100.0, "cooldown": 1},
     callbacks.SaveBest: {"filepath": "best.weights.h5"},
     callbacks.StochasticWeightAveraging: {"start": 0, "period": 3},
     callbacks.Unfreeze: {"stages": {2: "head"}},
+    optimizers.LARS: {"momentum": 1e-9},  # It holds the rate, and so outlasts a cut.
     optimizers.LayerwiseDecay: {"layers": ["body", "head"]},
     optimizers.Lookahead: {"sync_period": 5},
 }
@@ -76,17 +78,18 @@ def network(outputs, seed):
 
 
 class Alone(Setup):
-    """One callback or wrapper, on a GAN if it needs one."""
+    """One callback, optimizer or wrapper, on a GAN if it needs one."""
 
     momentum = 0.5
 
     def __init__(self, cls, compiled=False):
         self.cls, self.compiled = cls, compiled
         self.is_gan = cls.__module__.startswith("kerasx.gan")
-        self.is_wrapper = issubclass(cls, keras.Optimizer)
+        self.is_optimizer = issubclass(cls, keras.Optimizer)
         # Such a wrapper changes the weights as each fit ends, so two fits are not one.
-        finalize = Wrapper.finalize_variable_values
-        self.seamless = getattr(cls, "finalize_variable_values", finalize) is finalize
+        self.seamless = not issubclass(cls, Wrapper) or (
+            cls.finalize_variable_values is Wrapper.finalize_variable_values
+        )
 
     def model(self):
         if self.is_gan:
@@ -94,8 +97,10 @@ class Alone(Setup):
         return network(4, 0)
 
     def compile(self, model, same_optimizer=False):
-        sgd = [keras.optimizers.SGD(0.1, momentum=self.momentum) for _ in range(2)]
-        optimizer = make(self.cls, optimizer=sgd[0]) if self.is_wrapper else sgd[0]
+        decay = 0.1 if self.cls is optimizers.DecayMultipliers else None
+        sgd = [keras.optimizers.SGD(0.1, self.momentum, weight_decay=decay) for _ in range(2)]
+        inner = {"optimizer": sgd[0]} if issubclass(self.cls, Wrapper) else {}
+        optimizer = make(self.cls, **inner) if self.is_optimizer else sgd[0]
         model.compile(
             optimizer,
             sgd[1] if self.is_gan else "mse",
@@ -104,7 +109,7 @@ class Alone(Setup):
         )
 
     def callbacks(self, folder, first_epoch, **given):
-        if self.is_wrapper:
+        if self.is_optimizer:
             return []
         monitor = {"monitor": SCORE, "mode": "min"}
         monitors = set(monitor) <= set(inspect.signature(self.cls).parameters)

@@ -1,0 +1,256 @@
+"""An average whose width is chosen after the run (Karras et al. 2024)."""
+
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _checks, _paths, _variables
+from kerasx._config import register
+from kerasx._types import Data, Logs, State
+from kerasx.backends import backend
+from kerasx.backends.base import StepHook
+from kerasx.callbacks import _averaged
+from kerasx.control.monitor import Monitor
+from kerasx.fitting.call import Call
+from kerasx.fitting.callback import Callback
+from kerasx.fitting.order import Stage
+from kerasx.state import batch_norm, profiles
+from kerasx.step import power
+from kerasx.step.average import Average
+from kerasx.step.steering import AfterStep
+
+_TRIED = (0.02, 0.035, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25)
+# Past this error in its profile, a rebuilt average is not the one that was asked for.
+_ROUGH = 0.2
+_MOST_SNAPSHOTS = 2000
+
+
+@register
+class PostHocAveraging(Callback):
+    """Stores enough during a run to rebuild, afterwards, a weight average of any width.
+
+    From Karras et al. 2024, "Analyzing and Improving the Training Dynamics of Diffusion Models".
+    It keeps averages that weigh step `s` by a power of `s`, and writes snapshots of them. `rebuild`
+    mixes those to get the average of another width, and `choose` finds the best. A width is the
+    standard deviation of the weighting as a share of the run: 0.05 is short, and 0.28 nearly the
+    plain mean. Training, validation and the model that `fit` returns are not affected.
+
+    Args:
+        directory: A local folder for the snapshots. A new run takes it over.
+        widths: Those of the averages that are kept. Each takes two copies of the weights in memory,
+            and one on disk for each snapshot.
+        every: Takes a snapshot every so many epochs, and when `fit` ends. With ten or more, the
+            rebuilt averages are close. At most 2000 are allowed.
+        layer: The part of the model to average, or its name, such as "generator".
+
+    Attributes:
+        scores: What `choose` has last found, by width.
+    """
+
+    _stage = Stage.MEASURE
+    _TRANSIENT = (*Callback._TRANSIENT, "_averages")
+    _averages: list[Average]
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        widths: Sequence[float] = (0.05, 0.1),
+        every: int = 1,
+        *,
+        layer: str | keras.Layer | None = None,
+    ) -> None:
+        super().__init__()
+        self.directory = _paths.local("directory", directory)
+        self.widths = _check_widths(widths, most=8)
+        self.every = _checks.integer("every", every, at_least=1)
+        self.layer = _averaged.check_layer(layer)
+        self.scores: dict[float, float] = {}
+        self._steps: list[int] = []
+
+    def rebuild(self, model: keras.Model, width: float, batch_norm_data: Data = None) -> None:
+        """Gives `model` the average of that width. It reads only the folder, so any process can.
+
+        Args:
+            model: The model of the run, or a built one of the same architecture. Weights that were
+                not averaged stay as they are.
+            width: From 0.005 to 0.288. It warns if the snapshots give no good fit to it.
+            batch_norm_data: Inputs, `(x, y)` or a dataset to recompute BatchNorm statistics from.
+                By default they are averaged like weights.
+        """
+        width, index = _check_width("width", width), profiles.read_index(self.directory)
+        weights = _weights(model, index)
+        shares, error = _mixture(index, width)
+        if error > _ROUGH:
+            warnings.warn(
+                f"The {len(index.steps)} snapshots give only a rough average of width {width}: its "
+                f"weighting is {error:.0%} off. Take more snapshots, or keep other `widths`.",
+                stacklevel=2,
+            )
+        parts = () if batch_norm_data is None else _averaged.parts(model, self.layer)
+        for part in parts:
+            batch_norm.check_data("batch_norm_data", batch_norm_data)
+            batch_norm.check_fits("batch_norm_data", part, batch_norm_data)
+        arrays = profiles.mixed(self.directory, index, list(shares))
+        for weight, array in zip(weights, arrays, strict=True):
+            # Some shares are negative.
+            value = np.maximum(array, 0) if weight.name == "moving_variance" else array
+            weight.assign(np.asarray(value, "float64" if weight.dtype == "float64" else "float32"))
+        for part in parts:
+            batch_norm.recompute(part, batch_norm_data)
+
+    def choose(
+        self,
+        model: keras.Model,
+        data: Data,
+        widths: Sequence[float] | None = None,
+        *,
+        monitor: str = "loss",
+        mode: str = "auto",
+        batch_size: int | None = None,
+        batch_norm_data: Data = None,
+    ) -> float:
+        """Evaluates the average of each width, leaves the best in `model`, and returns its width.
+
+        Args:
+            model: As for `rebuild`, and compiled.
+            data: Held-out data, as `validation_data` takes it.
+            widths: By default, those of nine from 0.02 to 0.25 that the snapshots fit well.
+            monitor: A name in the logs of `evaluate`.
+            mode: "min", "max", or "auto" to go by the metric.
+            batch_size: For `evaluate`.
+            batch_norm_data: As for `rebuild`.
+        """
+        judge, index = Monitor(monitor, mode), profiles.read_index(self.directory)
+        if widths is None:
+            listed = sorted({*_TRIED, *self.widths})
+            widths = [width for width in listed if _mixture(index, width)[1] <= _ROUGH]
+        widths, costs, scores = _check_widths(widths, most=1000), dict[float, float](), {}
+        before = _variables.detached(list(model.weights))
+        try:
+            for width in widths:
+                self.rebuild(model, width, batch_norm_data)
+                logs = Call("evaluate", model, {}).evaluate(model, data, batch_size)
+                if monitor not in logs:
+                    raise judge.missing(logs)
+                cost, scores[width] = judge.cost(logs, model), float(logs[monitor])
+                costs |= {} if math.isnan(cost) else {width: cost}
+            if not costs:
+                raise FloatingPointError(f"No average has a finite {monitor}: {scores}")
+            self.rebuild(model, best := min(costs, key=costs.__getitem__), batch_norm_data)
+        except BaseException:
+            _variables.assign(model.weights, before)
+            raise
+        self.scores = scores
+        return best
+
+    def get_state(self) -> State:
+        return {"steps": list(self._steps), "weights": self._places(), "variables": self._state()}
+
+    def set_state(self, state: State) -> None:
+        with backend.scope(self.model):
+            for average in self._averages:
+                average.cover([self.model.weights[place] for place in state["weights"]])
+        self._reset()
+        if len(state["variables"]) == len(self._state()):  # Else `widths` has another length.
+            _variables.assign(self._state(), state["variables"])
+            self._steps = list(state["steps"])
+        self._hooks = self._make_hooks()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if (epoch + 1) % self.every == 0:
+            self._snapshot()
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._snapshot()
+
+    def _snapshot(self) -> None:
+        _ = self.model  # On JAX, brings the variables back from the compiled step.
+        step = self._averages[0].samples
+        if not step or self._steps[-1:] == [step]:
+            return
+        if self._run.is_chief:
+            if not self._steps:  # The index of another run must not name this one's files.
+                self._write_index([])
+            for which, average in enumerate(self._averages):
+                profiles.write(self.directory, step, which, average.arrays())
+            self._write_index([*self._steps, step])
+        self._steps.append(step)
+
+    def _write_index(self, steps: list[int]) -> None:
+        shapes = [list(weight.shape) for weight in self._averages[0].weights]
+        exponents = list(map(power.exponent, self.widths))
+        profiles.write_index(
+            self.directory, profiles.Index(steps, exponents, self._places(), shapes)
+        )
+
+    def _places(self) -> list[int]:
+        places = {id(weight): index for index, weight in enumerate(self.model.weights)}
+        return [places[id(weight)] for weight in self._averages[0].weights]
+
+    def _state(self) -> list[keras.Variable]:
+        return [v for a in self._averages for v in (*a.variables, *a.later_variables)]
+
+    def _bind(self, keep: bool) -> Sequence[StepHook]:
+        self._run.build()
+        weights = _averaged.weights(self._run, self.layer)
+        # The earlier snapshots would lack a weight that has been thawed.
+        if not keep or _variables.without(weights, self._averages[0].weights):
+            _averaged.check_any(weights, self.model, self.layer)
+            self._averages = [
+                Average(weights, power.weighting(power.exponent(width))) for width in self.widths
+            ]
+            self._reset()
+        return self._make_hooks()
+
+    def _make_hooks(self) -> list[StepHook]:
+        def update(stepped: Any) -> None:
+            for average in averages:
+                average.update(stepped)
+
+        averages = self._averages
+        clocks = _averaged.clocks(self._run, averages[0].weights)
+        return [AfterStep(self._state(), clocks, update, last=True)]
+
+    def _reset(self) -> None:
+        self._steps = []
+        for average in self._averages:
+            average.reset()
+            average.active.assign(1)
+
+    def _check(self) -> None:
+        run = self._run
+        if run.is_chief:
+            _paths.check_writable("directory", os.path.join(self.directory, profiles.INDEX))
+        if (epochs := run.call["epochs"] or 0) // self.every > _MOST_SNAPSHOTS:
+            rule = f"so large that {epochs} epochs give at most {_MOST_SNAPSHOTS} snapshots"
+            _checks.refuse("every", rule, self.every)
+        for inventory in _variables.unique([run.inventory, run.root.inventory]):
+            inventory.followers.append(self._reset)
+
+
+def _check_width(name: str, width: Any) -> float:
+    return _checks.number(name, width, at_least=0.005, at_most=round(power.WIDEST, 4))
+
+
+def _check_widths(widths: Any, most: int) -> tuple[float, ...]:
+    if not isinstance(widths, list | tuple | np.ndarray) or not 0 < len(widths) <= most:
+        _checks.refuse("widths", f"a list of 1 to {most} numbers", widths)
+    return tuple(_check_width("widths", width) for width in widths)
+
+
+def _mixture(index: profiles.Index, width: float) -> tuple[np.ndarray, float]:
+    known = [(step, exponent) for step in index.steps for exponent in index.exponents]
+    return power.mixture(known, (index.steps[-1], power.exponent(width)))
+
+
+def _weights(model: keras.Model, index: profiles.Index) -> list[keras.Variable]:
+    weights = model.weights if isinstance(model, keras.Model) else []
+    found = [weights[place] for place in index.places if place < len(weights)]
+    if [list(weight.shape) for weight in found] != index.shapes:
+        _checks.refuse("model", "built, and of the architecture that was averaged", model)
+    return found

@@ -1,0 +1,172 @@
+"""Prodigy (Mishchenko and Defazio 2024)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasx import _checks
+from kerasx._config import register
+from kerasx._types import Tensor, Variables
+from kerasx.backends import backend
+from kerasx.optimizers.rule import (
+    Numbers,
+    Rule,
+    check_decay,
+    in_dtype,
+    scalar_dtype,
+    share,
+    wide_dtype,
+)
+
+
+@register
+class Prodigy(Rule):
+    """Adam that finds its own rate `d`, from an estimate of the distance to the solution.
+
+    From Mishchenko and Defazio 2024, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner",
+    with the defaults of the authors' package. It keeps four copies of the weights. With `w0` the
+    first weights, and sums over all variables:
+
+    ```
+    m = beta_1 * m + (1 - beta_1) * d * g
+    v = beta_2 * v + (1 - beta_2) * (d * g)**2
+    r = beta_3 * r + d / d0 * d * rate * sum(g * (w0 - w))
+    s = beta_3 * s + d / d0 * d * rate * g
+    new_d = max(d, d_coef * r / sum(|s|))
+    w -= d * rate * (m / (sqrt(v) + new_d * epsilon) + weight_decay * w)
+    ```
+
+    Args:
+        learning_rate: A factor on `d`. Leave it at 1, or give a schedule whose peak is 1. At a rate
+            of 0 nothing changes.
+        beta_1: The decay of `m`.
+        beta_2: The decay of `v`.
+        epsilon: Keeps the division finite.
+        beta_3: The decay of `r` and `s`. By default `sqrt(beta_2)`.
+        d0: What `d` begins as.
+        d_coef: A factor on the estimate. For larger or smaller steps, change this.
+        growth_rate: The most by which a step may multiply `d`. By default there is no limit.
+        use_bias_correction: Whether to correct `m` and `v` as Adam does.
+        safeguard_warmup: Leaves the rate out of `s`, so that a warm-up does not inflate `d`.
+        weight_decay: Each step also takes `d * rate * weight_decay * w` from a weight.
+        name: The optimizer's name.
+        **kwargs: Those of every Keras optimizer, such as `clipnorm` and `use_ema`.
+
+    Attributes:
+        d: A variable with the rate that it has found, once the optimizer is built.
+    """
+
+    _slots, _decays_itself = ("momentum", "velocity", "gradient_sum", "start"), True
+
+    def __init__(
+        self,
+        learning_rate: Any = 1.0,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        *,
+        beta_3: float | None = None,
+        d0: float = 1e-6,
+        d_coef: float = 1.0,
+        growth_rate: float | None = None,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        weight_decay: float | None = None,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, weight_decay, name, **kwargs)
+        self.beta_1, self.beta_2 = check_decay("beta_1", beta_1), check_decay("beta_2", beta_2)
+        self.beta_3 = None if beta_3 is None else check_decay("beta_3", beta_3)
+        self.epsilon = _checks.number("epsilon", epsilon, above=0)
+        self.d0 = _checks.number("d0", d0, above=0)
+        self.d_coef = _checks.number("d_coef", d_coef, above=0)
+        self.growth_rate = (
+            None if growth_rate is None else _checks.number("growth_rate", growth_rate, at_least=1)
+        )
+        self.use_bias_correction = _checks.boolean("use_bias_correction", use_bias_correction)
+        self.safeguard_warmup = _checks.boolean("safeguard_warmup", safeguard_warmup)
+
+    def build(self, variables: Variables) -> None:
+        if not self.built:
+            super().build(variables)
+            starts = {"d": self.d0, "d_max": self.d0, "progress": 0.0, "moves": 0.0}
+            self.d, self._d_max, self._progress, self._moves = (
+                self.add_variable((), keras.initializers.Constant(x), scalar_dtype(), name=name)
+                for name, x in starts.items()
+            )
+
+    def _make_slots(self, variable: keras.Variable) -> list[keras.Variable]:
+        return [
+            *super()._make_slots(variable),
+            self.add_variable((), dtype="float32", name="begun"),
+        ]
+
+    def _update(self, grads: Sequence[Tensor], variables: Variables, rate: Tensor) -> None:
+        self._note_starts(variables)
+        rate, d = backend.dense(rate, scalar_dtype()), backend.read(self.d)
+        on, size = ops.cast(rate > 0, d.dtype), d * rate
+        if self.use_bias_correction:
+            step = backend.read(self._moves) + 1
+            size = size * ops.sqrt(share(self.beta_2, step)) / share(self.beta_1, step)
+        new_3 = on * (1 - (self.beta_2**0.5 if self.beta_3 is None else self.beta_3))
+        given = {
+            "d": d,
+            "new_1": on * (1 - self.beta_1),
+            "new_2": on * (1 - self.beta_2),
+            "beta_3": 1 - new_3,
+            "weight": d / self.d0 * (on * d if self.safeguard_warmup else size),
+        }
+        by_dtype = {t: Numbers(**in_dtype(given, t)) for t in set(map(wide_dtype, variables))}
+        pairs = zip(grads, variables, strict=True)
+        found = [self._gather(g, v, by_dtype[wide_dtype(v)]) for g, v in pairs]
+        progress, length = (sum(ops.cast(x[i], d.dtype) for x in found) for i in range(2))
+        progress = (1 - new_3) * backend.read(self._progress) + d / self.d0 * size * progress
+        new_d = self._estimate(d, progress, length, (rate > 0) & (length > 0))
+        given = {"size": size, "floor": new_d * self.epsilon}
+        by_dtype = {t: Numbers(**in_dtype(given, t)) for t in by_dtype}
+        for variable, (_, _, m, v) in zip(variables, found, strict=True):
+            n = by_dtype[wide_dtype(variable)]
+            change = m / (ops.sqrt(v) + n.floor)
+            if (decay := self._decay(variable)) is not None:
+                change = change + backend.dense(variable, wide_dtype(variable)) * decay
+            self.assign_sub(variable, change * n.size)
+
+    def _note_starts(self, variables: Variables) -> None:
+        """Not at build, since weights may be loaded after that, or thawed."""
+        starts, flags = ([self._slots_of(v)[i] for v in variables] for i in (-2, -1))
+
+        def noted() -> list[Tensor]:
+            triples = zip(flags, starts, variables, strict=True)
+            values = [
+                ops.where(f.value > 0, w0.value, backend.dense(w, w0.dtype)) for f, w0, w in triples
+            ]
+            return [*values, *(ops.ones((), "float32") for _ in flags)]
+
+        is_due = ops.min(ops.stack([flag.value for flag in flags])) < 1
+        backend.assign_if(is_due, [*starts, *flags], noted)
+
+    def _gather(self, grad: Tensor, variable: keras.Variable, n: Numbers) -> tuple[Tensor, ...]:
+        """Moves a variable's slots. Returns its shares of the two sums, and its moments."""
+        slots, dtype = self._slots_of(variable)[:-1], wide_dtype(variable)
+        grad, weight, m, v, s, start = (backend.dense(x, dtype) for x in (grad, variable, *slots))
+        scaled = grad * n.d
+        m, v = m + (scaled - m) * n.new_1, v + (scaled * scaled - v) * n.new_2
+        s = s * n.beta_3 + grad * n.weight
+        for slot, value in zip(slots, (m, v, s), strict=False):
+            self.assign(slot, value)
+        return ops.sum(grad * (start - weight)), ops.sum(abs(s)), m, v
+
+    def _estimate(self, d: Tensor, progress: Tensor, length: Tensor, is_known: Tensor) -> Tensor:
+        guess = ops.where(is_known, progress / length * self.d_coef, 0.0)
+        new_d = d_max = ops.maximum(backend.read(self._d_max), guess)
+        if self.growth_rate is not None:  # The first rise has no limit.
+            base = ops.where(d == ops.full((), self.d0, d.dtype), ops.maximum(d, guess), d)
+            new_d = ops.where(is_known, ops.minimum(d_max, base * self.growth_rate), d)
+        self._d_max.assign(d_max)
+        self.d.assign(new_d)
+        self._progress.assign(progress)
+        self._moves.assign_add(ops.cast(is_known, self._moves.dtype))
+        return new_d

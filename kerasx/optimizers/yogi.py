@@ -1,0 +1,75 @@
+"""Yogi (Zaheer et al. 2018)."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasx import _checks
+from kerasx._config import register
+from kerasx._types import Tensor
+from kerasx.optimizers.rule import Move, Numbers, Rule, Slots, check_decay, share
+
+
+@register
+class Yogi(Rule):
+    """Adam whose second moment forgets slowly, so that small gradients do not inflate the step.
+
+    From Zaheer et al. 2018, "Adaptive Methods for Nonconvex Optimization". At step `t`:
+
+    ```
+    m = beta_1 * m + (1 - beta_1) * g
+    v -= (1 - beta_2) * sign(v - g**2) * g**2
+    w -= rate * m / (1 - beta_1**t) / (sqrt(v / (1 - beta_2**t)) + epsilon)
+    ```
+
+    Args:
+        learning_rate: A number or a schedule.
+        beta_1: The decay of `m`.
+        beta_2: How slowly `v` moves.
+        epsilon: Limits the step where gradients are small.
+        initial_accumulator_value: What `v` begins as.
+        weight_decay: Each step also takes `rate * weight_decay * w` from a weight.
+        name: The optimizer's name.
+        **kwargs: Those of every Keras optimizer, such as `clipnorm` and `use_ema`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-3,
+        initial_accumulator_value: float = 1e-6,
+        *,
+        weight_decay: float | None = None,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, weight_decay, name, **kwargs)
+        self.beta_1, self.beta_2 = check_decay("beta_1", beta_1), check_decay("beta_2", beta_2)
+        self.epsilon = _checks.number("epsilon", epsilon, above=0)
+        self.initial_accumulator_value = _checks.number(
+            "initial_accumulator_value", initial_accumulator_value, at_least=0
+        )
+
+    def _make_slots(self, variable: keras.Variable) -> list[keras.Variable]:
+        start = keras.initializers.Constant(self.initial_accumulator_value)
+        return [
+            self.add_variable_from_reference(variable, "momentum"),
+            self.add_variable_from_reference(variable, "velocity", start),
+        ]
+
+    def _numbers(self, step: Tensor) -> dict[str, Any]:
+        root = ops.sqrt(share(self.beta_2, step))
+        return {
+            "new_1": 1 - self.beta_1,
+            "new_2": 1 - self.beta_2,
+            "size": root / share(self.beta_1, step),
+            "floor": root * self.epsilon,
+        }
+
+    def _move(self, grad: Tensor, weight: Tensor, slots: Slots, n: Numbers) -> Move:
+        (m, v), square = slots, grad * grad
+        m, v = m + (grad - m) * n.new_1, v - ops.sign(v - square) * square * n.new_2
+        return m * (n.rate * n.size) / (ops.sqrt(v) + n.floor), (m, v)

@@ -60,6 +60,17 @@ def wrappers(settings):
     return model(settings, optimizer=optimizer)
 
 
+def pack(settings):
+    def optimizer():
+        inner = optimizers.PercentileClipping(optimizers.Prodigy(0.3, d0=0.05), 50)
+        wrapped = optimizers.SAM(optimizers.SkipNonFinite(inner), 0.2)
+        half = keras.config.dtype_policy().name == "mixed_float16"
+        return keras.optimizers.LossScaleOptimizer(wrapped, 64.0) if half else wrapped
+
+    (trained := mlp(kerasx.Model, hidden=3)).compile(optimizer(), "mse", **settings)
+    return fit(trained, (X, Y), [callbacks.ExponentialDecay(1.1)])
+
+
 def gan(settings):
     networks = mlp(seed=1, hidden=3, outputs=4), mlp(seed=2, hidden=3, outputs=1)
     trainer = kerasx.gan.AlternatingGAN(*networks, 4, 2)
@@ -103,6 +114,7 @@ JOBS = {
     "callbacks on a stock model": stock,
     "`kerasx.Model`": model,
     "optimizer wrappers": wrappers,
+    "`SAM`, treatments and `Prodigy`": pack,
     "`Trainer`": trainer,
     "`AlternatingGAN`": gan,
     "`Ensemble`": ensemble,

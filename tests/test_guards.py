@@ -54,7 +54,10 @@ def nodes(inside):
 
 def foreign_names(inside):
     """The private names that are read, patched or spelt out, and that kerasx does not define."""
-    used, own = set(), {"_replace", "_kerasx_run", "_optimizer", "_loss", "_inputs", "_batches"}
+    used, own = (
+        set(),
+        {"_replace", "_asdict", "_kerasx_run", "_optimizer", "_loss", "_inputs", "_batches"},
+    )
     for node in nodes(inside):
         used.add(getattr(node, "attr", None) or getattr(node, "arg", None))
         used.add(node.value if isinstance(node, ast.Constant) else None)
@@ -62,7 +65,7 @@ def foreign_names(inside):
             own.add(getattr(node, "name", None) or node.id)
         elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
             own.add(node.attr)
-    own -= {"_apply_weight_decay", "_backend_update_step"}  # Keras's, which kerasx overrides.
+    own -= {"_use_weight_decay", "_backend_update_step"}  # Keras's, which kerasx overrides.
     return {n for n in used - own if isinstance(n, str) and re.fullmatch(r"_[a-z][a-z_]+", n)}
 
 

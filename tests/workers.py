@@ -69,7 +69,7 @@ if __name__ == "__main__":
     own.mkdir()
     with kerasx.distribute.get_strategy("auto", timeout=60).scope():
         results = everything(own)
-        for name in ("optimizer wrappers", "`Trainer`", "`AlternatingGAN`", "`Ensemble`"):
+        for name in list(jobs.JOBS)[2:-1]:
             model = jobs.JOBS[name]({})
             results[name] = jobs.weights(model)
             if kerasx.distribute.is_chief(model.distribute_strategy):

@@ -23,8 +23,7 @@ class WholeUpdate(keras.Optimizer):
 
     def _is_decayed(self, variable: keras.Variable) -> bool:
         feature = f"decay the weights in {type(self).__name__}"
-        read(keras.Optimizer, "_apply_weight_decay", feature)  # Or Keras would decay them too.
-        return bool(read(self, "_use_weight_decay", feature)(variable))
+        return bool(read(keras.Optimizer, "_use_weight_decay", feature)(self, variable))
 
     def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
         raise changed(f"update with {type(self).__name__}", "it asks for one variable at a time")
@@ -35,6 +34,5 @@ class WholeUpdate(keras.Optimizer):
         whole = optimizers.summing(self)(grads, trainable_variables)
         self._update(whole, trainable_variables, learning_rate)
 
-    def _apply_weight_decay(self, variables: Variables) -> None:
-        if not self._decays_itself:
-            super()._apply_weight_decay(variables)
+    def _use_weight_decay(self, variable: keras.Variable) -> bool:
+        return not self._decays_itself and self._is_decayed(variable)

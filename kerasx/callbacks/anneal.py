@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _variables
+from kerasx import _checks, _optimizers, _variables
 from kerasx._config import register
 from kerasx._keras import losses, models
 from kerasx._patching import patched, together
@@ -15,12 +15,15 @@ from kerasx.backends.base import StepHook
 from kerasx.fitting.callback import Callback, OptimizerChoice, check_optimizer_choice
 from kerasx.fitting.lengths import CLOCKS, batch_count
 from kerasx.fitting.order import Stage
+from kerasx.optimizers.rule import Rule
+from kerasx.optimizers.sam import SAM
+from kerasx.optimizers.treatment import GradientTreatment
 from kerasx.schedules.base import check_schedule, evaluate
 from kerasx.step.hyperparameters import Knob, ScheduledValue
 
 _LOSS_WEIGHT = "loss_weights."
 # Floats whose value decides which state an optimizer has, or how the loss was scaled.
-_FIXED = ("ema_momentum", "initial_accumulator_value", "loss_scale_factor")
+_FIXED = ("d0", "ema_momentum", "initial_accumulator_value", "loss_scale_factor")
 _CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 _OFF_BY_DEFAULT = ("weight_decay", *_CLIPS)
 
@@ -34,8 +37,8 @@ class Anneal(Callback):
 
     Args:
         target: A float attribute of the optimizer, such as "weight_decay", "momentum" or
-            "beta_1"; "loss_weights.NAME" for the output of that name or index; or a
-            `keras.Variable`.
+            "beta_1", or of a `SAM` or a gradient treatment around it; "loss_weights.NAME" for the
+            output of that name or index; or a `keras.Variable`.
         schedule: Any `LearningRateSchedule`, or a number.
         unit: "step" or "epoch": what the schedule is called with, counted from 0.
         optimizer: One of the model's optimizers, or its name. By default all, and the first one's
@@ -124,7 +127,8 @@ class Anneal(Callback):
         elif is_loss_weight:
             targets = [(optimizers[0], *self._knob_for_loss())]
         else:
-            targets = [(optimizer, *self._knob_for(optimizer)) for optimizer in optimizers]
+            owners = {self._owner(optimizer): optimizer for optimizer in optimizers}
+            targets = [(optimizer, *self._knob_for(owner)) for owner, optimizer in owners.items()]
         self._scheduled = []
         for optimizer, variable, *install in targets:
             value = functools.partial(self._value, optimizer) if self.unit == "step" else None
@@ -162,18 +166,25 @@ class Anneal(Callback):
             _checks.refuse("target", rule, self.target)
         return knob, lambda: together(losses.with_weight(*place, knob) for place in places)
 
-    def _knob_for(self, optimizer: keras.Optimizer) -> tuple[Knob, Function]:
-        names = [
-            name
-            for name, value in vars(optimizer).items()
-            if (isinstance(value, float) or name in _OFF_BY_DEFAULT)
-            and not name.startswith("_")
-            and name not in _FIXED
+    def _owner(self, optimizer: keras.Optimizer) -> keras.Optimizer:
+        """The optimizer, or the wrapper around it, that has the target."""
+        parts = [optimizer] + [
+            part
+            for part in _optimizers.all_optimizers(self.model)
+            if isinstance(part, SAM | GradientTreatment) and optimizer in _optimizers.nested(part)
         ]
-        if self.target not in names:
-            rule = f"a hyperparameter of {type(optimizer).__name__}: {', '.join(sorted(names))}"
+        owners = [part for part in parts if self.target in _hyperparameters(part)]
+        if len(owners) > 1:
+            kinds = " and ".join(type(part).__name__ for part in owners)
+            _checks.refuse("target", f"a name that {kinds} do not share", self.target)
+        if not owners:
+            names = ", ".join(sorted({name for part in parts for name in _hyperparameters(part)}))
+            rule = f"a hyperparameter of {type(optimizer).__name__}: {names}"
             _checks.refuse("target", rule, self.target)
-        if self.target == "momentum" and not optimizer.momentum:
+        return owners[0]
+
+    def _knob_for(self, optimizer: keras.Optimizer) -> tuple[Knob, Function]:
+        if self.target == "momentum" and not optimizer.momentum and not isinstance(optimizer, Rule):
             raise ValueError(
                 f"{type(optimizer).__name__} with momentum=0 keeps no velocity, so its momentum "
                 "cannot be changed. Make it with a momentum above 0, however small."
@@ -184,6 +195,16 @@ class Anneal(Callback):
             _checks.refuse("target", rule, self.target)
         knob = Knob(getattr(optimizer, self.target) or 0.0)
         return knob, functools.partial(patched, optimizer, **{self.target: knob})
+
+
+def _hyperparameters(optimizer: keras.Optimizer) -> list[str]:
+    return [
+        name
+        for name, value in vars(optimizer).items()
+        if (isinstance(value, float) or name in _OFF_BY_DEFAULT)
+        and not name.startswith("_")
+        and name not in _FIXED
+    ]
 
 
 @register

@@ -22,7 +22,7 @@ _STOCK_CALLBACKS = (
 
 
 def _subclasses(base: type, module: ModuleType, names: Collection[str]) -> dict[str, type]:
-    left_out = ("Callback", "MultiOptimizer", "Schedule")
+    left_out = ("Callback", "GradientTreatment", "MultiOptimizer", "Schedule")
     found = {name: getattr(module, name) for name in names if name not in left_out}
     return {
         name: value

@@ -56,15 +56,15 @@ def with_optax(transform):
     return run(update)
 
 
-def with_torch(make, schedule=None, sparse=False):
+def with_torch(make, schedule=None, sparse=False, dtype=float):
     import torch
 
-    weights = [torch.tensor(np.atleast_1d(w), requires_grad=True) for w in START]
+    weights = [torch.tensor(np.array(w, dtype, ndmin=1), requires_grad=True) for w in START]
     optimizer, steps = make(weights), iter(range(MARKS[-1]))
 
     def update(grads):
         for weight, grad in zip(weights, grads, strict=True):
-            grad = torch.tensor(np.atleast_1d(grad))
+            grad = torch.tensor(np.array(grad, dtype, ndmin=1))
             weight.grad = grad.to_sparse(1) if sparse else grad
         if schedule:
             optimizer.param_groups[0]["lr"] = schedule(next(steps))
@@ -102,8 +102,9 @@ def references():
     changed |= {"use_bias_correction": True, "safeguard_warmup": True, "weight_decay": 0.1}
     return {name: with_optax(transform) for name, transform in of_optax.items()} | {
         "LazyAdam": with_torch(lambda w: torch.optim.SparseAdam(w, 0.01, eps=1e-7), sparse=True),
-        "Prodigy": with_torch(Prodigy),
-        "Prodigy, warm-up": with_torch(Prodigy, warm),
+        # Its first steps are a few bits of a float32 weight, and their rounding decides its rate.
+        "Prodigy": with_torch(Prodigy, dtype="float32"),
+        "Prodigy, warm-up": with_torch(Prodigy, warm, dtype="float32"),
         "Prodigy, changed": with_torch(lambda w: Prodigy(w, **changed), warm),
         "SOAP": with_torch(lambda w: SOAP(w, 0.01, weight_decay=0)),
         "SOAP, changed": with_torch(
@@ -113,5 +114,8 @@ def references():
 
 
 if __name__ == "__main__":
-    rows = [f'"{name}": {json.dumps(x.round(6).tolist())}' for name, x in references().items()]
+    rows = [
+        f'"{name}": {json.dumps(np.float64(x).round(6).tolist())}'
+        for name, x in references().items()
+    ]
     TABLE.write_text("{" + ",\n".join(rows) + "}\n")

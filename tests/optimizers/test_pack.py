@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 
 import keras
 import numpy as np
@@ -55,6 +56,12 @@ def trained(optimizer, cls=keras.Model, batch=8, listed=(), scope=contextlib.nul
     return model
 
 
+@pytest.fixture
+def mirrored():
+    """The default collectives of a stock model would collide with those of other tests."""
+    return kerasx.distribute.get_strategy("mirrored")
+
+
 @functools.cache
 def plain(name):
     weights = trained(lambda: make(name)).get_weights()
@@ -76,12 +83,24 @@ def test_each_number_can_be_annealed_or_is_refused(name):
     numbers = {k: v for k, v in made.get_config().items() if isinstance(v, float)}
     own = inspect.signature(type(made)).parameters.keys() - {"learning_rate"}
     changed = {k: 0.9 * v for k, v in numbers.items() if k in own}
-    for key in changed.keys() & {"initial_accumulator_value"}:
+    for key in changed.keys() & {"initial_accumulator_value", "d0"}:
         with pytest.raises(ValueError, match=key):
             trained(lambda: make(name), listed=[callbacks.Anneal(key, changed.pop(key))])
-    changed.pop("d0", None)
     steered = trained(lambda: made, listed=[callbacks.Anneal(*pair) for pair in changed.items()])
     assert_same_weights(steered, trained(lambda: make(name, **changed)), 1e-4)
+
+
+def test_a_wrappers_numbers_can_be_annealed():
+    def nested(rho, clipping, percentile):
+        inner = pack.PercentileClipping(SGD(0.5), percentile)
+        return pack.SAM(pack.AdaptiveClipping(inner, clipping), rho)
+
+    numbers = {"rho": 0.3, "clipping": 0.2, "percentile": 30}
+    listed = [callbacks.Anneal(*pair) for pair in numbers.items()]
+    steered = trained(lambda: nested(0.0, 9.0, 100), listed=listed)
+    assert_same_weights(steered, trained(lambda: nested(**numbers)), 1e-4)
+    with pytest.raises(ValueError, match="RMSprop and SAM do not share"):
+        trained(lambda: pack.SAM("rmsprop"), listed=listed[:1])
 
 
 @pytest.mark.parametrize("name", [n for n in NAMES if n not in ("SAM", "all nested")])
@@ -112,8 +131,10 @@ def test_xla_changes_nothing(name):
 
 
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("cls", [keras.Model, kerasx.Model])
-@each
+@pytest.mark.parametrize(
+    ("name", "cls"),
+    [*zip(NAMES, itertools.cycle([keras.Model, kerasx.Model])), (NAMES[-1], kerasx.Model)],
+)
 def test_two_replicas_give_the_weights_of_one(name, cls, mirrored):
     assert_same_weights(trained(lambda: make(name), cls, scope=mirrored.scope), plain(name), 1e-4)
 

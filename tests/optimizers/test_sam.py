@@ -7,7 +7,6 @@ from keras import layers, ops
 from keras.optimizers import SGD, RMSprop
 
 import kerasx
-from kerasx import callbacks
 from kerasx.optimizers import SAM
 from tests.helpers import BACKEND, assert_same_logs, assert_same_weights, mlp, regression, values
 from tests.trainer.nets import Given
@@ -38,9 +37,9 @@ def by_hand(rho=0.3, adaptive=False, together=1, seed=0):
     return weights
 
 
-def fit(model, optimizer, epochs=2, batch=8, listed=(), **settings):
+def fit(model, optimizer, epochs=2, batch=8, **settings):
     model.compile(optimizer, "mse", **settings)
-    model.fit(X, Y, batch, epochs, 0, list(listed), shuffle=False)
+    model.fit(X, Y, batch, epochs, 0, shuffle=False)
     return model
 
 
@@ -122,7 +121,7 @@ def test_each_network_of_a_trainer_has_its_own_ascent(kind, replicas, request):
 def test_both_passes_of_a_gan_have_the_same_noise():
     def trained(wrap):
         gan = kerasx.gan.AlternatingGAN(mlp(outputs=4), mlp(seed=1, outputs=1), 4, 2)
-        gan.compile(wrap(SGD(0.1)), wrap(SGD(0.1)), "wasserstein", penalties={"gradient": 1.0})
+        gan.compile(wrap(SGD(0.1)), wrap(SGD(0.1)), "wasserstein", penalties={"wgan_gp": 1.0})
         gan.fit(X, None, 4, 2, 0, shuffle=False)
         return gan
 
@@ -137,11 +136,9 @@ def test_a_step_that_calls_the_stock_one_has_both_passes():
     assert_same_weights(fit(mlp(Logging), SAM(SGD(0.1), 0.3)), by_hand())
 
 
-def test_rho_is_its_own_and_can_be_annealed():
+def test_rho_is_its_own():
     optimizer = SAM(RMSprop(rho=0.5), 0.25)
     assert (optimizer.rho, optimizer.optimizer.rho) == (0.25, 0.5)
-    model = fit(mlp(), SAM(SGD(0.1), 0.1), listed=[callbacks.Anneal("rho", 0.3)])
-    assert_same_weights(model, by_hand())
 
 
 def test_without_a_second_pass_it_raises():

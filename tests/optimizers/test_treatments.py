@@ -57,10 +57,10 @@ def test_cautious_updates_by_hand():
 
 
 class Spoilt(keras.layers.Layer):
-    """Its value is its input. Its gradient is NaN where the flag is 0."""
+    """Its value is its input. Its gradient is infinite where the flag is 0."""
 
     def call(self, x, flag):
-        return x + 0 * ops.sqrt(flag + 0 * x)
+        return x + ops.sqrt(flag + (x - ops.stop_gradient(x))) - flag
 
 
 def with_bad_batches(optimizer, keep_bad, cls=keras.Model, listed=(), **settings):
@@ -96,11 +96,11 @@ def test_a_skipped_batch_might_never_have_been(inner):
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("how", [keras.Model, kerasx.Model, "xla"])
-def test_replicas_and_xla_skip_alike(how, mirrored):
+def test_replicas_and_xla_skip_alike(how):
     if how == "xla":
         model = with_bad_batches(SkipNonFinite(INSIDE["adam"]()), True, jit_compile=True)
     else:
-        with mirrored.scope():
+        with kerasx.distribute.get_strategy("mirrored").scope():
             model = with_bad_batches(SkipNonFinite(INSIDE["adam"]()), True, how)
     assert model.history.history["skipped_batches"] == [2, 4]
     assert_same_weights(model, with_bad_batches(INSIDE["adam"](), False), 1e-4)

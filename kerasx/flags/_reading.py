@@ -7,11 +7,13 @@ import warnings
 from typing import Any
 
 import keras
+from keras import optimizers
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import _checks
 from kerasx.flags import _names
 from kerasx.flags._calls import Call, build
+from kerasx.optimizers.rule import Rule
 from kerasx.schedules.base import check_schedule
 
 MAX_LENGTH = 10_000
@@ -113,10 +115,13 @@ def _call(cls: type, args: list[ast.expr], keywords: list[ast.keyword], depth: i
 
 
 def _named_parameters(cls: type) -> dict[str, inspect.Parameter]:
-    parameters = list(inspect.signature(cls).parameters.values())
+    parameters = dict(inspect.signature(cls).parameters)
+    if issubclass(cls, Rule):  # Its `**kwargs` are what all of Keras's optimizers take.
+        sgd, adam = (inspect.signature(c).parameters for c in (optimizers.SGD, optimizers.Adam))
+        parameters |= {name: sgd[name] for name in sgd if name in adam and name not in parameters}
     return {
         parameter.name: parameter
-        for parameter in parameters
+        for parameter in parameters.values()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
 

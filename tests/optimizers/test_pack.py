@@ -208,9 +208,9 @@ def test_slow_weights_are_shown_and_taken_back():
 @pytest.mark.parametrize("name", [*RULES, *WRAPPERS])
 def test_it_is_in_the_flags(name):
     more = ", {'head': 2}" if name == "DecayMultipliers" else ""
-    text = name.lower() if name in RULES else f"{name}(AdamW(){more})"
+    text = f"{name.lower()}(clipnorm=2)" if name in RULES else f"{name}(AdamW(clipnorm=2){more})"
     made = kerasx.flags.parse_optimizer(text)(learning_rate=0.25)
-    assert (type(made).__name__, float(made.learning_rate)) == (name, 0.25)
+    assert (type(made).__name__, float(made.learning_rate), made.clipnorm) == (name, 0.25, 2)
 
 
 @pytest.mark.parametrize(

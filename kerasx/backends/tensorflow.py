@@ -266,9 +266,13 @@ class Adapter(Backend):
         rows, places, sums = _summed_rows(grad)
         raw = [v.value if isinstance(v, keras.Variable) else v for v in variables]
         # A row that was used twice is written twice, with the same values.
-        results = compute(tf.gather(sums, places), *(tf.gather(v, rows) for v in raw))
+        with tf.control_dependencies([sums]):  # Or the table, still in use, would be copied.
+            results = compute(tf.gather(sums, places), *(tf.gather(v, rows) for v in raw))
         for variable, result in zip(raw, results, strict=True):
             variable.scatter_update(tf.IndexedSlices(result, rows))
+        if not models.traces_for_xla():
+            # After a scatter each read would copy the table, and Keras reads it whole to look up.
+            tf.raw_ops.DisableCopyOnRead(resource=raw[0].handle)
 
     def whole_gradients(self, model: keras.Model, grads: Sequence[Tensor]) -> Sequence[Tensor]:
         if model.distribute_strategy.num_replicas_in_sync == 1 or isinstance(model, Driven):

@@ -26,6 +26,7 @@ nav:
   - Logging steps: logging.md
   - Data: data.md
   - Optimizers: optimizers.md
+  - Which optimizer: which-optimizer.md
   - Distribution: distribution.md
   - Several networks: trainer.md
   - GANs: gan.md

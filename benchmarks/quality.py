@@ -85,10 +85,10 @@ def predict_bytes(row: Row, rate: float, seed: int) -> Outcome:
 
 
 def tasks() -> dict[str, tuple[Callable[..., Outcome], str, list[Row]]]:
-    epoch, sgd, clip = 420, (0.01, 0.03, 0.1, 0.3), "global_clipnorm=1.0"
+    epoch, sgd, clip = 420, (0.003, 0.01, 0.03, 0.1), "global_clipnorm=1.0"
     fashion = [
         Row("Adam", 6 * epoch, ADAM_RATES),
-        Row("Adam", 2 * epoch, ADAM_RATES),
+        Row("Adam", 2 * epoch, (1e-3, 3e-3, 1e-2, 3e-2)),
         Row("SOAP", 2 * epoch, ADAM_RATES),
         Row("Prodigy", 6 * epoch, [1.0]),
         *(Row(name, 6 * epoch, ADAM_RATES) for name in ("RAdam", "AdaBelief", "Cautious(Adam)")),
@@ -97,6 +97,7 @@ def tasks() -> dict[str, tuple[Callable[..., Outcome], str, list[Row]]]:
         Row("LARS", 6 * epoch, (0.3, 1, 3, 10)),
     ]
     noisy = [Row(text, 2800, sgd) for text in ("SGD(momentum=0.9)", "SAM(SGD(momentum=0.9), 0.3)")]
+    noisy += [row._replace(rates=[0.1]) for row in noisy]
     rates = (2.5e-3, 5e-3, 1e-2, 2e-2)
     soap = f"SOAP(weight_decay=0.004, {clip})"
     bytewise = [Row(f"AdamW({clip})", 1000, rates), Row(soap, 500, rates)]

@@ -14,6 +14,8 @@ from kerasx._patching import patched
 from kerasx._types import Context, Function, Nested, Tensor, Variables
 from kerasx.backends.base import Backend, StepHook
 
+_ROWS = 256
+
 
 def _groups(model: keras.Model, training: bool = True) -> tuple[Variables, ...]:
     """The variables behind the `state` that Keras passes to a step."""
@@ -189,6 +191,25 @@ class Adapter(Backend):
         action()
         for variable, old in zip(variables, before, strict=True):
             variable.assign(jax.numpy.where(condition, variable.value, old))
+
+    def update_rows(self, grad: Tensor, variables: Variables, compute: Function) -> None:
+        grad = self.dense(grad, variables[0].dtype)
+        count = len(grad)
+        if count < 16 * _ROWS:
+            super().update_rows(grad, variables, compute)
+            return
+        # Shapes are fixed, so it goes by chunks. A row past the end is read as any, and dropped.
+        used = (grad.reshape(count, -1) != 0).any(1)
+        (order,) = jax.numpy.nonzero(used, size=count + _ROWS, fill_value=count)
+
+        def chunk(index: Tensor, arrays: list[Tensor]) -> list[Tensor]:
+            rows = jax.lax.dynamic_slice(order, [index * _ROWS], [_ROWS])
+            results = compute(grad[rows], *(array[rows] for array in arrays))
+            return [a.at[rows].set(x, mode="drop") for a, x in zip(arrays, results, strict=True)]
+
+        arrays = jax.lax.fori_loop(0, -(-used.sum() // _ROWS), chunk, list(_values(variables)))
+        for variable, array in zip(variables, arrays, strict=True):
+            variable.assign(array)
 
     def through_branches(self, variables: Variables) -> Context:
         return patched(self, _branching=[*self._branching, *variables])

@@ -282,6 +282,20 @@ def test_lazy_adam_moves_only_the_rows_of_a_batch(how, request):
     np.testing.assert_allclose(found, lazy_by_hand(batches, 0.5), atol=1e-5)
 
 
+@pytest.mark.everywhere
+def test_lazy_adam_finds_its_rows_in_a_large_table():
+    table, optimizer = (
+        keras.Variable(np.zeros((5000, 2)), dtype="float32", name="embeddings"),
+        pack.LazyAdam(1.0),
+    )
+    expected = np.zeros((5000, 2))
+    for size, rows in ((1, np.r_[:600:2, 4999]), (0.1 / 0.19 * 1.999**0.5, [1]), (0, [])):
+        (grad := np.zeros((5000, 2), "float32"))[rows, 1] = 1
+        optimizer.apply([keras.ops.convert_to_tensor(grad)], [table])
+        expected -= size * grad
+    np.testing.assert_allclose(values([table])[0], expected, atol=1e-4)
+
+
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("name", [name for name in NAMES[:-1] if name != "DecayMultipliers"])
 def test_a_sparse_gradient_is_its_dense_one(name):

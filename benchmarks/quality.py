@@ -7,6 +7,7 @@ data for three seeds. All rates rise for 5% of the steps, and fall on a cosine.
 """
 
 import functools
+import re
 import statistics
 import sys
 import time
@@ -25,7 +26,7 @@ import common
 import train_language_model as language
 
 TASKS = flags.DEFINE_list("tasks", "fashion,noisy,language", "Which to run.")
-ONLY = flags.DEFINE_string("only", "", "Runs the rows whose optimizer has this in its text.")
+ONLY = flags.DEFINE_string("only", "", "Runs the rows with this pattern in 'OPTIMIZER STEPS'.")
 SCALE = flags.DEFINE_float("scale", 1.0, "Shortens or lengthens the runs.", 1e-3)
 SEEDS = flags.DEFINE_integer("seeds", 3, "How many runs a row reports.", 1)
 ADAM_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
@@ -100,7 +101,7 @@ def tasks() -> dict[str, tuple[Callable[..., Outcome], str, list[Row]]]:
     noisy += [row._replace(rates=[0.1]) for row in noisy]
     rates = (2.5e-3, 5e-3, 1e-2, 2e-2)
     soap = f"SOAP(weight_decay=0.004, {clip})"
-    bytewise = [Row(f"AdamW({clip})", 1000, rates), Row(soap, 500, rates)]
+    bytewise = [Row(f"AdamW({clip})", 1000, rates), Row(soap, 500, rates), Row(soap, 800, [0.01])]
     return {
         "fashion": (classify, "accuracy, %", fashion),
         "noisy": (functools.partial(classify, noisy=True), "accuracy, %", noisy),
@@ -137,7 +138,7 @@ def main(argv: list[str]) -> None:
         print(f"\n| {name} | steps | rates tried | {unit} | by seed | seconds |")
         print("|---|--:|---|--:|---|--:|")
         for row in rows:
-            if ONLY.value in row.optimizer:
+            if re.search(ONLY.value, f"{row.optimizer} {row.steps}"):
                 print(measure(task, row), flush=True)
 
 

@@ -31,6 +31,18 @@ def test_the_command_prints_a_row_for_each_contender():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="makes many fits")
+def test_the_quality_of_each_task_is_printed():
+    small = ["--scale=0.001", "--seeds=1", "--only=Prodigy|SAM|SOAP.* 800", "--length=8"]
+    command = [sys.executable, "-m", "benchmarks.quality", *small]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert [line[:6] for line in done.stdout.splitlines() if "**" in line] == [
+        *("| `Pro", "| `SAM", "| `SAM", "| `SOA")
+    ]
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(keras.backend.backend() != "torch", reason="starts five processes")
 def test_the_figures_of_a_long_run_are_printed():
     small = ["--weights=100000", "--rounds=2", "--epochs=40"]

@@ -65,7 +65,7 @@ def foreign_names(inside):
             own.add(getattr(node, "name", None) or node.id)
         elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
             own.add(node.attr)
-    own -= {"_use_weight_decay", "_backend_update_step"}  # Keras's, which kerasx overrides.
+    own -= {"_apply_weight_decay", "_backend_update_step"}  # Keras's, which kerasx overrides.
     return {n for n in used - own if isinstance(n, str) and re.fullmatch(r"_[a-z][a-z_]+", n)}
 
 

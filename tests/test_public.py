@@ -109,7 +109,7 @@ ARGUMENTS = {
     gan.PrecisionRecallScore: lambda: {"data": DATA, "count": 5, "k": 1},
     gan.SampleGrid: lambda: {"directory": "grids", "count": 4, "value_range": (0, 1)},
     optimizers.AdaBelief: lambda: {"learning_rate": 0.25, "beta_2": 0.5, "epsilon_root": 0.125},
-    optimizers.AdaptiveClipping: lambda: {"optimizer": sgd(), "clipping": 0.5, "epsilon": 0.25},
+    optimizers.AdaptiveClipping: lambda: {"optimizer": sgd(), "clipping": 0.5, "min_norm": 0.25},
     optimizers.Cautious: lambda: {"optimizer": sgd()},
     optimizers.DecayMultipliers: lambda: {
         "optimizer": sgd(weight_decay=0.5),

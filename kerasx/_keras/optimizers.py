@@ -60,6 +60,12 @@ def around_decay(optimizer: keras.Optimizer, around: Callable[[Function], Functi
     return _around(optimizer, "_apply_weight_decay", around, "change an optimizer's weight decay")
 
 
+def is_decayed(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    feature = "change an optimizer's weight decay"
+    read(keras.Optimizer, "_apply_weight_decay", feature)  # Or Keras would decay it as well.
+    return bool(read(optimizer, "_use_weight_decay", feature)(variable))
+
+
 def _around(optimizer: keras.Optimizer, name: str, around: Function, feature: str) -> Context:
     apply, method, calls = optimizer.apply, around(read(optimizer, name, feature)), []
 

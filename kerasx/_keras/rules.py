@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 
 from kerasx._keras import optimizers
-from kerasx._keras.guard import changed, read
+from kerasx._keras.guard import changed
 from kerasx._types import Tensor, Variables
 
 
@@ -15,15 +15,8 @@ class WholeUpdate(keras.Optimizer):
     Keras still unscales, accumulates and clips the gradients, and applies constraints.
     """
 
-    # Whether the weight decay is a part of the rule, and not the one that Keras applies.
-    _decays_itself = False
-
     def _update(self, grads: Sequence[Tensor], variables: Variables, rate: Tensor) -> None:
         raise NotImplementedError
-
-    def _is_decayed(self, variable: keras.Variable) -> bool:
-        feature = f"decay the weights in {type(self).__name__}"
-        return bool(read(keras.Optimizer, "_use_weight_decay", feature)(self, variable))
 
     def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
         raise changed(f"update with {type(self).__name__}", "it asks for one variable at a time")
@@ -34,5 +27,9 @@ class WholeUpdate(keras.Optimizer):
         whole = optimizers.summing(self)(grads, trainable_variables)
         self._update(whole, trainable_variables, learning_rate)
 
-    def _use_weight_decay(self, variable: keras.Variable) -> bool:
-        return not self._decays_itself and self._is_decayed(variable)
+
+class OwnDecay:
+    """For an optimizer whose weight decay is a part of its rule, and not the one Keras applies."""
+
+    def _apply_weight_decay(self, variables: Variables) -> None:
+        pass

@@ -72,17 +72,26 @@ class PostHocAveraging(Callback):
         self.scores: dict[float, float] = {}
         self._steps: list[int] = []
 
-    def rebuild(self, model: keras.Model, width: float, batch_norm_data: Data = None) -> None:
+    def rebuild(
+        self,
+        model: keras.Model,
+        width: float,
+        *,
+        until_step: int | None = None,
+        batch_norm_data: Data = None,
+    ) -> None:
         """Gives `model` the average of that width. It reads only the folder, so any process can.
 
         Args:
             model: The model of the run, or a built one of the same architecture. Weights that were
                 not averaged stay as they are.
             width: From 0.005 to 0.288. It warns if the snapshots give no good fit to it.
+            until_step: Ends the run at the last snapshot up to this many steps, such as one from
+                before it diverged.
             batch_norm_data: Inputs, `(x, y)` or a dataset to recompute BatchNorm statistics from.
                 By default they are averaged like weights.
         """
-        width, index = _check_width("width", width), profiles.read_index(self.directory)
+        width, index = _check_width("width", width), self._index(until_step)
         weights = _weights(model, index)
         shares, error = _mixture(index, width)
         if error > _ROUGH:
@@ -96,6 +105,11 @@ class PostHocAveraging(Callback):
             batch_norm.check_data("batch_norm_data", batch_norm_data)
             batch_norm.check_fits("batch_norm_data", part, batch_norm_data)
         arrays = profiles.mixed(self.directory, index, list(shares))
+        if not all(np.isfinite(array).all() for array in arrays):
+            raise FloatingPointError(
+                f"The snapshots up to step {index.steps[-1]} are not all finite. Pass an earlier "
+                f"`until_step`, of {index.steps!r:.200}."
+            )
         for weight, array in zip(weights, arrays, strict=True):
             # Some shares are negative.
             value = np.maximum(array, 0) if weight.name == "moving_variance" else array
@@ -112,6 +126,7 @@ class PostHocAveraging(Callback):
         monitor: str = "loss",
         mode: str = "auto",
         batch_size: int | None = None,
+        until_step: int | None = None,
         batch_norm_data: Data = None,
     ) -> float:
         """Evaluates the average of each width, leaves the best in `model`, and returns its width.
@@ -119,21 +134,23 @@ class PostHocAveraging(Callback):
         Args:
             model: As for `rebuild`, and compiled.
             data: Held-out data, as `validation_data` takes it.
-            widths: By default, those of nine from 0.02 to 0.25 that the snapshots fit well.
+            widths: By default, the kept ones, and those of nine from 0.02 to 0.25 that fit well.
             monitor: A name in the logs of `evaluate`.
             mode: "min", "max", or "auto" to go by the metric.
             batch_size: For `evaluate`.
+            until_step: As for `rebuild`.
             batch_norm_data: As for `rebuild`.
         """
-        judge, index = Monitor(monitor, mode), profiles.read_index(self.directory)
+        judge, index = Monitor(monitor, mode), self._index(until_step)
+        settings = {"until_step": until_step, "batch_norm_data": batch_norm_data}
         if widths is None:
-            listed = sorted({*_TRIED, *self.widths})
+            listed = sorted({*_TRIED, *(round(power.width(k), 4) for k in index.exponents)})
             widths = [width for width in listed if _mixture(index, width)[1] <= _ROUGH]
         widths, costs, scores = _check_widths(widths, most=1000), dict[float, float](), {}
         before = _variables.detached(list(model.weights))
         try:
             for width in widths:
-                self.rebuild(model, width, batch_norm_data)
+                self.rebuild(model, width, **settings)
                 logs = Call("evaluate", model, {}).evaluate(model, data, batch_size)
                 if monitor not in logs:
                     raise judge.missing(logs)
@@ -141,7 +158,7 @@ class PostHocAveraging(Callback):
                 costs |= {} if math.isnan(cost) else {width: cost}
             if not costs:
                 raise FloatingPointError(f"No average has a finite {monitor}: {scores}")
-            self.rebuild(model, best := min(costs, key=costs.__getitem__), batch_norm_data)
+            self.rebuild(model, best := min(costs, key=costs.__getitem__), **settings)
         except BaseException:
             _variables.assign(model.weights, before)
             raise
@@ -149,14 +166,15 @@ class PostHocAveraging(Callback):
         return best
 
     def get_state(self) -> State:
-        return {"steps": list(self._steps), "weights": self._places(), "variables": self._state()}
+        state = {"steps": list(self._steps), "widths": list(self.widths), "weights": self._places()}
+        return state | {"variables": self._state()}
 
     def set_state(self, state: State) -> None:
         with backend.scope(self.model):
             for average in self._averages:
                 average.cover([self.model.weights[place] for place in state["weights"]])
         self._reset()
-        if len(state["variables"]) == len(self._state()):  # Else `widths` has another length.
+        if tuple(state["widths"]) == self.widths:  # Else it starts again.
             _variables.assign(self._state(), state["variables"])
             self._steps = list(state["steps"])
         self._hooks = self._make_hooks()
@@ -167,6 +185,13 @@ class PostHocAveraging(Callback):
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._snapshot()
+
+    def _index(self, until_step: int | None) -> profiles.Index:
+        index = profiles.read_index(self.directory)
+        if until_step is None:
+            return index
+        last = _checks.integer("until_step", until_step, at_least=index.steps[0])
+        return index._replace(steps=[step for step in index.steps if step <= last])
 
     def _snapshot(self) -> None:
         _ = self.model  # On JAX, brings the variables back from the compiled step.
@@ -224,6 +249,10 @@ class PostHocAveraging(Callback):
 
     def _check(self) -> None:
         run = self._run
+        for other in run.joined[:-1]:
+            same = isinstance(other, PostHocAveraging) and os.path.realpath(other.directory)
+            if same == os.path.realpath(self.directory):
+                _checks.refuse("directory", "another for each PostHocAveraging", self.directory)
         if run.is_chief:
             _paths.check_writable("directory", os.path.join(self.directory, profiles.INDEX))
         if (epochs := run.call["epochs"] or 0) // self.every > _MOST_SNAPSHOTS:

@@ -18,8 +18,11 @@ class Cautious(GradientTreatment):
 
     ```
     mask = u * g < 0
-    w += u * mask / max(mean(mask), 0.001)
+    w += u * mask / max(sum(mask) / sum(g != 0), 0.001)
     ```
+
+    The paper divides by `mean(mask)`. That is the same unless some of `g` is zero, but would make
+    the steps of an embedding up to 1000 times too large.
 
     Args:
         optimizer: An optimizer with momentum, its name, or a factory.
@@ -29,8 +32,10 @@ class Cautious(GradientTreatment):
     def treat_updates(
         self, updates: Sequence[Tensor], gradients: Sequence[Tensor], variables: Variables
     ) -> list[Tensor]:
-        kept = []
+        results = []
         for update, grad in zip(updates, gradients, strict=True):
             mask = ops.cast(update * ops.sign(grad) < 0, update.dtype)
-            kept.append(update * mask / ops.maximum(ops.mean(mask), 0.001))
-        return kept
+            kept, moving = (ops.sum(ops.cast(x != 0, "float32")) for x in (mask, grad))
+            share = ops.maximum(kept / ops.maximum(moving, 1.0), 0.001)
+            results.append(update * mask / ops.cast(share, update.dtype))
+        return results

@@ -20,7 +20,7 @@ class AdaptiveClipping(GradientTreatment):
     From Brock et al. 2021, "High-Performance Large-Scale Image Recognition Without Normalization":
 
     ```
-    g *= min(1, clipping * max(|w|, epsilon) / |g|)
+    g *= min(1, clipping * max(|w|, min_norm) / |g|)
     ```
 
     Norms are taken as optax takes them: over a whole vector, over the first axis of a weight with
@@ -29,16 +29,20 @@ class AdaptiveClipping(GradientTreatment):
     Args:
         optimizer: An optimizer, its name, or a factory.
         clipping: The share.
-        epsilon: The least norm that weights count as having, so that zeros can move.
+        min_norm: The least norm that weights count as having, so that zeros can move.
         name: The optimizer's name.
     """
 
     def __init__(
-        self, optimizer: Any, clipping: float = 0.01, epsilon: float = 1e-3, name: str | None = None
+        self,
+        optimizer: Any,
+        clipping: float = 0.01,
+        min_norm: float = 1e-3,
+        name: str | None = None,
     ) -> None:
         super().__init__(optimizer, name)
         self.clipping = _checks.number("clipping", clipping, above=0)
-        self.epsilon = _checks.number("epsilon", epsilon, above=0)
+        self.min_norm = _checks.number("min_norm", min_norm, above=0)
 
     def treat_gradients(self, gradients: Sequence[Tensor], variables: Variables) -> list[Tensor]:
         clipped = []
@@ -46,7 +50,7 @@ class AdaptiveClipping(GradientTreatment):
             size, slope = (
                 _unit_norms(backend.dense(x, wide_dtype(variable))) for x in (variable, grad)
             )
-            limit = ops.maximum(size, self.epsilon) * self.clipping
+            limit = ops.maximum(size, self.min_norm) * self.clipping
             clipped.append(grad * ops.cast(limit / ops.maximum(slope, limit), grad.dtype))
         return clipped
 

@@ -1,5 +1,6 @@
 """A weight decay of its own for each variable."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,12 +8,11 @@ import keras
 
 from kerasx import _checks
 from kerasx._config import register
-from kerasx._keras import optimizers as private
+from kerasx._keras.optimizers import around_decay, is_decayed
+from kerasx._keras.rules import OwnDecay
 from kerasx._patching import patched
 from kerasx._types import Context, Function, Variables
-from kerasx.backends import backend
 from kerasx.optimizers.multipliers import Multipliers
-from kerasx.optimizers.rule import Rule
 
 
 @register
@@ -42,18 +42,25 @@ class DecayMultipliers(Multipliers):
         return leaf.weight_decay or 0.0
 
     def _scaling(self, leaf: keras.Optimizer, factors: dict[int, float]) -> Context:
-        if isinstance(leaf, Rule) and leaf._decays_itself:
+        if isinstance(leaf, OwnDecay):
             return patched(leaf, _decay_factors=factors)
+        names = ("weight_decay", "adam_weight_decay")  # Muon has both.
+        bases = {name: base for name in names if (base := vars(leaf).get(name)) is not None}
 
+        # The decay is scaled and not its result, which at a small rate is mostly rounding.
         def scaled(decay: Function) -> Function:
             def run(variables: Variables) -> None:
-                decayed = [v for v in variables if factors.get(id(v), 1)]
-                starts = [(v, backend.read(v)) for v in decayed if factors.get(id(v), 1) != 1]
-                if decayed:
-                    decay(decayed)
-                for variable, start in starts:
-                    variable.assign(start + factors[id(variable)] * (variable - start))
+                groups = collections.defaultdict(list)
+                for variable in variables:
+                    if (factor := factors.get(id(variable), 1.0)) and is_decayed(leaf, variable):
+                        groups[factor].append(variable)
+                try:  # Not `patched`, since replicas take turns inside `decay`.
+                    for factor, group in groups.items():
+                        vars(leaf).update({name: base * factor for name, base in bases.items()})
+                        decay(group)
+                finally:
+                    vars(leaf).update(bases)
 
             return run
 
-        return private.around_decay(leaf, scaled)
+        return around_decay(leaf, scaled)

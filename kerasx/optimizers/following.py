@@ -47,10 +47,14 @@ class Following(_optimizers.FollowsWeights, BringsCallbacks, Wrapper):
         self._left_at.assign(self._checksums())
 
     def _go_on(self) -> None:
-        if (left_at := _variables.to_numpy(self._left_at)).any():
-            weights, differs = private.trained_variables(self), left_at != self._checksums()
-            if differs.any():
-                self._restart(None if differs.all() else list(itertools.compress(weights, differs)))
+        if changed := self._set_by_others():
+            self._restart(None if len(changed) == len(self._index) else changed)
+
+    def _set_by_others(self) -> list[keras.Variable]:
+        if not (left_at := _variables.to_numpy(self._left_at)).any():
+            return []
+        weights = private.trained_variables(self)
+        return list(itertools.compress(weights, left_at != self._checksums()))
 
     def _checksums(self) -> np.ndarray:
         sums = [_variables.checksum([weight]) for weight in private.trained_variables(self)]

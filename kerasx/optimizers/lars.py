@@ -8,13 +8,14 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
+from kerasx._keras.rules import OwnDecay
 from kerasx._types import Tensor, Variables
 from kerasx.optimizers import patterns
 from kerasx.optimizers.rule import Move, Numbers, Rule, Slots, check_decay, norm
 
 
 @register
-class LARS(Rule):
+class LARS(OwnDecay, Rule):
     """SGD in which each variable's step is in proportion to its norm, for very large batches.
 
     From You et al. 2017, "Large Batch Training of Convolutional Networks". The trust ratio is 1
@@ -40,16 +41,16 @@ class LARS(Rule):
         **kwargs: Those of every Keras optimizer, such as `clipnorm` and `use_ema`.
     """
 
-    _slots, _decays_itself = ("momentum",), True
+    _slots = ("momentum",)
 
     def __init__(
         self,
         learning_rate: Any = 1.0,
         momentum: float = 0.9,
         nesterov: bool = False,
+        *,
         trust_coefficient: float = 0.001,
         epsilon: float = 0.0,
-        *,
         exclude_from_trust: Sequence[str] = (),
         weight_decay: float | None = None,
         name: str | None = None,

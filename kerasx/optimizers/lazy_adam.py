@@ -8,6 +8,7 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
+from kerasx._keras.rules import OwnDecay
 from kerasx._types import Tensor, Variables
 from kerasx.backends import backend
 from kerasx.optimizers import patterns
@@ -15,7 +16,7 @@ from kerasx.optimizers.rule import Move, Numbers, Rule, Slots, check_decay, shar
 
 
 @register
-class LazyAdam(Rule):
+class LazyAdam(OwnDecay, Rule):
     """Adam that leaves a row of an embedding, and its moments, alone until a batch uses it.
 
     A row is used if its gradient is not all zero. Other variables get Keras's Adam, and so does a
@@ -42,7 +43,7 @@ class LazyAdam(Rule):
         **kwargs: Those of every Keras optimizer, such as `clipnorm` and `use_ema`.
     """
 
-    _slots, _decays_itself = ("momentum", "velocity"), True
+    _slots = ("momentum", "velocity")
 
     def __init__(
         self,

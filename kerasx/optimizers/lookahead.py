@@ -44,8 +44,9 @@ class Lookahead(Following):
     @contextlib.contextmanager
     def slow_weights(self) -> Iterator[None]:
         """A context in which the variables hold the slow weights. Leaving it swaps back exactly."""
-        # At the end of a period, the fast weights are the slow ones.
+        # Where a period is to begin, the fast weights are the slow ones.
         differ = self.built and _variables.to_numpy(self._steps) % self.sync_period
+        differ = differ and not self._set_by_others()
         pairs = (
             list(zip(private.trained_variables(self), self._slow, strict=True)) if differ else []
         )

@@ -7,12 +7,13 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
+from kerasx._keras.rules import OwnDecay
 from kerasx._types import Tensor
 from kerasx.optimizers.rule import Move, Numbers, Rule, Slots, check_decay, wide_dtype
 
 
 @register
-class NovoGrad(Rule):
+class NovoGrad(OwnDecay, Rule):
     """Momentum on gradients that are normalized for each variable. It needs half Adam's memory.
 
     From Ginsburg et al. 2019, "Stochastic Gradient Methods with Layer-wise Adaptive Moments for
@@ -34,8 +35,6 @@ class NovoGrad(Rule):
         name: The optimizer's name.
         **kwargs: Those of every Keras optimizer, such as `clipnorm` and `use_ema`.
     """
-
-    _decays_itself = True
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
+from kerasx._keras.rules import OwnDecay
 from kerasx._types import Tensor, Variables
 from kerasx.backends import backend
 from kerasx.optimizers.rule import (
@@ -22,7 +23,7 @@ from kerasx.optimizers.rule import (
 
 
 @register
-class Prodigy(Rule):
+class Prodigy(OwnDecay, Rule):
     """Adam that finds its own rate `d`, from an estimate of the distance to the solution.
 
     From Mishchenko and Defazio 2024, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner",
@@ -58,7 +59,7 @@ class Prodigy(Rule):
         d: A variable with the rate that it has found, once the optimizer is built.
     """
 
-    _slots, _decays_itself = ("momentum", "velocity", "gradient_sum", "start"), True
+    _slots = ("momentum", "velocity", "gradient_sum", "start")
 
     def __init__(
         self,

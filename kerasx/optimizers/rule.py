@@ -11,7 +11,8 @@ from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import _checks
-from kerasx._keras.rules import WholeUpdate
+from kerasx._keras.optimizers import is_decayed
+from kerasx._keras.rules import OwnDecay, WholeUpdate
 from kerasx._types import Tensor, Variables
 from kerasx.backends import backend
 
@@ -90,7 +91,7 @@ class Rule(WholeUpdate):
 
     def _decay(self, variable: keras.Variable) -> Any:
         """The weight decay that is left to the rule, or None."""
-        if not (self._decays_itself and self.weight_decay and self._is_decayed(variable)):
+        if not (isinstance(self, OwnDecay) and self.weight_decay and is_decayed(self, variable)):
             return None
         decay = self.weight_decay * self._decay_factors.get(id(variable), 1.0)
         return in_dtype({"": decay}, wide_dtype(variable))[""]

@@ -130,7 +130,7 @@ def _rotated(x: Tensor, bases: ByAxis, back: bool = False) -> Tensor:
     letters = string.ascii_lowercase[: len(x.shape)]
     for axis, basis in bases.items():
         if len(letters) == 2:  # Plain products, which are faster.
-            basis = ops.transpose(basis) if back == bool(axis) else basis
+            basis = _transposed(basis) if back == bool(axis) else basis
             x = x @ basis if axis else basis @ x
         else:
             own, result = letters[axis], letters.replace(letters[axis], "z")
@@ -138,11 +138,15 @@ def _rotated(x: Tensor, bases: ByAxis, back: bool = False) -> Tensor:
     return x
 
 
+def _transposed(x: Tensor) -> Tensor:
+    return x.T if hasattr(x, "T") else ops.transpose(x)  # On torch, `ops` would drop float64.
+
+
 def _gram(x: Tensor, axis: int) -> Tensor:
     if len(x.shape) == 2 and axis:
-        return ops.transpose(x) @ x
+        return _transposed(x) @ x
     rows = ops.reshape(ops.moveaxis(x, axis, 0), (x.shape[axis], -1)) if len(x.shape) > 2 else x
-    return rows @ ops.transpose(rows)
+    return rows @ _transposed(rows)
 
 
 def _tamed(statistic: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class GradientTreatment(Wrapper):
 
         Args:
             gradients: Those of one batch over all replicas, before they are accumulated. Of a
-                sparse gradient, only the rows that it has.
+                sparse gradient, only the rows that it has. They still hold a `loss_scale_factor`.
         """
         return True
 

@@ -44,10 +44,7 @@ class Replay:
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
-        # Frozen weights may be most of a model, and no call changes these.
-        frozen = ("kernel", "embeddings")
-        self._changing = [v for v in model.non_trainable_variables if v.name not in frozen]
-        self._changing += backend.global_seeds()
+        self._changing = [*_changed_by_calls(model), *backend.global_seeds()]
         self._go_back = self._mark(self._changing)
 
     def gradients(
@@ -89,6 +86,23 @@ class Replay:
                 part.set_state(state)
 
         return put_back
+
+
+def _changed_by_calls(model: keras.Model) -> list[keras.Variable]:
+    layers = models.all_layers(model)
+    # Frozen weights may be most of a model, and no call changes these.
+    frozen = [
+        weight
+        for layer in layers
+        if type(layer).__module__.startswith("keras.")
+        for weight in _models.own_weights(layer)
+        if weight.name in ("kernel", "embeddings")
+    ]
+    # Keras may not list these, and then its step on JAX does not change them.
+    stateful = [x for x in layers if isinstance(x, keras.layers.RNN) and x.stateful]
+    states = [] if keras.backend.backend() == "jax" else [x.states or [] for x in stateful]
+    listed = _variables.without(model.non_trainable_variables, frozen)
+    return _variables.unique([*listed, *keras.tree.flatten(states)])
 
 
 def _climb(part: Ascending, variables: Variables, grads: Gradients) -> None:

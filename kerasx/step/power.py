@@ -23,6 +23,10 @@ def exponent(width: float) -> float:
     return max(float(np.roots([1, 7, 16 - width**-2, 12 - width**-2]).real.max()), 0.0)
 
 
+def width(power: float) -> float:
+    return float(np.sqrt((power + 1) / (power + 3)) / (power + 2))
+
+
 def weighting(power: float) -> Weighting:
     def fraction(count: Tensor) -> Tensor:
         return -ops.expm1((power + 1) * ops.log1p(-1 / (count + 1)))

@@ -17,6 +17,7 @@ from tests.helpers import (
     counter,
     in_jobs,
     mlp,
+    ones,
     regression,
     w,
 )
@@ -111,6 +112,30 @@ def test_it_counts_updates_and_a_new_run_takes_the_folder_over(tmp_path):
     assert w(model) == pytest.approx(by_hand(np.arange(1, 7), 0.1), 1e-5)
     with pytest.warns(UserWarning, match="only a rough average"):
         average.rebuild(model, 0.005)
+
+
+def test_a_run_that_diverged_is_rebuilt_up_to_an_earlier_step(tmp_path):
+    model, average = counter(), PostHocAveraging(tmp_path, [0.06])
+    spoil = keras.callbacks.LambdaCallback(
+        lambda e, _: e == 2 and model.set_weights([np.full((1, 1), np.nan)])
+    )
+    count(model, [average, spoil], 3, steps=4)
+    with pytest.raises(FloatingPointError, match=r"`until_step`, of \[4, 8, 12\]"):
+        average.rebuild(model, 0.06)
+    assert PostHocAveraging(tmp_path).choose(model, ones(), until_step=5) in (0.05, 0.06)
+    average.rebuild(model, 0.06, until_step=11)
+    assert w(model) == pytest.approx(by_hand(np.arange(1, 9), 0.06), 1e-5)
+
+
+def test_snapshots_of_other_averages_are_not_mixed_in(tmp_path):
+    with pytest.raises(ValueError, match="another for each"):
+        count(counter(), [PostHocAveraging(tmp_path), PostHocAveraging(tmp_path, [0.2])], 1)
+    count(counter(), [PostHocAveraging(tmp_path, [0.1]), Resume(tmp_path / "saves")], 3)
+    model, average = counter(), PostHocAveraging(tmp_path, [0.25])
+    with pytest.warns(UserWarning, match="other settings"):
+        count(model, [average, Resume(tmp_path / "saves")], 6)
+    average.rebuild(model, 0.25)
+    assert w(model) == pytest.approx(by_hand([4, 5, 6], 0.25), 1e-4)
 
 
 def test_a_bad_folder_or_model_changes_no_weight(tmp_path):

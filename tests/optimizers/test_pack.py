@@ -13,7 +13,17 @@ from keras.optimizers import SGD, Adam, LossScaleOptimizer
 import kerasx
 from kerasx import callbacks, schedules
 from kerasx import optimizers as pack
-from tests.helpers import BACKEND, Push, assert_same_weights, mlp, regression, values
+from tests.helpers import (
+    BACKEND,
+    Push,
+    assert_same_weights,
+    count,
+    counter,
+    mlp,
+    regression,
+    values,
+    w,
+)
 
 X, Y = regression(32, outputs=4)
 RULES = {
@@ -203,6 +213,21 @@ def test_slow_weights_are_shown_and_taken_back():
             seen.append(float(weight))
         optimizer.apply([-keras.ops.ones(())], [weight])
     assert (seen, float(weight)) == ([1, 1, 1, 2.5, 2.5], 4.5)
+
+
+def test_weights_that_were_set_are_the_slow_ones():
+    count(model := counter(pack.Lookahead(SGD(1.0), 3)), [], 2)
+    model.set_weights([np.full((1, 1), 7.0)])
+    with model.optimizer.slow_weights():
+        assert w(model) == 7
+
+
+def test_a_multiplier_scales_a_decay_that_is_below_the_last_bit():
+    weight = keras.Variable(1.0, name="a")
+    pack.DecayMultipliers(SGD(1e-5, weight_decay=1e-3), {"a": 1e4}).apply(
+        [keras.ops.zeros(())], [weight]
+    )
+    assert 1 - float(weight) == pytest.approx(1e-4, 1e-2)
 
 
 @pytest.mark.parametrize("name", [*RULES, *WRAPPERS])

@@ -28,14 +28,22 @@ class Warm(keras.optimizers.schedules.LearningRateSchedule):
 
 
 def lars():
-    optimizer = LARS(Warm(), 0.8, True, 0.01, 0.1, exclude_from_trust=["w1"], weight_decay=0.1)
+    optimizer = LARS(
+        Warm(),
+        0.8,
+        True,
+        trust_coefficient=0.01,
+        epsilon=0.1,
+        exclude_from_trust=["w1"],
+        weight_decay=0.1,
+    )
     optimizer.exclude_from_weight_decay(var_names=["w1"])
     return optimizer
 
 
 CASES = {
     "RAdam": lambda: RAdam(0.01),
-    "RAdam, changed": lambda: RAdam(0.01, 0.8, 0.9, 1e-3, 6, weight_decay=0.1),
+    "RAdam, changed": lambda: RAdam(0.01, 0.8, 0.9, 1e-3, threshold=6, weight_decay=0.1),
     "AdaBelief": lambda: AdaBelief(0.01),
     "AdaBelief, changed": lambda: AdaBelief(Warm(), 0.8, 0.9, 1e-3, 1e-2, weight_decay=0.1),
     "Yogi": Yogi,

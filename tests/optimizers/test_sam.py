@@ -58,6 +58,21 @@ def noisy(seed=None):
     return mlp(middle=[layers.BatchNormalization(momentum=0.5), layers.Dropout(0.5, seed=seed)])
 
 
+class Codebook(layers.Layer):
+    def build(self, shape):
+        self.book = self.add_weight((), "zeros", trainable=False, name="embeddings")
+
+    def call(self, x):
+        self.book.assign_add(0.125)
+        return x + self.book
+
+
+def stateful():
+    keras.utils.set_random_seed(1)
+    first = [keras.Input((4,), 8), layers.Reshape((2, 2)), Codebook()]
+    return keras.Sequential([*first, layers.SimpleRNN(2, stateful=True)])
+
+
 class Lazy(keras.Model):
     """Its layers are built by the first step."""
 
@@ -73,7 +88,7 @@ class Lazy(keras.Model):
 
 
 @pytest.mark.everywhere
-@pytest.mark.parametrize("make", [noisy, Lazy])
+@pytest.mark.parametrize("make", [noisy, Lazy, stateful])
 def test_at_no_distance_it_is_its_optimizer(make):
     """So the second pass has the masks of the first, and moves no statistic, seed or metric."""
     ours, plain = (

@@ -56,6 +56,10 @@ def test_cautious_updates_by_hand():
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_unused_rows_do_not_inflate_a_cautious_step():
+    assert applied(Cautious(SGD(1.0)), [np.eye(1, 500)]).min() == -1
+
+
 class Spoilt(keras.layers.Layer):
     """Its value is its input. Its gradient is infinite where the flag is 0."""
 

@@ -69,7 +69,16 @@ def averaged():
     return compiled(keras.optimizers.LossScaleOptimizer(inner, 4.0, 3))
 
 
-MODELS = [schedule, wrapped, trainer, gan, ensemble, adopted]
+def pack():
+    inner = optimizers.DecayMultipliers(optimizers.Prodigy(d0=0.01, weight_decay=0.1), {"bias": 0})
+    return compiled(optimizers.SAM(optimizers.SkipNonFinite(optimizers.PercentileClipping(inner))))
+
+
+def soap():
+    return compiled(optimizers.SOAP(0.01, epsilon=0.01, precondition_every=3, max_side=2))
+
+
+MODELS = [schedule, wrapped, pack, soap, trainer, gan, ensemble, adopted]
 
 
 def train(model, epochs):
@@ -152,7 +161,7 @@ def configurable():
 @pytest.mark.parametrize("make", MODELS)
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_stored_model_trains_on_as_if_never_saved(make):
-    if OLD_KERAS and make in (adopted, trainer):
+    if OLD_KERAS and make in (adopted, trainer, pack, soap):
         pytest.skip("Keras 3.16 wrote it, and earlier ones cannot read its layers")
     loaded = keras.saving.load_model(STORED / f"{make.__name__}.keras")
     assert_same_weights(train(loaded, 1), train(make(), 2), 1e-4)
@@ -191,9 +200,27 @@ def test_a_stream_that_version_1_had_no_position_for_goes_on_after_its_epochs(tm
     assert w(model) == sum(range(1, 10))
 
 
+def averaged_afterwards(folder):
+    compiled(SGD(0.05)).fit(X, Y, 8, 2, 0, [callbacks.PostHocAveraging(folder)], shuffle=False)
+
+
+def test_stored_snapshots_give_the_same_average(tmp_path):
+    averaged_afterwards(tmp_path)
+    models = [mlp(seed=seed, hidden=3) for seed in (1, 2)]
+    for model, folder in zip(models, (STORED / "averages_1", tmp_path), strict=True):
+        callbacks.PostHocAveraging(folder).rebuild(model, 0.09)
+    assert_same_weights(*models, 1e-4)
+
+
+def stored_configs():
+    files = sorted(STORED.glob("configs_*.json"))
+    return {name: x for file in files for name, x in json.loads(file.read_text()).items()}
+
+
 def test_stored_configs_give_the_same_objects():
     made = configurable()
-    for name, config in json.loads((STORED / "configs_1.json").read_text()).items():
+    assert stored_configs().keys() == made.keys()
+    for name, config in stored_configs().items():
         loaded = keras.saving.deserialize_keras_object(config)
         assert type(loaded) is type(made[name])
         ours, theirs = (x.get_config() | {"name": ""} for x in (loaded, made[name]))
@@ -209,5 +236,8 @@ if __name__ == "__main__":
             run(2, callbacks.Resume(path, keep=1))
             for lock in path.rglob("kerasx.lock"):
                 lock.unlink()
-    if not (path := STORED / "configs_1.json").exists():
-        path.write_text(json.dumps(keras.saving.serialize_keras_object(configurable())) + "\n")
+    if not (path := STORED / "averages_1").exists():
+        averaged_afterwards(path)
+    if new := {name: x for name, x in configurable().items() if name not in stored_configs()}:
+        path = STORED / f"configs_{len(list(STORED.glob('configs_*.json'))) + 1}.json"
+        path.write_text(json.dumps(keras.saving.serialize_keras_object(new)) + "\n")

@@ -239,12 +239,12 @@ class Adapter(Backend):
             tf.cond(condition, then, otherwise)
 
     def run_if(self, condition: Tensor, action: Function, variables: Variables) -> None:
-        (tensorflow_replicas.branch if _has_replicas() else tf.cond)(
-            condition, action, lambda: None
-        )
+        branch = tensorflow_replicas.branch if tf.distribute.has_strategy() else tf.cond
+        branch(condition, action, lambda: None)
 
     def without_summing(self, optimizer: keras.Optimizer) -> Context:
-        return private_optimizers.updating_locally(optimizer) if _has_replicas() else nullcontext()
+        # On one device too: inside a branch, Keras's sum refuses tensors from outside it.
+        return private_optimizers.updating_locally(optimizer)
 
     def pooled(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
         return tensorflow_replicas.pooled(grads) if _has_replicas() else grads

@@ -166,7 +166,7 @@ class PostHocAveraging(Callback):
         return best
 
     def get_state(self) -> State:
-        state = {"steps": list(self._steps), "widths": list(self.widths), "weights": self._places()}
+        state = {"steps": list(self._steps), "kept": list(self.widths), "weights": self._places()}
         return state | {"variables": self._state()}
 
     def set_state(self, state: State) -> None:
@@ -174,7 +174,7 @@ class PostHocAveraging(Callback):
             for average in self._averages:
                 average.cover([self.model.weights[place] for place in state["weights"]])
         self._reset()
-        if tuple(state["widths"]) == self.widths:  # Else it starts again.
+        if tuple(state["kept"]) == self.widths:  # Else it starts again.
             _variables.assign(self._state(), state["variables"])
             self._steps = list(state["steps"])
         self._hooks = self._make_hooks()

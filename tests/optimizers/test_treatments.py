@@ -139,6 +139,27 @@ def test_the_outermost_sees_a_gradient_first_and_an_update_last(tmp_path):
     assert values([model.optimizer.calls, model.optimizer.optimizer.calls]) == [2, 2]
 
 
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("devices", [(), ["CPU:0"]])
+def test_a_judged_treatment_may_leave_some_gradients_alone(devices):
+    import tensorflow as tf
+
+    class Doubled(GradientTreatment):
+        def treat_gradients(self, gradients, variables):
+            return [gradients[0] * 2, *gradients[1:]]
+
+    with (
+        tf.distribute.MirroredStrategy(devices) if devices else tf.distribute.get_strategy()
+    ).scope():
+        (model := mlp()).compile(SkipNonFinite(Doubled(SGD(0.1))), "mse")
+    (plain := mlp()).compile(
+        kerasx.optimizers.RateMultipliers(SGD(0.1), {"hidden/kernel": 2}), "mse"
+    )
+    for each in (model, plain):
+        each.fit(X, Y, 8, 1, 0, shuffle=False)
+    assert_same_weights(model, plain)
+
+
 def test_what_cannot_work_is_refused():
     class Short(GradientTreatment):
         def treat_gradients(self, gradients, variables):

@@ -29,7 +29,7 @@ class LazyAdam(OwnDecay, Rule):
     ```
 
     The weights are the same on every backend. On TensorFlow the cost follows the rows used. JAX
-    and torch make a gradient as large as the table, and so save less.
+    and torch make a gradient as large as the table, and so save little or nothing.
 
     Args:
         learning_rate: A number or a schedule.

@@ -65,6 +65,7 @@ def _fresh_keras():
     keras.mixed_precision.set_global_policy("float32")
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def mirrored():
+    """One for all tests: each strategy numbers its collectives from the start, and they collide."""
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])

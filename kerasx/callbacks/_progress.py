@@ -11,6 +11,7 @@ from kerasx._types import Part, State
 from kerasx.backends import backend
 from kerasx.fitting import order
 from kerasx.fitting.run import Run
+from kerasx.reading import loaders
 from kerasx.reading.cursor import Cursor
 from kerasx.reading.position import Position
 from kerasx.reading.sources import Source, validation_doubt
@@ -107,7 +108,7 @@ class Progress:
         return {path: part for parts in found for path, part in parts.items()}
 
     def _state_in(self, name: str, holder: object) -> dict[str, Part]:
-        found = held.generators_in(name, holder, self._run.model)
+        found = held.generators_in(name, holder, self._run.model) | loaders.generators(name, holder)
         if isinstance(holder, keras.utils.PyDataset) and isinstance(holder, Stateful):
             found[name] = Part(
                 lambda: copy.deepcopy(_variables.detached(holder.get_state())),

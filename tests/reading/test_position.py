@@ -48,13 +48,15 @@ def grain_data(repeat):
     return data.to_iter_dataset(grain.ReadOptions(0, 0))
 
 
-def loader(stateful=False, **arguments):
+def loader(stateful=False, seeded=False, **arguments):
     if BACKEND != "torch" and importlib.util.find_spec("tensorflow"):
         pytest.skip("torch and TensorFlow are not loaded into one process")
     cls = pytest.importorskip("torch").utils.data.DataLoader
     if stateful:
         cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
     pytest.importorskip("torch").manual_seed(0)
+    if seeded:
+        arguments["generator"] = pytest.importorskip("torch").Generator().manual_seed(1)
     return cls(Rows(), 4, shuffle=True, **arguments)
 
 
@@ -133,6 +135,7 @@ SOURCES = {
     "Grain repeated": lambda: {"x": grain_data(None), "steps_per_epoch": 6},
     "DataLoader": lambda: {"x": loader()},
     "DataLoader, 7 steps": lambda: {"x": loader(), "steps_per_epoch": 7},
+    "DataLoader with a generator": lambda: {"x": loader(seeded=True)},
     "StatefulDataLoader": lambda: {"x": loader(stateful=True)},
 }
 

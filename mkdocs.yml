@@ -31,6 +31,8 @@ nav:
   - Several networks: trainer.md
   - GANs: gan.md
   - Ensembles: ensemble.md
+  - Stacking and calibration: calibration.md
+  - Merging models: merging.md
   - Resuming: resume.md
   - Long runs: long-runs.md
   - Fine-tuning: fine-tuning.md

@@ -60,10 +60,12 @@ def many_fits(clock: Clock, network: Any, batch: int, steps: int, epochs: int) -
         model.fit(data, initial_epoch=first, epochs=first + epochs, callbacks=listed, verbose=0)
 
 
-def ensemble(clock: Clock, network: Any, batch: int, steps: int, members: int) -> None:
+def ensemble(
+    clock: Clock, network: Any, batch: int, steps: int, members: int, own_order: bool = False
+) -> None:
     data = networks.examples(network, batch * steps)
     clock.start(steps)
-    model = kerasx.ensemble.Ensemble(lambda: networks.build(network), members)
+    model = kerasx.ensemble.Ensemble(lambda: networks.build(network), members, own_order=own_order)
     model.compile(lambda: keras.optimizers.SGD(0.05, momentum=0.9), _loss())
     fit(clock, model, *data, batch)
 

@@ -87,7 +87,8 @@ def works(scale: float) -> dict[str, Work]:
 
 def _ensemble(size: dict[str, Any], members: int) -> Work:
     stock = partial(with_keras.classifier, **size, fits=members)
-    work = {"kerasx": partial(with_keras.ensemble, **size, members=members), "stock fits": stock}
+    ours = partial(with_keras.ensemble, **size, members=members)
+    work: Work = {"kerasx": ours, "own orders": partial(ours, own_order=True), "stock fits": stock}
     if callable(size["network"]):
         return work
     flops = members * size["batch"] * networks.classifier_flops(size["network"])

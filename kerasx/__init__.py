@@ -1,6 +1,17 @@
 """Training control for Keras 3 that composes, compiles, distributes and resumes."""
 
-from kerasx import callbacks, data, distribute, ensemble, flags, gan, optimizers, plots, schedules
+from kerasx import (
+    callbacks,
+    data,
+    distribute,
+    ensemble,
+    flags,
+    gan,
+    metrics,
+    optimizers,
+    plots,
+    schedules,
+)
 from kerasx.fitting.entry import fit
 from kerasx.range_finder import find_learning_rate
 from kerasx.training.model import Model
@@ -19,6 +30,7 @@ __all__ = [
     "fit",
     "flags",
     "gan",
+    "metrics",
     "optimizers",
     "plots",
     "schedules",

@@ -68,11 +68,11 @@ class Batches(keras.utils.PyDataset):
         sizes = [len(array) for array in leaves]
         if len(set(sizes)) != 1 or not sizes[0]:
             raise ValueError(f"`arrays` must all have one length above 0. Received lengths {sizes}")
-        self.arrays = keras.tree.map_structure(_to_numpy, keras.tree.lists_to_tuples(arrays))
+        self.arrays = to_arrays(keras.tree.lists_to_tuples(arrays))
         self.size = sizes[0]
         self.drop_remainder = _checks.boolean("drop_remainder", drop_remainder)
-        most = self.size if drop_remainder else 2**31 - 1
-        self.batch_size = _checks.integer("batch_size", batch_size, at_least=1, at_most=most)
+        self.batch_size = batch_size
+        self._check_size()
         self.seed = _checks.integer("seed", seed, at_most=2**63 - 1)
         self.shuffle = _checks.boolean("shuffle", shuffle)
         self.epoch = 0
@@ -123,6 +123,14 @@ class Batches(keras.utils.PyDataset):
         if not (self._call or Call.current()):
             self.epoch += 1
 
+    def _check_size(self) -> None:
+        most = self.size if self.drop_remainder else 2**31 - 1
+        self.batch_size = _checks.integer("batch_size", self.batch_size, at_least=1, at_most=most)
+
+    def _bytes(self) -> int:
+        """Those of a whole batch."""
+        return sum(array[: self.batch_size].nbytes for array in keras.tree.flatten(self.arrays))
+
     def _in_pass(self) -> int:
         """The batches in one pass over the examples."""
         # TensorFlow also asks from a thread of its own, which is in no call.
@@ -140,17 +148,15 @@ class Batches(keras.utils.PyDataset):
         """That of the examples in one pass."""
         known = self._last_order
         if known is None or known[0] != (self.seed, number):
-            # RandomState, since NumPy keeps only its streams the same from release to release.
-            generator = np.random.RandomState(np.random.MT19937([self.seed, number]))
-            known = self._last_order = (self.seed, number), generator.permutation(self.size)
+            order = permutation([self.seed, number], self.size)
+            known = self._last_order = (self.seed, number), order
         return known[1]
 
     def _blocks(self) -> Iterator[Nested]:
         """This epoch's examples, many batches at a time. Only a block's last may be smaller."""
         epoch, index = copy.copy(self), 0
         epoch.on_epoch_begin()
-        size = sum(array[: self.batch_size].nbytes for array in keras.tree.flatten(self.arrays))
-        span = max(_BLOCK_BYTES // max(size, 1), 1)
+        span = max(_BLOCK_BYTES // max(self._bytes(), 1), 1)
         while index < len(self):
             number, first = epoch._place(index)
             count = min(span, len(self) - index, self._in_pass() - first)
@@ -162,14 +168,29 @@ class Batches(keras.utils.PyDataset):
         start, stop = first * self.batch_size, min((first + count) * self.batch_size, self.size)
         shuffled = self.shuffle and self._trains
         rows = self._order(number)[start:stop] if shuffled else np.arange(start, stop)
+        return take(self.arrays, rows)
 
-        def take(array: np.ndarray) -> Nested:
-            part = array.take(rows, axis=0)
-            # Keras knows no NumPy type for text, and only TensorFlow has tensors of it.
-            is_text = part.dtype.kind in "OSU" and keras.backend.backend() == "tensorflow"
-            return keras.ops.convert_to_tensor(part.tolist()) if is_text else part
 
-        return keras.tree.map_structure(take, self.arrays)
+def permutation(key: list[int], size: int) -> np.ndarray:
+    # RandomState, since NumPy keeps only its streams the same from release to release.
+    return np.random.RandomState(np.random.MT19937(key)).permutation(size)
+
+
+def take(arrays: Nested, rows: np.ndarray) -> Nested:
+    """Some rows of NumPy arrays, as Keras can read them."""
+
+    def of(array: np.ndarray) -> Nested:
+        part = array.take(rows, axis=0)
+        # Keras knows no NumPy type for text, and only TensorFlow has tensors of it.
+        is_text = part.dtype.kind in "OSU" and keras.backend.backend() == "tensorflow"
+        return keras.ops.convert_to_tensor(part.tolist()) if is_text else part
+
+    return keras.tree.map_structure(of, arrays)
+
+
+def to_arrays(arrays: Nested) -> Nested:
+    """Tensors, data frames and the like as NumPy arrays."""
+    return keras.tree.map_structure(_to_numpy, arrays)
 
 
 def class_weights(y: np.ndarray, class_weight: Mapping[int, float]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Pictures of schedules, training histories and range tests. They need matplotlib."""
+"""Pictures of schedules, training histories, range tests and calibration. They need matplotlib."""
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,12 +10,13 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx.control.monitor import Monitor
+from kerasx.metrics import ExpectedCalibrationError
 from kerasx.schedules.base import check_schedule, evaluate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["plot_history", "plot_range_test", "plot_schedules"]
+__all__ = ["plot_history", "plot_range_test", "plot_reliability", "plot_schedules"]
 
 _MAX_POINTS = 5000
 
@@ -132,6 +133,41 @@ def plot_range_test(result: Any, ax: "Axes | None" = None) -> "Axes":
         low, high = losses.min(), losses[: losses.argmin() + 1].max()
         if high > low:
             ax.set_ylim(low - 0.1 * (high - low), high + 0.5 * (high - low))
+    ax.legend()
+    return ax
+
+
+def plot_reliability(
+    y_true: Any, y_pred: Any, ax: "Axes | None" = None, *, label: str = "", **settings: Any
+) -> "Axes":
+    """Draws a classifier's accuracy against its confidence. A calibrated one is on the diagonal.
+
+    A marker's area shows how many predictions its bin holds.
+
+    Args:
+        y_true: Class numbers, or one-hot rows.
+        y_pred: Probabilities, or logits with `from_logits=True`.
+        ax: The axes to draw on; by default those of a new figure.
+        label: Names the curve in the legend, which also gives the calibration error.
+        **settings: For `kerasx.metrics.ExpectedCalibrationError`, such as `bins`.
+
+    Returns:
+        The axes.
+    """
+    metric = ExpectedCalibrationError(**settings)
+    metric.update_state(y_true, y_pred)
+    error = float(ops.convert_to_numpy(metric.result()))
+    if np.isnan(error):
+        _checks.refuse("y_pred", "probabilities, unless `from_logits=True`", y_pred)
+    totals = ops.convert_to_numpy(metric.totals)
+    counts, confidence, correct = totals[:, totals[0] > 0]
+
+    ax = _axes(ax)
+    ax.plot([0, 1], [0, 1], color="0.75", linewidth=1)
+    points = confidence / counts, correct / counts
+    (line,) = ax.plot(*points, label=f"{label} (calibration error {error:.3f})".strip())
+    ax.scatter(*points, s=4 + 200 * counts / counts.sum(), color=line.get_color(), clip_on=False)
+    ax.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1))
     ax.legend()
     return ax
 

@@ -216,7 +216,7 @@ class PerReplicaSpec:
 # What is taken away, from what, and a use that needs it.
 READS = {
     "_flatten_layers": (lambda m: keras.Layer, models.all_layers),
-    "_keras_history": (lambda m: m.outputs[0], models.ends_in_probabilities),
+    "_keras_history": (lambda m: m.outputs[0], models.last_activations),
     "_compile_config": (lambda m: m, lambda m: Ensemble([m]).compile()),
     "_compile_loss": (lambda m: m, losses.names),
     "_losses": (lambda m: m, lambda m: models.keeping_added_losses(m).__enter__()),

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import kerasx
-from kerasx import callbacks, ensemble, gan, optimizers, schedules
+from kerasx import callbacks, ensemble, gan, metrics, optimizers, schedules
 from tests.helpers import mlp
 
 RECORD = Path(__file__).parent / "reference" / "public_api.txt"
@@ -93,7 +93,16 @@ ARGUMENTS = {
     callbacks.TerminateOnNonFinite: dict,
     callbacks.TimeLimit: lambda: {"seconds": 1e6, "across_restarts": True},
     callbacks.Unfreeze: lambda: {"stages": {2: "hidden"}, "batch_norm": False},
-    ensemble.Ensemble: lambda: {"members": [mlp(), mlp()], "combine": "vote", "seed": 3},
+    ensemble.Ensemble: lambda: {
+        "members": [mlp(), mlp()],
+        "combine": "vote",
+        "seed": 3,
+        "own_order": True,
+        "folds": 2,
+        "head_kinds": "labels",
+    },
+    ensemble.Stacking: lambda: {"use_bias": False},
+    metrics.ExpectedCalibrationError: lambda: {"bins": 7, "from_logits": True, "multi_label": True},
     ensemble.Snapshots: lambda: {"every": 2, "keep": 3},
     gan.AlternatingGAN: lambda: {
         "generator": mlp(outputs=4),

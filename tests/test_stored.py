@@ -16,6 +16,7 @@ from keras.optimizers import SGD, Adam
 import kerasx
 from kerasx import callbacks, optimizers, schedules
 from tests import jobs
+from tests.ensemble.test_combining import Scaled
 from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, counter, mlp, values, w
 from tests.jobs import X, Y
 from tests.schedules.test_contract import EXAMPLES
@@ -55,6 +56,17 @@ def trainer():
 def ensemble():
     model = kerasx.ensemble.Ensemble([mlp(seed=1), mlp(seed=2, hidden=3)], member_weights=[1, 2])
     model.compile(jobs.sgd, "mse")
+    return model
+
+
+def stacked():
+    members = [mlp(seed=seed, hidden=3) for seed in (1, 2)]
+    how = {"combine": kerasx.ensemble.Stacking(), "folds": True, "own_order": True}
+    model = kerasx.ensemble.Ensemble(members, **how)
+    model.compile(jobs.sgd, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.make_folds(X, groups=np.arange(len(X)) // 3)
+    model.fit(X, Y.argmax(-1), 8, 2, 0)
+    model.calibrate(X[:9], np.arange(9) % 2)
     return model
 
 
@@ -192,6 +204,24 @@ def test_a_stored_optimizer_has_all_its_state():
         assert_same_weights(loaded, made)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.skipif(OLD_KERAS, reason="Keras 3.16 wrote it, and earlier ones cannot read it")
+def test_a_stored_ensemble_has_its_folds_combiner_and_temperature():
+    loaded, made = keras.saving.load_model(STORED / "stacked.keras"), stacked()
+    assert loaded.temperature == pytest.approx(made.temperature, rel=0.02) != 1
+    for method in ("predict", "predict_out_of_fold"):
+        found, expected = (getattr(model, method)(X, verbose=0) for model in (loaded, made))
+        np.testing.assert_allclose(found, expected, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.skipif(OLD_KERAS, reason="Keras 3.16 wrote it, and earlier ones cannot read it")
+def test_a_stored_ensemble_that_lacks_the_weights_of_its_combining_layer():
+    with pytest.warns(UserWarning, match="holds no weights of `combine`"):
+        loaded = keras.saving.load_model(STORED / "layer_combined.keras", {"tests>Scaled": Scaled})
+    expected = np.mean(values(mlp(seed=seed, hidden=3)(X) for seed in (1, 2)), axis=0)
+    np.testing.assert_allclose(loaded.predict(X, verbose=0), expected, atol=1e-5)
+
+
 def test_a_stream_that_version_1_had_no_position_for_goes_on_after_its_epochs(tmp_path):
     shutil.copytree(STORED / "resume_1_stream", tmp_path / "run")  # Two epochs of this fit.
     model, resume = counter(), kerasx.callbacks.Resume(tmp_path / "run")
@@ -231,6 +261,8 @@ if __name__ == "__main__":
     for make in [*MODELS, averaged]:
         if not (path := STORED / f"{make.__name__}.keras").exists():
             train(make(), 1).save(path)
+    if not (path := STORED / "stacked.keras").exists():
+        stacked().save(path)
     for name, run in FOLDERS.items():
         if not (path := STORED / name).exists():
             run(2, callbacks.Resume(path, keep=1))

@@ -28,25 +28,29 @@ def all_layers(model: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
     return read(model, "_flatten_layers", "find the layers of a model")(recursive=recursive)
 
 
-def ends_in_probabilities(model: keras.Layer) -> list[bool]:
-    """Whether each output comes from a sigmoid or softmax, as far as the layers show it."""
+def last_activations(model: keras.Layer) -> list[str]:
+    """For each output "sigmoid" or "softmax" if the layers show that it ends in one, else empty."""
     if hasattr(model, "outputs"):
-        return [_is_probability(output) for output in model.outputs]
+        return [_last_activation(output) for output in model.outputs]
     # Without a graph, the last layer that was made is the best guess.
     last = [x for x in all_layers(model, False)[1:] if type(x).__name__ not in _RESHAPING][-1:]
     activation = getattr(getattr(model, "activation", None), "__name__", type(model).__name__)
-    own = activation.lower() in ("sigmoid", "softmax")
-    return [True] if own else ends_in_probabilities(last[0]) if last else [False]
+    own = _if_normalizing(activation)
+    return [own] if own or not last else last_activations(last[0])
 
 
-def _is_probability(tensor: keras.KerasTensor) -> bool:
+def _if_normalizing(name: str) -> str:
+    return name.lower() if name.lower() in ("sigmoid", "softmax") else ""
+
+
+def _last_activation(tensor: keras.KerasTensor) -> str:
     # `get_config` shows the graph too, but not every model has a config.
     operation, _, index = read(tensor, "_keras_history", "tell logits from probabilities")
     if type(operation).__name__ in _RESHAPING:
-        return _is_probability(operation.input)
+        return _last_activation(operation.input)
     if not isinstance(operation, keras.Layer):
-        return type(operation).__name__ in ("Sigmoid", "Softmax")
-    found = ends_in_probabilities(operation)
+        return _if_normalizing(type(operation).__name__)
+    found = last_activations(operation)
     return found[min(index, len(found) - 1)]
 
 

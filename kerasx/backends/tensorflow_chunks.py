@@ -38,7 +38,7 @@ _untouched = tf.autograph.experimental.do_not_convert
 def is_dense(model: keras.Model) -> bool:
     """Whether the model is made of such layers alone. One without a `call` only holds state."""
     return all(
-        isinstance(layer, _DENSE_LAYERS)
+        (isinstance(layer, _DENSE_LAYERS) or hasattr(layer, "_is_dense"))
         and type(layer).call.__module__.startswith(("keras.", "kerasx."))
         for layer in models.all_layers(model)
         if type(layer).call is not keras.Layer.call

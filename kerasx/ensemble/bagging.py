@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from kerasx._types import Arguments, Function, Nested, Tensor
-from kerasx.data import Batches, class_weights
+from kerasx.data import Batches, class_weights, to_arrays
 from kerasx.fitting.call import with_split_made
 
 _INPUTS, _DRAWS = "bagged_inputs", "bagged_draws"
@@ -37,8 +37,8 @@ def for_one(arguments: Arguments, seed: int, member: int) -> Arguments:
     def attach(x: Nested, y: Nested, weights: Nested) -> tuple[Nested, Nested, Nested]:
         if class_weight:  # Keras refuses it beside sample weights.
             weights = class_weights(np.asarray(y), class_weight)
-        weights = weighted(weights, draws(seed, member, _size(x)))
-        return x, y, keras.tree.map_structure(ops.convert_to_numpy, weights)
+        weights = None if weights is None else to_arrays(weights)
+        return x, y, weighted(weights, draws(seed, member, _size(x)))
 
     return _changed(arguments, attach) | {"class_weight": None}
 
@@ -49,10 +49,12 @@ def split(x: Nested) -> tuple[Nested, Nested]:
 
 
 def weighted(weights: Nested, counts: Tensor) -> Nested:
-    """Sample weights of any structure and rank, times one member's draws."""
+    """Sample weights of any structure and rank, times a number for each example."""
 
-    def times(weight: Nested) -> Nested:
+    def times(weight: Tensor) -> Tensor:
         shape = (-1,) + (1,) * (len(weight.shape) - 1)
+        if isinstance(counts, np.ndarray) and isinstance(weight, np.ndarray):
+            return weight.astype("float32") * counts.reshape(shape)
         return ops.cast(weight, "float32") * ops.reshape(counts, shape)
 
     return counts if weights is None else keras.tree.map_structure(times, weights)
@@ -69,10 +71,5 @@ def _changed(arguments: Arguments, change: Function) -> Arguments:
         packed = keras.utils.pack_x_y_sample_weight(*arrays)
         same = data.batch_size, data.seed, data.drop_remainder, data.shuffle
         return arguments | {"x": Batches(packed, *same)}
-    if not all(hasattr(leaf, "shape") for leaf in keras.tree.flatten(data)):
-        raise ValueError(
-            "Bagging needs arrays or `kerasx.data.batches`, since it must know each example again "
-            f"in every epoch. Received: x={data!r:.200}"
-        )
     arguments, names = with_split_made(arguments), ("x", "y", "sample_weight")
     return arguments | dict(zip(names, change(*map(arguments.get, names)), strict=True))

@@ -1,6 +1,7 @@
 """One step of all members."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -8,61 +9,117 @@ from keras import ops
 
 from kerasx import _models, _variables
 from kerasx._keras import models
-from kerasx._types import Nested, Tensor
+from kerasx._types import Nested, Tensor, Variables
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
-from kerasx.ensemble import bagging
+from kerasx.ensemble import bagging, member_batches
+from kerasx.ensemble.scoring import compute_metrics
 from kerasx.training.losses import examples_in
 from kerasx.training.updates import Update, apply_updates
 
 
-def train(ensemble: keras.Model, data: Nested, gate: StepHook | None) -> list[Nested]:
-    """Updates every member that has not stopped, and returns the members' outputs."""
-    x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-    x, draws = bagging.split(x)
-    outputs = []
+def plain_batch(data: Nested) -> tuple[Nested, Nested, Nested]:
+    """The first member's batch, with nothing travelling beside it."""
+    each, _ = member_batches.unpack(data)
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(each[0] if each else data)
+    return bagging.split(x)[0], y, weights
+
+
+def train(ensemble: keras.Model, data: Nested, gate: StepHook | None) -> dict[str, Tensor]:
+    """Updates every member that has not stopped, and returns the ensemble's logs."""
+    each, _ = member_batches.unpack(data)
+    x, y, weights = plain_batch(data)
+    draws = bagging.split(keras.utils.unpack_x_y_sample_weight(data)[0])[1]
+    batches, outputs = [], []
     for index, member in enumerate(ensemble.members):
-        own = weights if draws is None else bagging.weighted(weights, draws[:, index])
+        if each:
+            batch = keras.utils.unpack_x_y_sample_weight(each[index])
+        else:
+            batch = x, y, weights if draws is None else bagging.weighted(weights, draws[:, index])
         enabled = None if gate is None else gate.variables[index].value > 0
-        outputs.append(_train_one(member, (x, y, own), enabled))
+        batches.append(batch)
+        outputs.append(_train_one(member, batch, enabled))
         if gate is not None:  # Only a member's own callbacks read its metrics.
-            member.compute_metrics(x, y, outputs[-1], own)
-    return outputs
+            compute_metrics(member, batch[0], batch[1], outputs[-1], batch[2])
+    if each:  # No example has a combined output, so the logs pool the members' own.
+        return _score(ensemble, _joined(batches), _joined(outputs), True)
+    return _score(ensemble, (x, y, weights), ensemble._combiner(outputs, as_members=True), True)
 
 
-def test(members: Sequence[keras.Model], data: Nested) -> list[Nested]:
-    """Updates every member's loss and metrics, and returns their outputs."""
-    x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-    outputs = []
-    for member in members:
-        outputs.append(_models.call(member, x, training=False))
-        loss = _models.compute_loss(member, x, y, outputs[-1], weights, training=False)
-        _models.loss_tracker(member).update_state(loss, sample_weight=examples_in(x))
-        member.compute_metrics(x, y, outputs[-1], weights)
-    return outputs
+def test(ensemble: keras.Model, data: Nested) -> dict[str, Tensor]:
+    """Updates the loss and metrics of every member and of the ensemble, and returns its logs."""
+    each, present = member_batches.unpack(data)
+    if not each:
+        batch = plain_batch(data)
+        outputs = [_test_one(member, batch) for member in ensemble.members]
+        return _score(ensemble, batch, ensemble._combiner(outputs, as_members=True), False)
+    theirs = [variable for member in ensemble.members for variable in member.metrics_variables]
+    ours = _variables.without(ensemble.metrics_variables, theirs)
+    for index, member in enumerate(ensemble.members):
+        batch = keras.utils.unpack_x_y_sample_weight(each[index])
+        with _undone_unless(ops.sum(present[:, index]) > 0, [*member.metrics_variables, *ours]):
+            _score(ensemble, batch, _test_one(member, batch), False)
+    return ensemble.get_metrics_result()
 
 
-def _train_one(member: keras.Model, data: Nested, enabled: Tensor) -> Nested:
-    x, y, weights = data
+def _score(
+    ensemble: keras.Model, batch: Nested, output: Nested, training: bool
+) -> dict[str, Tensor]:
+    x, y, weights = batch
+    loss = ensemble.compute_loss(x, y, output, weights, training)
+    _models.loss_tracker(ensemble).update_state(loss, sample_weight=examples_in(x))
+    return compute_metrics(ensemble, x, y, output, weights)
+
+
+def _test_one(member: keras.Model, batch: Nested) -> Nested:
+    x, y, weights = batch
+    output = _models.call(member, x, training=False)
+    loss = _models.compute_loss(member, x, y, output, weights, training=False)
+    _models.loss_tracker(member).update_state(loss, sample_weight=examples_in(x))
+    compute_metrics(member, x, y, output, weights)
+    return output
+
+
+def _train_one(member: keras.Model, batch: Nested, enabled: Tensor) -> Nested:
+    x, y, weights = batch
 
     def forward() -> tuple[list[Any], Any]:
         output = _models.call(member, x, training=True)
         loss = _models.compute_loss(member, x, y, output, weights, training=True)
         return [loss], (output, [models.mask_of(head) for head in keras.tree.flatten(output)])
 
-    # A stopped member's forward pass must not move its statistics.
-    side_effects = [] if enabled is None else _moved_by_calls(member)
-    before = [backend.read(variable) for variable in side_effects]
     tracker = _models.loss_tracker(member)
     update = Update(member.trainable_weights, member.optimizer, tracker, enabled)
-    output, masks = apply_updates(member, [update], forward, examples_in(x))
-    for variable, value in zip(side_effects, before, strict=True):
-        variable.assign(ops.where(enabled, variable.value, value))
+    # A stopped member's forward pass must not move its statistics.
+    with _undone_unless(enabled, [] if enabled is None else _moved_by_calls(member)):
+        output, masks = apply_updates(member, [update], forward, examples_in(x))
     heads = [
         models.with_mask(ops.stop_gradient(head), mask)
         for head, mask in zip(keras.tree.flatten(output), masks, strict=True)
     ]
     return keras.tree.pack_sequence_as(output, heads)
+
+
+@contextlib.contextmanager
+def _undone_unless(condition: Tensor, variables: Variables) -> Iterator[None]:
+    before = [backend.read(variable) for variable in variables]
+    yield
+    for variable, value in zip(variables, before, strict=True):
+        variable.assign(ops.where(condition, variable.value, value))
+
+
+def _joined(parts: Sequence[Nested]) -> Nested:
+    """Several batches as one, with their masks."""
+
+    def join(*same: Tensor) -> Tensor:
+        if same[0] is None:
+            return None
+        masks = list(map(models.mask_of, same))
+        mask = None if any(mask is None for mask in masks) else ops.concatenate(masks)
+        return models.with_mask(ops.concatenate(same), mask)
+
+    joined = [join(*same) for same in zip(*map(keras.tree.flatten, parts), strict=True)]
+    return keras.tree.pack_sequence_as(parts[0], joined)
 
 
 def _moved_by_calls(member: keras.Model) -> list[keras.Variable]:

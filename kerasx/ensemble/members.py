@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasx import _checks, _models, _optimizers, _variables
 from kerasx._keras import optimizers as private_optimizers
@@ -16,6 +17,22 @@ from kerasx._types import Function, Nested
 def label(members: Sequence[keras.Model], index: int) -> str:
     """How an error names a member. Names alone may be equal."""
     return f"member {index} ('{members[index].name}')"
+
+
+def labels(members: Sequence[keras.Model]) -> list[str]:
+    return [label(members, index) for index in range(len(members))]
+
+
+def shares(name: str, weights: Sequence[float] | None, count: int) -> list[float]:
+    """The argument `name`, a weight for each of `count` models, scaled to a sum of 1."""
+    if weights is None:
+        return [1 / count] * count
+    if np.shape(weights) != (count,):
+        _checks.refuse(name, f"{count} numbers, one a model", weights)
+    checked = [_checks.number(name, weight, at_least=0) for weight in weights]
+    if not sum(checked):
+        _checks.refuse(name, "not all zero", weights)
+    return [weight / sum(checked) for weight in checked]
 
 
 def call_factory(factory: Function, index: int) -> Any:

@@ -1,136 +1,177 @@
-"""Averaging the members' weights, and whether that can make sense."""
+"""Merging the weights of several models into one."""
 
+import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
 
-from kerasx import _models, _variables
-from kerasx._keras import models
-from kerasx.ensemble.members import label
+from kerasx import _checks, _variables
+from kerasx._keras import models as private
+from kerasx._patching import together
+from kerasx.ensemble import effective, kinship
+from kerasx.ensemble.members import labels, shares
+from kerasx.ensemble.merge_rules import Rule
 from kerasx.state import held, learned
-from kerasx.state.inventory import Inventory, Snapshot
+from kerasx.state.inventory import Inventory
 
-# Independent starts give about 0, and a shared one well over 0.5 even after long training.
-_LEAST_LIKENESS = 0.3
+_NEED_A_BASE = ("task_arithmetic", "ties")
 
 
-def named_weights(members: Sequence[keras.Model], name: str) -> list[list[keras.Variable]]:
-    """The weights of the layer called `name` in each member."""
+def merge_models(
+    models: Sequence[keras.Model],
+    method: str = "mean",
+    *,
+    weights: Sequence[float] | None = None,
+    base: keras.Model | None = None,
+    density: float | None = None,
+    scale: float = 1.0,
+) -> keras.Model:
+    """A new, uncompiled model whose weights are merged from models of one architecture.
+
+    A LoRA adapter counts as part of its kernel. Statistics, such as BatchNorm's, get the weighted
+    mean under every method. Weights that are no floats are the first model's.
+
+    Args:
+        models: Built models that come from one starting point. They do not change.
+        method: "mean"; "task_arithmetic", the base plus the weighted sum of each model's
+            difference from it; "ties", which averages only the largest differences that agree in
+            sign; or "slerp", along the arc between two models, or between their differences from
+            a `base`.
+        weights: One for each model, by default 1. Only their ratios count, except in task
+            arithmetic, where a negative one takes a task away.
+        base: The model that the others were fine-tuned from.
+        density: For "ties", the share of each weight's differences to keep. By default 0.2.
+        scale: With a `base`, a factor on the merged difference.
+    """
+    if not isinstance(models, list | tuple) or not models:
+        _checks.refuse("models", "a list of at least one model", models)
+    named = {f"models[{index}]": model for index, model in enumerate(models)}
+    named |= {} if base is None else {"base": base}
+    for name, model in named.items():
+        if not (isinstance(model, keras.Model) and model.weights):
+            _checks.refuse(name, "a built keras.Model with weights", model)
+    rule = _rule(method, weights, len(models), base is not None, density, scale)
+    everyone, names = list(named.values()), [f"{n} ('{m.name}')" for n, m in named.items()]
+    kinship.check_same_architecture(everyone, names)
+    kinship.check_same_tables(everyone, names)
+    if doubt := kinship.doubt_of_shared_start(everyone, names):
+        warnings.warn(doubt, stacklevel=2)
+    merged = Inventory(models[0] if base is None else base).blank_copy()
+    merge_into([merged], models, rule, base)
+    return merged
+
+
+def merge_into(
+    targets: Sequence[keras.Layer],
+    sources: Sequence[keras.Layer],
+    rule: Rule,
+    base: keras.Layer | None = None,
+) -> None:
+    """Gives each of `targets` the merged weights and other state. They may be the sources."""
+    given = [effective.weights(layer) for layer in (*sources, base or sources[0])]
+    for versions in zip(*given, strict=True):
+        _check_not_quantized(versions)
+    written = zip(*map(effective.weights, targets), strict=True)
+    with together(map(learned.following_weights, targets)):
+        for own, (*same, start) in zip(written, zip(*given, strict=True), strict=True):
+            if _variables.is_float(start.variable):
+                value = rule.apply(same, None if base is None else start)
+            else:
+                value = _variables.to_numpy(same[0].variable)
+            for weight in own:
+                weight.write(value)
+            del value  # Before the next is made.
+    _average_other_state(targets, sources, np.abs(rule.weights))
+
+
+def named_layers(members: Sequence[keras.Model], name: str) -> list[keras.Layer]:
+    """The layer called `name` in each member."""
     found = []
-    for index, member in enumerate(members):
-        layers = [layer for layer in models.all_layers(member)[1:] if layer.name == name]
-        if len(layers) != 1:
-            names = ", ".join(
-                layer.name for layer in models.all_layers(member)[1:] if layer.weights
-            )
+    for label, member in zip(labels(members), members, strict=True):
+        inside = private.all_layers(member)[1:]
+        if len(layers := [layer for layer in inside if layer.name == name]) != 1:
+            names = ", ".join(layer.name for layer in inside if layer.weights)
             raise ValueError(
-                f"`merge_layers` must name one layer in each member, but {label(members, index)} "
-                f"has {len(layers)} called {name!r}. Its layers with weights are: {names}."
+                f"`merge_layers` must name one layer in each member, but {label} has "
+                f"{len(layers)} called {name!r}. Its layers with weights are: {names}."
             )
-        found.append(layers[0].weights)
-    _check_same(
-        members, [[tuple(w.shape) for w in weights] for weights in found], f"layer {name!r}"
-    )
+        found += layers
+    kinship.check_same(labels(members), list(map(effective.shapes, found)), f"layer {name!r}")
     return found
 
 
-def average_layers(members: Sequence[keras.Model], names: Sequence[str]) -> None:
-    """Gives the named layers of every member the mean of their weights."""
-    groups = [named_weights(members, name) for name in names]
-    merged = [weight for group in groups for weight in group[0]]
-    if groups and not _variables.without(members[0].trainable_weights, merged):
-        check_shared_start(members)
-    for name in names:
-        layers = [next(x for x in models.all_layers(m)[1:] if x.name == name) for m in members]
-        check_same_tables(members, layers)
-        values = mean_state(layers)
-        for layer in layers:
-            Inventory(layer).show(values)
-
-
-def check_same_tables(members: Sequence[keras.Model], layers: Sequence[keras.Layer]) -> None:
-    """Refuses `layers`, one from each member, whose inputs stand for different things."""
-    tables = [{k: v for k, v in learned.get(x).items() if "store" not in v} for x in layers]
-    for index, table in enumerate(tables):
-        if not learned.is_same(tables[0], table):
-            raise ValueError(
-                f"Weights cannot be merged: {label(members, 0)} and {label(members, index)} were "
-                "adapted to different vocabularies or bins. Adapt all members to the same data."
-            )
-
-
-def mean_state(layers: Sequence[keras.Layer]) -> Snapshot:
-    """The mean of the layers' weights and other variables."""
-    states = [held.find(layer).layer_state for layer in layers]
-    paths = [path for path in states[0] if all(path in state for state in states)]
-    rest = mean([[state[path].get_state() for path in paths] for state in states])
-    extra = {"learned": {}, "held": dict(zip(paths, rest, strict=True))}
-    return [*mean([layer.weights for layer in layers]), extra]
-
-
-def mean(groups: Sequence[Sequence[Any]]) -> list[np.ndarray]:
-    """The mean of each weight over the groups. One that is not a float is the first group's."""
-    means = []
-    for same in zip(*groups, strict=True):
-        first = _variables.to_numpy(same[0])
-        if keras.backend.is_float_dtype(first.dtype.name):
-            total = sum(_variables.to_numpy(weight).astype("float64") for weight in same)
-            first = np.asarray(total / len(same)).astype(first.dtype)
-        means.append(first)
-    return means
-
-
-def check_same_architecture(members: Sequence[keras.Model]) -> None:
-    def describe(layer: keras.Layer) -> str:
-        activation = getattr(getattr(layer, "activation", None), "__name__", "")
-        shapes = [tuple(weight.shape) for weight in _models.own_weights(layer)]
-        return f"{type(layer).__name__}({activation}) {shapes}"
-
-    layers = [
-        [describe(layer) for layer in models.all_layers(member)[1:] if _models.own_weights(layer)]
-        for member in members
-    ]
-    _check_same(members, layers, "architecture")
-
-
-def check_shared_start(members: Sequence[keras.Model]) -> None:
-    """Refuses members whose hidden units do not correspond, since their mean is useless."""
-    for index in range(1, len(members)):
-        if (found := likeness(members[0], members[index])) < _LEAST_LIKENESS:
-            raise ValueError(
-                f"{label(members, 0)} and {label(members, index)} do not seem to share a starting "
-                f"point: their weights have a correlation of {found:.2f}, so their mean would be "
-                "useless. Train from one start (`shared_start=True`), or pass `force=True`."
-            )
-
-
-def likeness(a: keras.Model, b: keras.Model) -> float:
-    """The correlation of two models' kernels, each counting by its size."""
-    pairs = [pair for pair in zip(a.weights, b.weights, strict=True) if len(pair[0].shape) > 1]
-    pairs = [pair for pair in pairs if pair[0].trainable]
-    if len(pairs) < 2:
-        return 1.0  # With no hidden units there is nothing to permute.
-    correlations, sizes = [], []
-    for pair in pairs:
-        x, y = (_variables.to_numpy(weight).astype("float64") for weight in pair)
-        # What all units of a layer have in common says nothing of their order.
-        x, y = (z - z.mean(axis=-1 if z.shape[-1] > 1 else None, keepdims=True) for z in (x, y))
-        scale = np.linalg.norm(x) * np.linalg.norm(y)
-        correlations.append(np.vdot(x, y) / scale if scale else 1.0)
-        sizes.append(x.size)
-    return float(np.average(correlations, weights=sizes))
-
-
-def _check_same(
-    members: Sequence[keras.Model], descriptions: Sequence[list[Any]], what: str
+def average_layers(
+    members: Sequence[keras.Model], names: Sequence[str], weights: Sequence[float]
 ) -> None:
-    for index, other in enumerate(descriptions):
-        if other != descriptions[0]:
-            pairs = zip([*descriptions[0], "nothing"], [*other, "nothing"], strict=False)
-            first, second = next(pair for pair in pairs if pair[0] != pair[1])
-            raise ValueError(
-                f"Weights cannot be merged: {label(members, 0)} and {label(members, index)} differ "
-                f"in their {what}, with {first} against {second}."
-            )
+    """Gives the named layers of every member the weighted mean of their weights."""
+    groups = [named_layers(members, name) for name in names]
+    merged = [weight for group in groups for weight in group[0].weights]
+    if groups and not _variables.without(members[0].trainable_weights, merged):
+        kinship.check_shared_start(members, labels(members))
+    for layers in groups:
+        kinship.check_same_tables(layers, labels(members))
+        merge_into(layers, layers, Rule("mean", weights))
+
+
+def _rule(
+    method: str,
+    weights: Sequence[float] | None,
+    count: int,
+    has_base: bool,
+    density: float | None,
+    scale: float,
+) -> Rule:
+    _checks.choice("method", method, ("mean", *_NEED_A_BASE, "slerp"))
+    if method in _NEED_A_BASE and not has_base:
+        _checks.refuse("base", f"the model that the others were tuned from, for {method!r}", None)
+    if method == "mean" and has_base:
+        _checks.refuse("method", "'task_arithmetic', 'ties' or 'slerp' with a `base`", method)
+    if method == "slerp" and count != 2:
+        _checks.refuse("models", "two models for 'slerp'", f"{count} models")
+    if method != "ties" and density is not None:
+        _checks.refuse("density", "None unless the method is 'ties'", density)
+    if _checks.number("scale", scale) != 1 and not has_base:
+        _checks.refuse("scale", "1 without a `base`", scale)
+    density = _checks.number("density", 0.2 if density is None else density, above=0, at_most=1)
+    if method != "task_arithmetic":
+        return Rule(method, shares("weights", weights, count), density, scale)
+    if weights is not None and np.shape(weights) != (count,):
+        _checks.refuse("weights", f"{count} numbers, one a model", weights)
+    factors = [_checks.number("weights", w) for w in ([1] * count if weights is None else weights)]
+    if not any(factors):  # With no task at all the base remains.
+        return Rule(method, [1] * count, scale=0)
+    return Rule(method, factors, scale=scale)
+
+
+def _check_not_quantized(same: Sequence[effective.Weight]) -> None:
+    """Integer codes cannot be mixed. A quantized layer that all models have alike is kept."""
+    first = same[0]
+    if any(getattr(weight.layer, "quantization_mode", None) for weight in same) and any(
+        weight.factors or not np.array_equal(weight.read(rows), first.read(rows))
+        for weight in same
+        for rows in first.blocks()
+    ):
+        raise ValueError(
+            f"Weights cannot be merged: layer '{first.layer.name}' is quantized, and has an "
+            "adapter or differs between the models. Merge first, and quantize the result."
+        )
+
+
+def _average_other_state(
+    targets: Sequence[keras.Layer], sources: Sequence[keras.Layer], weights: np.ndarray
+) -> None:
+    """Variables that are no weights, such as the buffers of a torch module."""
+    states = [held.find(layer).layer_state for layer in sources]
+    own = [held.find(layer).layer_state for layer in targets]
+    # A copy may share such a variable with its original, which must not change.
+    copied = _variables.without(sources, targets)
+    with together(Inventory(layer).preserved("held") for layer in copied):
+        for path in states[0]:
+            if all(path in state for state in (*states, *own)):
+                values = [_variables.to_numpy(state[path].get_state()) for state in states]
+                mean = values[0]
+                if keras.backend.is_float_dtype(mean.dtype.name):
+                    mean = np.average(np.array(values, "float64"), 0, weights).astype(mean.dtype)
+                for state in own:
+                    state[path].set_state(np.array(mean))

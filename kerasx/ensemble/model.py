@@ -1,11 +1,11 @@
 """The ensemble trainer."""
 
+import functools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import keras
-import numpy as np
 from keras.callbacks import History
 
 from kerasx import _checks, _models, _variables
@@ -18,52 +18,65 @@ from kerasx._types import Arguments, Data, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.callbacks.time_limit import TimeLimit
 from kerasx.control.monitor import Monitor
-from kerasx.ensemble import bagging as resampling
-from kerasx.ensemble import joint, member_callbacks, merge
+from kerasx.ensemble import combiner_fit, joint, kinship, member_callbacks, merge, scoring
 from kerasx.ensemble import members as making
-from kerasx.ensemble.combine import Combiner, stack
+from kerasx.ensemble.combine import Combiner
+from kerasx.ensemble.feeding import Feeder
+from kerasx.ensemble.folds import Folds
+from kerasx.ensemble.predictor import Predictor, allow_missing_weights
 from kerasx.ensemble.soup import Soup
 from kerasx.fitting.call import named_arguments
 from kerasx.fitting.order import watches_batches
 from kerasx.state import learned
 from kerasx.state.inventory import Inventory
 from kerasx.training import losses, steps
-from kerasx.training.group_model import GroupModel, scaled_if_needed
+from kerasx.training.group_model import scaled_if_needed
 from kerasx.training.model import Model
+
+Way = str | Callable[[Tensor], Tensor]
 
 
 @register
-class Ensemble(GroupModel):
+class Ensemble(Predictor):
     """Trains several models on the same data, each as it would train alone, and combines them.
 
     Args:
         members: A list of models, or a function that builds one. It may take the member's index.
         count: How many members to build.
         combine: "mean" of the outputs; the mean of the "probabilities" of logits; "vote", which
-            gives each class's share of the votes; or a function of one head's outputs, stacked
-            along a new first axis.
-        member_weights: How much each member counts in combining.
+            gives each class's share of the votes; a function of one head's outputs, stacked
+            along a new first axis; or a layer that takes those, such as `Stacking()`. A dict gives
+            each output its own way, and "mean" to those that it leaves out.
+        member_weights: How much each member counts wherever members are averaged.
         merge_layers: The names of the layers that `merge_sub_models` averages.
         bagging: Whether each member trains on its own fixed resample of the examples.
         shared_start: Whether to give all members the first one's weights, as a soup needs.
-        seed: Decides built members' first weights, and the resamples.
+        seed: Decides built members' first weights, the resamples, the folds, and the orders in
+            which `own_order` and `folds` read arrays.
+        own_order: Whether each member has its own order of examples.
+        folds: True has member `i` leave out fold `i`, and be validated on it. A number that divides
+            the number of members has it leave out fold `i % folds`.
+        head_kinds: "classes", "labels" or "values", or a dict of them by output, where the loss
+            does not tell what an output holds.
         **kwargs: For `keras.Model`, such as `name`.
     """
 
     _gate = None
-    _apart = False
 
     def __init__(
         self,
         members: Sequence[keras.Model] | Callable[..., keras.Model],
         count: int | None = None,
         *,
-        combine: str | Callable[[Tensor], Tensor] = "mean",
+        combine: Way | Mapping[Any, Way] = "mean",
         member_weights: Sequence[float] | None = None,
         merge_layers: Sequence[str] = (),
         bagging: bool = False,
         shared_start: bool = False,
         seed: int | None = None,
+        own_order: bool = False,
+        folds: bool | int = False,
+        head_kinds: str | Mapping[Any, str] | None = None,
         **kwargs: Any,
     ) -> None:
         seed = None if seed is None else _checks.integer("seed", seed)
@@ -72,21 +85,29 @@ class Ensemble(GroupModel):
             super().__init__(**kwargs)
         self.members, self.seed = members, seed
         self.bagging = _checks.boolean("bagging", bagging)
-        self._combiner = Combiner(combine, member_weights, members)
+        self.own_order = _checks.boolean("own_order", own_order)
+        self._folds = None if folds is False else Folds(folds, len(members), seed or 0)
+        self.folds = self._folds.count if self._folds and folds is not True else folds
+        self._combiner = Combiner(combine, head_kinds, member_weights, members)
+        if self._combiner.layers:
+            self.combining_layers = list(self._combiner.layers)  # Has Keras track and save them.
         self.merge_layers = tuple(keras.tree.flatten(merge_layers))
         for name in self.merge_layers:
-            merge.named_weights(members, name)
+            merge.named_layers(members, name)
         if _checks.boolean("shared_start", shared_start):
             if not members[0].built:
                 _checks.refuse("shared_start", "False unless the members are built", shared_start)
-            merge.check_same_architecture(members)
+            kinship.check_same_architecture(members, making.labels(members))
+            shapes = [[tuple(w.shape) for w in member.weights] for member in members]
+            kinship.check_same(making.labels(members), shapes, "adapters")
             for member in members[1:]:
                 Inventory(member).show(Inventory(members[0]).snapshot())
         if hasattr(members[0], "output_names"):
             self.output_names = members[0].output_names
         # A plain object, so that Keras does not look inside for things to track or save.
         self._kept = types.SimpleNamespace(factories=None, callback=None, compiled={})
-        self.built = all(member.built for member in members)
+        self._check_combining()
+        self.built = all(part.built for part in (*members, *self._combiner.layers))
 
     def compile(
         self,
@@ -129,9 +150,13 @@ class Ensemble(GroupModel):
         )
         for member, made in zip(self.members, parts.values(), strict=True):
             self._compile_like_member(member, made)
+        losses.weigh_whole_examples(self)
+        self._check_combining()
 
     def fit(self, *args: Any, **kwargs: Any) -> History:
         """Trains all members in one pass over the data, then calls `merge_sub_models`.
+
+        Last it trains a `combine` that has weights, on out-of-fold or validation predictions.
 
         It takes the arguments of `keras.Model.fit`. A callback in `callbacks` acts on the whole
         ensemble. A function there is called for each member, with its index if it takes one, and
@@ -151,16 +176,15 @@ class Ensemble(GroupModel):
             watched = any(watches_batches(callback) for own in made for callback in own)
             cls = member_callbacks.WatchedMembers if watched else member_callbacks.Members
             kept.factories, kept.callback = factories, cls(made)
-        if self.bagging:
-            arguments = resampling.for_all(arguments, self.seed or 0, len(self.members))
-        history = super().fit(**arguments | {"callbacks": [kept.callback, *shared]})
+        history = super().fit(**self._fed(arguments) | {"callbacks": [kept.callback, *shared]})
         self.merge_sub_models()
+        combiner_fit.after_training(self, arguments)
         return history
 
     def fit_sequentially(
         self, *args: Any, keep_optimizers: bool = True, **kwargs: Any
     ) -> list[History]:
-        """Trains one member after another, then calls `merge_sub_models`.
+        """Trains one member after another, then merges and trains `combine` as `fit` does.
 
         Args:
             *args: Those of `fit`. Every callback acts on each member in turn.
@@ -190,10 +214,11 @@ class Ensemble(GroupModel):
                     self._compile_like_member(member, self.optimizer.optimizers[index])
                     self.train_function = None
         self.merge_sub_models()
+        combiner_fit.after_training(self, arguments)
         return histories
 
     def fit_member(self, index: int, *args: Any, **kwargs: Any) -> History:
-        """Trains one member, with the arguments of `fit`. It does not merge."""
+        """Trains one member, with the arguments of `fit`. It leaves merging and `combine` alone."""
         index = _checks.integer("index", index, at_most=len(self.members) - 1)
         arguments = named_arguments(keras.Model.fit, args, kwargs)
         callbacks = member_callbacks.in_turn(arguments.get("callbacks"), index)
@@ -202,19 +227,19 @@ class Ensemble(GroupModel):
     def merge_sub_models(self) -> None:
         """Averages the layers named in `merge_layers` over the members. Override it to do more."""
         with learned.following_weights(self):
-            merge.average_layers(self.members, self.merge_layers)
+            merge.average_layers(self.members, self.merge_layers, self._combiner.shares)
         if self.merge_layers and self.predict_function is None:
             self._kept.predict = None
 
     def uniform_soup(self, *, batch_norm_data: Data = None, force: bool = False) -> keras.Model:
-        """One plain model with the mean of the members' weights.
+        """One plain model with the mean of the members' weights, by `member_weights`.
 
         Args:
             batch_norm_data: Data to recompute BatchNorm statistics from. By default they are
                 averaged like weights.
             force: Whether to go ahead with members that do not seem to share a starting point.
         """
-        return self._soup(batch_norm_data, force).mix(range(len(self.members)))
+        return self._soup(batch_norm_data, force).mix()
 
     def greedy_soup(
         self,
@@ -237,21 +262,6 @@ class Ensemble(GroupModel):
         judge = Monitor(monitor, mode)
         return self._soup(batch_norm_data, force).mix_greedily(validation_data, judge)
 
-    def predict_members(self, x: Nested, **kwargs: Any) -> Nested:
-        """Each member's predictions, along a new first axis. Arguments are as for `predict`."""
-        with patched(self, _apart=True, predict_function=getattr(self._kept, "predict", None)):
-            found = self.predict(x, **kwargs)
-            self._kept.predict = self.predict_function
-        return keras.tree.map_structure(lambda head: np.moveaxis(head, 1, 0), found)
-
-    def predict_spread(self, x: Nested, **kwargs: Any) -> Nested:
-        """The standard deviation of the members' predictions. Arguments are as for `predict`."""
-        return keras.tree.map_structure(lambda h: h.std(axis=0), self.predict_members(x, **kwargs))
-
-    def call(self, inputs: Nested, training: bool = False) -> Nested:
-        outputs = [_models.call(member, inputs, training) for member in self.members]
-        return stack(outputs, axis=1) if self._apart else self._combiner(outputs)
-
     @property
     def metrics_variables(self) -> list[keras.Variable]:
         members = [variable for member in self.members for variable in member.metrics_variables]
@@ -263,13 +273,18 @@ class Ensemble(GroupModel):
             member.reset_metrics()
 
     def get_config(self) -> dict[str, Any]:
-        config = {name: getattr(self, name) for name in ("merge_layers", "bagging", "seed", "name")}
+        names = ("merge_layers", "bagging", "seed", "name", "own_order", "folds")
+        config = {name: getattr(self, name) for name in names}
+        config |= {"head_kinds": self._combiner.kinds}
         config |= {"combine": self._combiner.how, "member_weights": self._combiner.weights}
         return keras.saving.serialize_keras_object(config | {"members": list(self.members)})
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Ensemble":
-        return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
+        made = cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
+        if "folds" not in config:  # The first release saved no weights of `combine`.
+            allow_missing_weights(made._combiner.layers)
+        return made
 
     def get_compile_config(self) -> dict[str, Any]:
         # Each member's config holds its optimizer.
@@ -293,22 +308,35 @@ class Ensemble(GroupModel):
             )
         if not isinstance(model, Model):
             losses.share_between_replicas(model)
+        losses.weigh_whole_examples(model)
+
+    def _check_combining(self) -> None:
+        """Checks `combine` and builds its layers, if the members have declared their outputs."""
+        if all(hasattr(member, "inputs") for member in self.members):
+            output = _models.graph(self.members[0])[1]
+            self._combiner.check(output)
+            if not all(layer.built for layer in self._combiner.layers):
+                with backend.scope(self):
+                    _models.output_spec(self._combiner, [output] * len(self.members))
+
+    def _fed(self, arguments: Arguments, member: int | None = None) -> Arguments:
+        """The arguments with which training is about to begin."""
+        how = self.seed or 0, self.bagging, self.own_order, self._folds
+        fed = Feeder(len(self.members), *how).feed(arguments, member)
+        self._set_temperatures(None)  # They suited the weights as they were.
+        return fed
 
     def _fit_one(self, index: int, arguments: Arguments) -> History:
         if not self.compiled:
             raise ValueError("You must call `compile()` before training the ensemble.")
-        member = self.members[index]
-        if self.bagging:
-            arguments = resampling.for_one(arguments, self.seed or 0, index)
+        member, arguments = self.members[index], self._fed(arguments, index)
         count = self._steps_for(arguments["callbacks"], arguments)
-        with steps.driven(member, count, self._most_steps):
+        scores = functools.partial(scoring.compute_metrics, member)
+        with steps.driven(member, count, self._most_steps), patched(member, compute_metrics=scores):
             return member.fit(**arguments)
 
-    def _wrapped_models(self) -> Sequence[keras.Model]:
-        return self.members
-
     def _soup(self, batch_norm_data: Data, force: bool) -> Soup:
-        soup = Soup(self.members, batch_norm_data, force)
+        soup = Soup(self.members, self._combiner.shares, batch_norm_data, force)
         if self.compiled:
             with backend.scope(self):
                 optimizer = private_optimizers.clone(self.members[0].optimizer)
@@ -325,29 +353,22 @@ class Ensemble(GroupModel):
         backend.check(self, self.optimizer.optimizers)
         if all(map(_models.is_ready, [self, *self.members])):
             return
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(get_batch())
-        x = resampling.split(x)[0]
+        x, y, weights = joint.plain_batch(get_batch())
         with backend.scope(self):
             outputs = [_models.output_spec(member, x) for member in self.members]
             making.check_outputs(self.members, outputs)
+            self._combiner.check(outputs[0])
             for model in (*self.members, self):
-                models.build(model, (x, y, weights))
+                scores = functools.partial(scoring.compute_metrics, model)
+                with patched(model, compute_metrics=scores):
+                    models.build(model, (x, y, weights))
         self.built = True
 
     def _train(self, data: Nested) -> dict[str, Tensor]:
-        return self._score(data, joint.train(self, data, self._gate), training=True)
+        return joint.train(self, data, self._gate)
 
     def _test(self, data: Nested) -> dict[str, Tensor]:
-        return self._score(data, joint.test(self.members, data), training=False)
-
-    def _score(self, data: Nested, outputs: list[Nested], training: bool) -> dict[str, Tensor]:
-        """Updates the loss and metrics of the combined output."""
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-        x = resampling.split(x)[0]
-        combined = self._combiner(outputs, as_members=True)
-        loss = self.compute_loss(x, y, combined, weights, training)
-        _models.loss_tracker(self).update_state(loss, sample_weight=losses.examples_in(x))
-        return self.compute_metrics(x, y, combined, weights)
+        return joint.test(self, data)
 
     def compute_loss(
         self,

@@ -7,7 +7,9 @@ import numpy as np
 
 from kerasx._types import Data
 from kerasx.control.monitor import Monitor
-from kerasx.ensemble import merge
+from kerasx.ensemble import kinship, merge
+from kerasx.ensemble.members import label, shares
+from kerasx.ensemble.merge_rules import Rule
 from kerasx.state import batch_norm
 from kerasx.state.inventory import Inventory
 from kerasx.training import steps
@@ -16,21 +18,31 @@ from kerasx.training import steps
 class Soup:
     """A `model` like the members, in which any of them can be mixed."""
 
-    def __init__(self, members: Sequence[keras.Model], batch_norm_data: Data, force: bool) -> None:
-        merge.check_same_architecture(members)
+    def __init__(
+        self,
+        members: Sequence[keras.Model],
+        weights: Sequence[float],
+        batch_norm_data: Data,
+        force: bool,
+    ) -> None:
+        counted = [index for index, weight in enumerate(weights) if weight]
+        names = [label(members, index) for index in counted]
+        self.members, self.weights = [members[i] for i in counted], [weights[i] for i in counted]
+        kinship.check_same_architecture(self.members, names)
         if not force:
-            merge.check_shared_start(members)
-        merge.check_same_tables(members, members)
-        self.members, self.batch_norm_data = members, batch_norm_data
-        first = Inventory(members[0])
-        self.model = first.copy(first.snapshot())
+            kinship.check_shared_start(self.members, names)
+        kinship.check_same_tables(self.members, names)
+        self.batch_norm_data, self.model = batch_norm_data, Inventory(self.members[0]).blank_copy()
         if batch_norm_data is not None:
             batch_norm.check_data("batch_norm_data", batch_norm_data)
             batch_norm.check_fits("batch_norm_data", self.model, batch_norm_data)
 
-    def mix(self, chosen: Sequence[int]) -> keras.Model:
-        members = [self.members[index] for index in chosen]
-        Inventory(self.model).show(merge.mean_state(members))
+    def mix(self, chosen: Sequence[int] | None = None) -> keras.Model:
+        chosen = range(len(self.members)) if chosen is None else chosen
+        rule = Rule(
+            "mean", shares("member_weights", [self.weights[i] for i in chosen], len(chosen))
+        )
+        merge.merge_into([self.model], [self.members[i] for i in chosen], rule)
         if self.batch_norm_data is not None:
             batch_norm.recompute(self.model, self.batch_norm_data)
         return self.model

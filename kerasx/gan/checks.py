@@ -16,7 +16,7 @@ def check_networks(generator: Any, discriminator: Any) -> None:
             _checks.refuse(name, "a keras.Model", network)
     if generator is discriminator:
         _checks.refuse("discriminator", "another model than the generator", discriminator)
-    ends = models.ends_in_probabilities(discriminator)
+    ends = list(map(bool, models.last_activations(discriminator)))
     if len(ends) > 1:
         ends = structures.logits(keras.tree.pack_sequence_as(_models.graph(discriminator)[1], ends))
     if any(ends):

@@ -143,6 +143,13 @@ class Inventory:
 
     def copy(self, snapshot: Snapshot) -> keras.Model:
         """An uncompiled model like this one, which holds a snapshot."""
+        copy = self.blank_copy()
+        with self.preserved("held"):  # Its layers may share a variable with the model's.
+            Inventory(copy).show(snapshot)
+        return copy
+
+    def blank_copy(self) -> keras.Model:
+        """An uncompiled model like this one, with its tables, whose weights are yet to be set."""
         model = self.model
         known = {type(layer).__name__: type(layer) for layer in models.all_layers(model)}
         known = {n: cls for n, cls in known.items() if not cls.__module__.startswith("keras.")}
@@ -155,8 +162,6 @@ class Inventory:
             if not copy.built:
                 copy.build_from_config(model.get_build_config())
         learned.put(copy, learned.get(model))
-        with self.preserved("held"):  # Its layers may share a variable with the model's.
-            Inventory(copy).show(snapshot)
         return copy
 
     def held_parts(self) -> dict[str, Part]:

@@ -26,7 +26,7 @@ _PLAIN = (type(None), bool, int, float, str)
 _MOST_DEPTH, _MOST_ITEMS, _MOST_TEXT = 12, 64, 120
 _PIECE, _MOST_NUMBERS = 2**20, 2**26  # Of a larger array, evenly spaced pieces are compared.
 _FIT = ("batch_size", "class_weight", "shuffle", "steps_per_epoch", "validation_steps")
-_OF_BATCHES = ("batch_size", "seed", "shuffle")
+_OF_BATCHES = ("batch_size", "seed", "shuffle", "selections")
 _HOW_STEPS_RUN = ("jit_compile", "run_eagerly", "steps_per_execution")
 # What only makes the first state, or is state, or is found elsewhere.
 _NOT_OF_LAYERS = ("initializer", "seed", "dtype", "layers", "vocabulary_size", "bin_boundaries")

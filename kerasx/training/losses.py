@@ -1,12 +1,16 @@
 """Compiled losses that come out the same however a batch is split between replicas."""
 
+import functools
 from collections.abc import Callable
 
 import keras
 
 from kerasx._keras import losses
+from kerasx._patching import patched
 from kerasx._types import Function, Nested, Tensor
 from kerasx.backends import backend
+
+_BY_EXAMPLE = "_kerasx_by_example"
 
 
 def examples_in(batch: Nested) -> Tensor:
@@ -16,12 +20,52 @@ def examples_in(batch: Nested) -> Tensor:
 
 def share_between_replicas(model: keras.Model) -> None:
     """Wraps the losses that `model` has just been compiled with."""
-    losses.wrap(model, _shared)
+    losses.wrap(model, functools.partial(_shared, losses.compiled(model)))
 
 
-def _shared(loss: keras.Loss, track: Callable[..., None] | None) -> Function:
+def weigh_whole_examples(model: keras.Model) -> None:
+    """Has the wrapped losses apply an example's weight to all of its time steps or pixels.
+
+    Keras would broadcast the weights along the last axis.
+    """
+    if (whole := losses.compiled(model)) is not None:
+        vars(whole)[_BY_EXAMPLE] = True
+
+
+def along_first_axes(weights: Tensor, like: Tensor) -> Tensor:
+    """`weights` in the shape of `like`, if that has more axes."""
+    if not 0 < (rank := len(weights.shape)) < len(like.shape):
+        return weights
+    for _ in like.shape[rank:]:
+        weights = keras.ops.expand_dims(weights, -1)
+    return weights * keras.ops.ones_like(like, weights.dtype)
+
+
+def _by_example(
+    loss: keras.Loss, y_true: Tensor, y_pred: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The loss, and the weights as it took them. Only its values show how many axes it keeps."""
+    call = loss.call
+    values: list[Tensor] = []
+
+    def once(*args: Tensor) -> Tensor:
+        if not values:
+            values.append(call(*args))
+        return values[0]
+
+    with patched(loss, call=once):
+        with patched(loss, reduction=None):
+            like = loss(y_true, y_pred)
+        weights = along_first_axes(keras.ops.convert_to_tensor(weights), like)
+        return loss(y_true, y_pred, weights), weights
+
+
+def _shared(whole: keras.Loss, loss: keras.Loss, track: Callable[..., None] | None) -> Function:
     def shared(y_true: Tensor, y_pred: Tensor, sample_weight: Nested = None) -> Tensor:
-        value = loss(y_true, y_pred, sample_weight)
+        if sample_weight is not None and _BY_EXAMPLE in vars(whole):
+            value, sample_weight = _by_example(loss, y_true, y_pred, sample_weight)
+        else:
+            value = loss(y_true, y_pred, sample_weight)
         value = backend.rescaled_loss(loss, value, y_true, y_pred, sample_weight)
         if track is not None:
             # Keras weights by the static batch size, which is unknown when batches vary.

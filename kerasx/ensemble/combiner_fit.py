@@ -1,0 +1,118 @@
+"""Trains the layers in `combine` on held-out predictions.
+
+Members' predictions are nearly collinear, where gradient descent crawls. L-BFGS does not, and it
+needs no learning rate.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _variables
+from kerasx._keras import models
+from kerasx._types import Arguments, Tensor
+from kerasx.backends import backend
+from kerasx.data import Batches
+from kerasx.ensemble.feeding import DEFAULT_BATCH_SIZE, is_arrays
+from kerasx.ensemble.held_out import Chunk, tensors
+from kerasx.fitting.call import with_split_made
+from kerasx.training import losses
+
+
+class _Objective(keras.Model):
+    """Holds the combining layers alone, so that its loss has their penalties and no member's."""
+
+    def __init__(self, ensemble: keras.Model) -> None:
+        super().__init__()
+        self.parts = list(ensemble._combiner.layers)
+        if hasattr(ensemble, "output_names"):
+            self.output_names = ensemble.output_names
+        given = models.compile_arguments(_loss_holder(ensemble))
+        self.compile(None, given["loss"], given["loss_weights"], jit_compile=False)
+        losses.share_between_replicas(self)
+        losses.weigh_whole_examples(self)
+
+
+def after_training(ensemble: keras.Model, arguments: Arguments) -> None:
+    """Trains the combiner, if it has weights, on the best data that a `fit` was given."""
+    if not trainable_weights(ensemble):
+        return
+    arguments = with_split_made(arguments)
+    data, steps = tuple(map(arguments.get, ("x", "y", "sample_weight"))), None
+    if not ensemble._folds and arguments.get("validation_data") is not None:
+        data, steps = (arguments["validation_data"], None, None), arguments.get("validation_steps")
+    elif not ensemble._folds:
+        can_read = isinstance(data[0], Batches) or is_arrays(data[0])
+        done = "learns from the members' own training data" if can_read else "is not trained"
+        warnings.warn(
+            f"`combine` has weights, but this fit holds no examples out, so it {done}. Give "
+            "`validation_data`, use `folds`, or call `fit_combiner` with other data.",
+            stacklevel=3,
+        )
+        if not can_read:
+            return
+    own_size = data[0].batch_size if isinstance(data[0], Batches) else DEFAULT_BATCH_SIZE
+    size = arguments.get("validation_batch_size") or arguments.get("batch_size") or own_size
+    try:
+        ensemble.fit_combiner(*data, batch_size=size, steps=steps)
+    except ValueError as error:  # The trained members matter more, and are yet to be saved.
+        warnings.warn(f"`combine` is not trained. {error}", stacklevel=3)
+
+
+def trainable_weights(ensemble: keras.Model) -> list[keras.Variable]:
+    layers = ensemble._combiner.layers
+    return _variables.unique(weight for layer in layers for weight in layer.trainable_weights)
+
+
+def minimize(ensemble: keras.Model, chunks: Sequence[Chunk], iterations: int) -> float:
+    """Leaves the combiner's weights at the least loss that was found, and returns that."""
+    from scipy import optimize  # It is slow to import.
+
+    with backend.scope(ensemble):
+        ensemble._combiner(chunks[0].masked_outputs())  # Builds the layers.
+    if not (variables := trainable_weights(ensemble)):
+        raise ValueError("`combine` has no trainable weights. Unfreeze its layers.")
+    objective, sizes = _Objective(ensemble), [len(keras.tree.flatten(c.y)[0]) for c in chunks]
+    ends = np.cumsum([np.prod(variable.shape, dtype=int) for variable in variables])
+
+    def assign(point: np.ndarray) -> None:
+        for variable, part in zip(variables, np.split(point, ends[:-1]), strict=True):
+            value = keras.ops.convert_to_tensor(part.reshape(variable.shape), variable.dtype)
+            variable.assign(variable.constraint(value) if variable.constraint else value)
+
+    def loss_of(chunk: Chunk) -> tuple[list[Tensor], Tensor]:
+        combined = ensemble._combiner(chunk.masked_outputs(), as_members=True)
+        loss = objective.compute_loss(None, tensors(chunk.y), combined, tensors(chunk.weights))
+        return [loss], loss
+
+    def loss_and_slope(point: np.ndarray) -> tuple[float, np.ndarray]:
+        assign(point)
+        total, slope = 0.0, np.zeros_like(point)
+        for chunk, size in zip(chunks, sizes, strict=True):
+            (grads,), loss = backend.gradients(objective, lambda c=chunk: loss_of(c), [variables])
+            pairs = zip(grads, variables, strict=True)
+            slope += size * _flat([np.zeros(v.shape) if g is None else g for g, v in pairs])
+            total += size * float(_variables.to_numpy(loss))
+        return total / sum(sizes), slope / sum(sizes)
+
+    if not np.isfinite(first := float(_variables.to_numpy(loss_of(chunks[0])[1]))):
+        raise ValueError(f"The combined output has a loss of {first}, so nothing can be learned.")
+    options = {"maxiter": iterations, "ftol": 1e-10, "gtol": 1e-9}
+    found = optimize.minimize(
+        loss_and_slope, _flat(variables), jac=True, method="L-BFGS-B", options=options
+    )
+    return loss_and_slope(found.x)[0]
+
+
+def _loss_holder(ensemble: keras.Model) -> keras.Model:
+    for model in (ensemble, *ensemble.members):
+        if models.compile_arguments(model).get("loss") is not None:
+            return model
+    raise ValueError("Training `combine` needs a loss. Give one to the ensemble's `compile`.")
+
+
+def _flat(values: Sequence[Any]) -> np.ndarray:
+    return np.concatenate([_variables.to_numpy(x).astype("float64").ravel() for x in values])

@@ -1,0 +1,120 @@
+"""Which examples each member leaves out."""
+
+import warnings
+import zlib
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _checks
+from kerasx._types import Nested
+from kerasx.data import permutation, to_arrays
+
+_ROWS_COMPARED = 4096
+
+
+class Folds:
+    """Member `i` leaves out fold `i % count`.
+
+    Attributes:
+        count: How many folds there are.
+        of_example: The fold of each training example, once they are made.
+        checksum: Tells the training inputs from others.
+    """
+
+    def __init__(self, given: bool | int, members: int, seed: int) -> None:
+        self.count = members if given is True else _checks.integer("folds", given, at_least=2)
+        if members < 2 or members % self.count:
+            rule = f"True with two or more members, or a divisor of their number, {members}"
+            _checks.refuse("folds", rule, given)
+        self.seed, self.checksum = seed, 0
+        self.of_example: np.ndarray | None = None
+
+    def make(self, x: Nested, stratify: Any = None, groups: Any = None) -> np.ndarray:
+        size = _size(x)
+        classes = np.zeros(size, int) if stratify is None else _numbered("stratify", stratify, size)
+        groups = np.arange(size) if groups is None else _numbered("groups", groups, size)
+        if groups.max() + 1 < self.count:
+            raise ValueError(
+                f"{self.count} folds need at least as many examples or groups. There are "
+                f"{groups.max() + 1}."
+            )
+        order = permutation([self.seed, 2**32 - 1], groups.max() + 1)  # No epoch's order.
+        if len(order) == size:
+            made = np.empty(size, "int32")
+            made[order[np.argsort(classes[order], kind="stable")]] = np.arange(size) % self.count
+        else:
+            made = _by_group(groups, classes, order, self.count)
+        if self.of_example is not None and self.is_for(x) and (made != self.of_example).any():
+            warnings.warn(
+                "These examples had other folds before. Members that were trained on those have "
+                "seen examples that they now leave out.",
+                stacklevel=3,
+            )
+        self.of_example, self.checksum = made, _checksum(x)
+        return made.copy()
+
+    def is_for(self, x: Nested) -> bool:
+        """Whether `x` is what the folds were made of."""
+        made = self.of_example
+        return made is not None and len(made) == _size(x) and self.checksum == _checksum(x)
+
+    def check(self, x: Nested) -> None:
+        if self.of_example is None:
+            raise ValueError("The ensemble has no folds yet. Train it, or call `make_folds`.")
+        if not self.is_for(x):
+            raise ValueError(
+                f"`x` must be the {len(self.of_example)} examples that the folds were made of, in "
+                f"the same order. Received {_size(x)} that are not. For other examples, call "
+                "`make_folds` first."
+            )
+
+    def left_out(self, member: int) -> np.ndarray:
+        """For each example, whether the member never trains on it."""
+        assert self.of_example is not None
+        return self.of_example == member % self.count
+
+    def stand_in(self, member: int, fold: int) -> int:
+        """The member beside `member`, in the same set of folds, that leaves out `fold`."""
+        return member - member % self.count + fold
+
+
+def _by_group(groups: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
+    """Largest group first, each goes to the fold that has least of the group's classes."""
+    sizes, totals = np.bincount(groups), np.bincount(classes)
+    classes_of = np.split(classes[np.argsort(groups, kind="stable")], np.cumsum(sizes)[:-1])
+    held, filled = np.zeros((count, len(totals))), np.zeros(count, int)
+    folds = np.empty(len(sizes), "int32")
+    for group in order[np.argsort(-sizes[order], kind="stable")]:
+        own, counts = np.unique(classes_of[group], return_counts=True)
+        share = counts / totals[own]
+        fold = folds[group] = np.lexsort((filled, held[:, own] @ share))[0]
+        held[fold, own] += share
+        filled[fold] += sizes[group]
+    return folds[groups]
+
+
+def _numbered(name: str, labels: Any, size: int) -> np.ndarray:
+    """The same number, from 0, for examples with the same label or row of labels."""
+    array = to_arrays(labels) if keras.ops.is_tensor(labels) else np.asarray(labels)
+    fractions = array.dtype.kind == "f" and (array != np.round(array)).any()
+    if array.ndim not in (1, 2) or len(array) != size or fractions:
+        _checks.refuse(name, f"{size} whole numbers, names or one-hot rows, one an example", labels)
+    array = array.astype(str) if array.dtype.hasobject else array
+    return np.unique(array, axis=0, return_inverse=True)[1].reshape(size)
+
+
+def _size(x: Nested) -> int:
+    return len(keras.tree.flatten(x)[0])
+
+
+def _checksum(x: Nested) -> int:
+    """Of evenly spaced rows, whatever type of array or number holds them. Files store it."""
+    found = 0
+    for array in keras.tree.flatten(x):
+        rows = to_arrays(array[:: len(array) // _ROWS_COMPARED + 1])
+        is_text = rows.dtype.kind in "OSU"
+        content = ascii(rows.tolist()).encode() if is_text else rows.astype("<f4").tobytes()
+        found = zlib.crc32(content, found)
+    return found

@@ -1,0 +1,122 @@
+"""The members' predictions for examples that they have not trained on, with the targets."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+from kerasx import _checks, _models
+from kerasx._keras import models
+from kerasx._types import Data, Nested
+from kerasx.data import Batches, take, to_arrays
+from kerasx.ensemble.feeding import is_arrays
+from kerasx.state import batch_norm
+from kerasx.state.inventory import Inventory
+
+_CHUNK_BYTES = 2**24
+
+
+class Chunk(NamedTuple):
+    """Arrays for many examples: each member's outputs, the heads' masks, targets and weights."""
+
+    outputs: list[Nested]
+    masks: list[np.ndarray | None]
+    y: Nested
+    weights: Nested
+
+    def masked_outputs(self) -> list[Nested]:
+        """The outputs as tensors that carry their masks."""
+
+        def masked(output: Nested) -> Nested:
+            pairs = zip(keras.tree.flatten(output), map(tensors, self.masks), strict=True)
+            heads = [models.with_mask(tensors(head), mask) for head, mask in pairs]
+            return keras.tree.pack_sequence_as(output, heads)
+
+        return list(map(masked, self.outputs))
+
+
+def tensors(arrays: Nested) -> Nested:
+    return keras.tree.map_structure(
+        lambda array: None if array is None else keras.ops.convert_to_tensor(array), arrays
+    )
+
+
+def predictions(
+    ensemble: keras.Model, data: tuple[Data, Nested, Nested], batch_size: int, steps: int | None
+) -> list[Chunk]:
+    """For `(x, y, sample_weight)` as `evaluate` takes them.
+
+    The members are called eagerly, since `predict` gives neither masks nor a dataset's targets.
+    """
+    batch_size = _checks.integer("batch_size", batch_size, at_least=1)
+    steps = None if steps is None else _checks.integer("steps", steps, at_least=1)
+    with Inventory(ensemble).undisturbed():
+        found = [_chunk(*pair) for pair in _batches(ensemble, data, batch_size, steps)]
+    if not found:
+        _checks.refuse("x", "data with at least one example", data[0])
+    chunks = []
+    for _, alike in itertools.groupby(found, _shapes):
+        same = list(alike)
+        span = _CHUNK_BYTES // max(sum(a.nbytes for a in _leaves(same[0]) if a is not None), 1) + 1
+        chunks += [_joined(same[start : start + span]) for start in range(0, len(same), span)]
+    return chunks
+
+
+def _batches(
+    ensemble: keras.Model, data: tuple[Data, Nested, Nested], batch_size: int, steps: int | None
+) -> Iterator[tuple[Sequence[keras.Model], Nested]]:
+    """Each batch, and which model is to predict it in each member's place."""
+    members, folds, (x, y, weights) = list(ensemble.members), ensemble._folds, data
+    if isinstance(x, tuple) and y is None:  # As `validation_data` is given.
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(x)
+    if not (isinstance(x, Batches) or is_arrays(x)):
+        dataset = batch_norm.check_data("x", x) if steps is None else x
+        yield from ((members, batch) for batch in itertools.islice(dataset, steps))
+        return
+    if not isinstance(x, Batches):
+        x = Batches((x, *[a for a in (y, weights) if a is not None]), batch_size, 0, False)
+    parts = [(members, np.arange(x.size)[: steps and steps * batch_size])]
+    if folds and folds.is_for(x.arrays[0]):
+        parts = [
+            (
+                [members[folds.stand_in(index, fold)] for index in range(len(members))],
+                np.flatnonzero(folds.left_out(fold)),
+            )
+            for fold in range(folds.count)
+        ]
+    for stand_ins, rows in parts:
+        for start in range(0, len(rows), batch_size):
+            yield stand_ins, take(x.arrays, rows[start : start + batch_size])
+
+
+def _chunk(members: Sequence[keras.Model], batch: Nested) -> Chunk:
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    if y is None:
+        _checks.refuse("y", "the targets, unless `x` is a dataset that holds them", y)
+    x, y, weights = (a if a is None else to_arrays(a) for a in (x, y, weights))
+    x = take(x, np.arange(len(keras.tree.flatten(x)[0])))  # Text becomes tensors again.
+    outputs, masks = {}, None
+    for member in members:
+        if id(member) not in outputs:
+            output = _models.call(member, tensors(x), training=False)
+            masks = masks or [models.mask_of(head) for head in keras.tree.flatten(output)]
+            wide = keras.tree.map_structure(lambda h: keras.ops.cast(h, "float32"), output)
+            outputs[id(member)] = to_arrays(wide)
+    masks = [mask if mask is None else to_arrays(mask) for mask in masks or ()]
+    return Chunk([outputs[id(member)] for member in members], masks, y, weights)
+
+
+def _leaves(chunk: Chunk) -> list[np.ndarray | None]:
+    return keras.tree.flatten(tuple(chunk))
+
+
+def _shapes(chunk: Chunk) -> list[tuple[int, ...] | None]:
+    return [None if array is None else array.shape[1:] for array in _leaves(chunk)]
+
+
+def _joined(chunks: Sequence[Chunk]) -> Chunk:
+    same = zip(*map(_leaves, chunks), strict=True)
+    arrays = [None if parts[0] is None else np.concatenate(parts) for parts in same]
+    return Chunk(*keras.tree.pack_sequence_as(tuple(chunks[0]), arrays))

@@ -1,0 +1,94 @@
+"""Whether models are alike enough for their weights to be merged."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx import _variables
+from kerasx._keras import models
+from kerasx.ensemble import effective
+from kerasx.state import learned
+
+# Independent starts give about 0, and a shared one well over 0.5 even after long training.
+_LEAST_LIKENESS = 0.3
+_MOST_COMPARED = 2**18
+
+
+def check_same_architecture(layers: Sequence[keras.Layer], labels: Sequence[str]) -> None:
+    """LoRA adapters are no part of it."""
+
+    def describe(layer: keras.Layer) -> str:
+        activation = getattr(getattr(layer, "activation", None), "__name__", "")
+        shapes = [tuple(weight.variable.shape) for weight in effective.own_weights(layer)]
+        return f"{type(layer).__name__}({activation}) {shapes}"
+
+    described = [
+        [describe(part) for part in models.all_layers(layer)[1:] if effective.own_weights(part)]
+        for layer in layers
+    ]
+    check_same(labels, described, "architecture")
+    check_same(labels, list(map(effective.shapes, layers)), "architecture")
+
+
+def check_same_tables(layers: Sequence[keras.Layer], labels: Sequence[str]) -> None:
+    """Refuses layers whose inputs stand for different things."""
+    tables = [{k: v for k, v in learned.get(x).items() if "store" not in v} for x in layers]
+    for label, table in zip(labels, tables, strict=True):
+        if not learned.is_same(tables[0], table):
+            raise ValueError(
+                f"Weights cannot be merged: {labels[0]} and {label} were adapted to different "
+                "vocabularies or bins. Adapt all of them to the same data."
+            )
+
+
+def doubt_of_shared_start(networks: Sequence[keras.Model], labels: Sequence[str]) -> str | None:
+    """What to say of models whose hidden units do not correspond."""
+    for network, label in zip(networks[1:], labels[1:], strict=True):
+        if (found := likeness(networks[0], network)) < _LEAST_LIKENESS:
+            return (
+                f"{labels[0]} and {label} do not seem to share a starting point: their weights "
+                f"have a correlation of {found:.2f}, so merging them would be useless."
+            )
+    return None
+
+
+def check_shared_start(members: Sequence[keras.Model], labels: Sequence[str]) -> None:
+    if doubt := doubt_of_shared_start(members, labels):
+        raise ValueError(
+            f"{doubt} Train from one start (`shared_start=True`), or pass `force=True`."
+        )
+
+
+def likeness(a: keras.Model, b: keras.Model) -> float:
+    """The correlation of two models' trained kernels, without adapters, each by its size."""
+    pairs = zip(effective.weights(a), effective.weights(b), strict=True)
+    kernels = [
+        (x.variable, y.variable)
+        for x, y in pairs
+        if len(x.variable.shape) > 1 and (x.variable.trainable or x.factors)
+    ]
+    if len(kernels) < 2:
+        return 1.0  # With no hidden units there is nothing to permute.
+    correlations, sizes = [], [math.prod(x.shape) for x, _ in kernels]
+    for pair, size in zip(kernels, sizes, strict=True):
+        rows = slice(None, None, size // _MOST_COMPARED + 1)
+        x, y = (_variables.to_numpy(kernel.value[rows]).astype("float64") for kernel in pair)
+        # What all units of a layer have in common says nothing of their order.
+        x, y = (z - z.mean(axis=-1 if z.shape[-1] > 1 else None, keepdims=True) for z in (x, y))
+        scale = np.linalg.norm(x) * np.linalg.norm(y)
+        correlations.append(np.vdot(x, y) / scale if scale else 1.0)
+    return float(np.average(correlations, weights=sizes))
+
+
+def check_same(labels: Sequence[str], descriptions: Sequence[list[Any]], what: str) -> None:
+    for label, other in zip(labels, descriptions, strict=True):
+        if other != descriptions[0]:
+            pairs = zip([*descriptions[0], "nothing"], [*other, "nothing"], strict=False)
+            first, second = next(pair for pair in pairs if pair[0] != pair[1])
+            raise ValueError(
+                f"Weights cannot be merged: {labels[0]} and {label} differ in their {what}, with "
+                f"{first} against {second}."
+            )

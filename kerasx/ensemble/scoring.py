@@ -1,0 +1,33 @@
+"""Weighted metrics for outputs that are sequences or images."""
+
+import keras
+
+from kerasx._keras import models
+from kerasx._types import Nested, Tensor
+from kerasx.ensemble import heads
+from kerasx.training.losses import along_first_axes
+
+
+def compute_metrics(
+    model: keras.Model, x: Nested, y: Nested, y_pred: Nested, sample_weight: Nested = None
+) -> dict[str, Tensor]:
+    """The model's `compute_metrics`, with an example's weight on all of its positions.
+
+    Keras's means do that by themselves, unless there is a mask. Its other metrics never do.
+    """
+    given = keras.tree.flatten(models.compile_arguments(model).get("weighted_metrics"))
+    if sample_weight is not None and any(metric is not None for metric in given):
+        only_means = all(map(_is_mean, given))
+        outputs, weights = keras.tree.flatten(y_pred), heads.matched(sample_weight, model, y_pred)
+        for index, (head, own) in enumerate(zip(outputs, weights, strict=True)):
+            needs_help = not only_means or models.mask_of(head) is not None
+            if own is not None and len(head.shape) > 2 and needs_help:
+                weights[index] = along_first_axes(own, head[..., 0])
+                sample_weight = keras.tree.pack_sequence_as(y_pred, weights)
+    return type(model).compute_metrics(model, x, y, y_pred, sample_weight)
+
+
+def _is_mean(metric: Nested) -> bool:
+    if isinstance(metric, str) and metric not in ("acc", "accuracy"):
+        metric = keras.metrics.get(metric)
+    return isinstance(metric, keras.metrics.Mean) or not isinstance(metric, keras.Metric)

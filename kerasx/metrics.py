@@ -1,0 +1,113 @@
+"""Metrics that Keras lacks."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerasx import _checks
+from kerasx._config import register
+from kerasx._keras import models
+from kerasx._types import Tensor
+
+__all__ = ["ExpectedCalibrationError"]
+
+
+@register
+class ExpectedCalibrationError(keras.Metric):
+    """How far a classifier's confidence is from its accuracy (Guo et al. 2017).
+
+    Predictions are put in bins by the probability of the predicted class. The result is the mean,
+    over all predictions, of the gap between their bin's mean confidence and its accuracy. It is
+    NaN if it is given numbers outside 0 to 1 as probabilities.
+
+    Targets may be class numbers or one-hot. Predictions may have more axes, as those of sequences
+    do, with the classes last. One unit is the probability of the second of two classes.
+
+    Args:
+        bins: How many bins of equal width there are. Each includes its upper edge.
+        from_logits: Whether the predictions are logits.
+        multi_label: Whether each unit is a choice of its own, between off and on.
+        ignore_class: A target that does not count, such as padding.
+        name: Its name in the logs.
+        dtype: That of the result.
+
+    Attributes:
+        totals: A row each for the bins' weights, confidences and correct predictions.
+    """
+
+    _direction = "down"  # As stock metrics tell `mode="auto"`.
+
+    def __init__(
+        self,
+        bins: int = 15,
+        *,
+        from_logits: bool = False,
+        multi_label: bool = False,
+        ignore_class: int | None = None,
+        name: str = "expected_calibration_error",
+        dtype: str | None = None,
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.bins = _checks.integer("bins", bins, at_least=1, at_most=1000)
+        self.from_logits = _checks.boolean("from_logits", from_logits)
+        self.multi_label = _checks.boolean("multi_label", multi_label)
+        if ignore_class is not None:
+            ignore_class = _checks.integer("ignore_class", ignore_class, at_least=-(2**31))
+        self.ignore_class = ignore_class
+        self.totals = self.add_variable((3, self.bins), "zeros", name="totals")
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        factors = [models.mask_of(y_pred), sample_weight]
+        y_true, y_pred = (self._cast(tensor) for tensor in (y_true, y_pred))
+        confidence, correct, counted = self._judge(y_true, y_pred)
+        for factor in factors:
+            if factor is not None:
+                counted = counted * _aligned(self._cast(factor), len(confidence.shape))
+        # By comparing, so that a confidence on an edge is in the same bin on every backend.
+        edges = self._cast(np.arange(1, self.bins) / self.bins)
+        index = ops.sum(ops.cast(ops.reshape(confidence, (-1, 1)) > edges, "int32"), axis=1)
+        rows = [ops.where(counted != 0, counted * x, 0) for x in (1, confidence, correct)]
+        rows = ops.stack([ops.reshape(row, (-1,)) for row in rows])
+        inside = ops.one_hot(index, self.bins, dtype=self.dtype)
+        self.totals.assign_add(ops.sum(ops.expand_dims(rows, -1) * inside, axis=1))
+
+    def result(self) -> Tensor:
+        weights, confidence, correct = ops.unstack(ops.convert_to_tensor(self.totals))
+        return ops.divide_no_nan(ops.sum(ops.abs(confidence - correct)), ops.sum(weights))
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("bins", "from_logits", "multi_label", "ignore_class")
+        return super().get_config() | {name: getattr(self, name) for name in names}
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return ops.cast(ops.convert_to_tensor(tensor), self.dtype)
+
+    def _judge(self, y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each prediction, its confidence, whether it is right, and whether it counts."""
+        if self.multi_label or len(y_pred.shape) == 1 or y_pred.shape[-1] == 1:
+            p = ops.sigmoid(y_pred) if self.from_logits else y_pred
+            y_true, confidence = ops.reshape(y_true, ops.shape(p)), ops.maximum(p, 1 - p)
+            correct, valid = ops.where(p > 0.5, y_true, 1 - y_true), confidence <= 1 + 1e-3
+        else:
+            p = ops.softmax(y_pred) if self.from_logits else y_pred
+            confidence, chosen = ops.max(p, axis=-1), ops.argmax(p, axis=-1)
+            valid = ops.logical_and(confidence <= 1 + 1e-3, ops.min(p, axis=-1) >= 0)
+            if len(y_true.shape) == len(p.shape) and y_true.shape[-1] != 1:
+                correct = ops.sum(y_true * ops.one_hot(chosen, p.shape[-1], dtype=self.dtype), -1)
+                y_true = self._cast(ops.argmax(y_true, axis=-1))
+            else:
+                y_true = ops.reshape(y_true, ops.shape(confidence))
+                correct = self._cast(y_true == self._cast(chosen))
+        ignored = np.nan if self.ignore_class is None else float(self.ignore_class)
+        return ops.where(valid, confidence, np.nan), correct, self._cast(y_true != ignored)
+
+
+def _aligned(factor: Tensor, rank: int) -> Tensor:
+    """A weight or mask with `rank` axes, of which its own are the first."""
+    while len(factor.shape) > rank:
+        factor = ops.squeeze(factor, -1)
+    while len(factor.shape) < rank:
+        factor = ops.expand_dims(factor, -1)
+    return factor

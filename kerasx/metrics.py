@@ -20,7 +20,7 @@ class ExpectedCalibrationError(keras.Metric):
 
     Predictions are put in bins by the probability of the predicted class. The result is the mean,
     over all predictions, of the gap between their bin's mean confidence and its accuracy. It is
-    NaN if it is given numbers outside 0 to 1 as probabilities.
+    NaN if it is given numbers outside 0 to 1 as probabilities, or a class that has no unit.
 
     Targets may be class numbers or one-hot. Predictions may have more axes, as those of sequences
     do, with the classes last. One unit is the probability of the second of two classes.
@@ -89,7 +89,9 @@ class ExpectedCalibrationError(keras.Metric):
         if self.multi_label or len(y_pred.shape) == 1 or y_pred.shape[-1] == 1:
             p = ops.sigmoid(y_pred) if self.from_logits else y_pred
             y_true, confidence = ops.reshape(y_true, ops.shape(p)), ops.maximum(p, 1 - p)
-            correct, valid = ops.where(p > 0.5, y_true, 1 - y_true), confidence <= 1 + 1e-3
+            on = ops.maximum(y_true, 0)  # Hinge losses take -1 for off.
+            correct = ops.where(p > 0.5, on, 1 - on)
+            valid = ops.logical_and(confidence <= 1 + 1e-3, ops.abs(y_true) <= 1)
         else:
             p = ops.softmax(y_pred) if self.from_logits else y_pred
             confidence, chosen = ops.max(p, axis=-1), ops.argmax(p, axis=-1)
@@ -100,6 +102,7 @@ class ExpectedCalibrationError(keras.Metric):
             else:
                 y_true = ops.reshape(y_true, ops.shape(confidence))
                 correct = self._cast(y_true == self._cast(chosen))
+                valid = ops.logical_and(valid, ops.logical_and(y_true >= 0, y_true < p.shape[-1]))
         ignored = np.nan if self.ignore_class is None else float(self.ignore_class)
         return ops.where(valid, confidence, np.nan), correct, self._cast(y_true != ignored)
 

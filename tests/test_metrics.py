@@ -48,6 +48,14 @@ def test_each_form_of_the_data_agrees_with_numpy(seed, shape, bins):
     assert found == pytest.approx(by_hand(both[..., 0, :], labels[..., 0]), abs=1e-5)
 
 
+def test_targets_of_a_hinge_loss_count_and_unknown_classes_give_nan():
+    p, y = np.linspace(0.1, 0.9, 8), np.arange(8) % 2
+    assert error(2 * y - 1, p) == pytest.approx(error(y, p))
+    both = np.stack([1 - p, p], -1)
+    assert np.isnan(error(2 * y, both)) and np.isnan(error(2 * y, p))
+    assert error(2 * y, both, ignore_class=2) == pytest.approx(error(y, both, 1.0 - y))
+
+
 def test_a_bin_includes_its_upper_edge():
     p = np.array([[0.75, 0.25], [0.7, 0.3], [1.0, 0.0]] * 2)
     assert error(np.array([0, 1, 0] * 2), p, bins=4) == pytest.approx(0.45 / 3)

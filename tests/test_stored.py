@@ -66,7 +66,8 @@ def stacked():
     model.compile(jobs.sgd, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     model.make_folds(X, groups=np.arange(len(X)) // 3)
     model.fit(X, Y.argmax(-1), 8, 2, 0)
-    model.calibrate(X[:9], np.arange(9) % 2)
+    with pytest.warns(UserWarning, match="at its limit"):
+        model.calibrate(X[:9], np.arange(9) % 2)
     return model
 
 

@@ -185,7 +185,8 @@ class Resume(order.BringsCallbacks, Callback):
             )
 
     def _describe(self) -> dict[str, list[str]]:
-        return identity.identity(self.model, CallbackStates(self._run.callbacks))
+        run = self._run
+        return identity.identity(self.model, CallbackStates(run.callbacks), run.call["x"])
 
     def _talks(self) -> bool:
         return self._run.is_chief and bool(self.verbose or self._run.call["verbose"])

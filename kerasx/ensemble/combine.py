@@ -125,7 +125,7 @@ class Combiner:
             result, normalized = self._plain(way, stacked), head.normalized
         if temperature == 1 and normalized == wants_probabilities:
             return result
-        logits = (head.logits(result) if normalized else result) / temperature
+        logits = (head.logits(result, way == "vote") if normalized else result) / temperature
         return head.probabilities(logits) if wants_probabilities else logits
 
 

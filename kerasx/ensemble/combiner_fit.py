@@ -1,9 +1,6 @@
-"""Trains the layers in `combine` on held-out predictions.
+"""Trains the layers in `combine` on held-out predictions."""
 
-Members' predictions are nearly collinear, where gradient descent crawls. L-BFGS does not, and it
-needs no learning rate.
-"""
-
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +13,7 @@ from kerasx._keras import models
 from kerasx._types import Arguments, Tensor
 from kerasx.backends import backend
 from kerasx.data import Batches
+from kerasx.ensemble import descent
 from kerasx.ensemble.feeding import DEFAULT_BATCH_SIZE, is_arrays
 from kerasx.ensemble.held_out import Chunk, tensors
 from kerasx.fitting.call import with_split_made
@@ -43,7 +41,8 @@ def after_training(ensemble: keras.Model, arguments: Arguments) -> None:
     arguments = with_split_made(arguments)
     data, steps = tuple(map(arguments.get, ("x", "y", "sample_weight"))), None
     if not ensemble._folds and arguments.get("validation_data") is not None:
-        data, steps = (arguments["validation_data"], None, None), arguments.get("validation_steps")
+        data = keras.utils.unpack_x_y_sample_weight(arguments["validation_data"])
+        steps = arguments.get("validation_steps")
     elif not ensemble._folds:
         can_read = isinstance(data[0], Batches) or is_arrays(data[0])
         done = "learns from the members' own training data" if can_read else "is not trained"
@@ -57,7 +56,8 @@ def after_training(ensemble: keras.Model, arguments: Arguments) -> None:
     own_size = data[0].batch_size if isinstance(data[0], Batches) else DEFAULT_BATCH_SIZE
     size = arguments.get("validation_batch_size") or arguments.get("batch_size") or own_size
     try:
-        ensemble.fit_combiner(*data, batch_size=size, steps=steps)
+        by_class = arguments.get("class_weight")
+        ensemble.fit_combiner(*data, class_weight=by_class, batch_size=size, steps=steps)
     except ValueError as error:  # The trained members matter more, and are yet to be saved.
         warnings.warn(f"`combine` is not trained. {error}", stacklevel=3)
 
@@ -69,17 +69,15 @@ def trainable_weights(ensemble: keras.Model) -> list[keras.Variable]:
 
 def minimize(ensemble: keras.Model, chunks: Sequence[Chunk], iterations: int) -> float:
     """Leaves the combiner's weights at the least loss that was found, and returns that."""
-    from scipy import optimize  # It is slow to import.
-
     with backend.scope(ensemble):
         ensemble._combiner(chunks[0].masked_outputs())  # Builds the layers.
     if not (variables := trainable_weights(ensemble)):
         raise ValueError("`combine` has no trainable weights. Unfreeze its layers.")
     objective, sizes = _Objective(ensemble), [len(keras.tree.flatten(c.y)[0]) for c in chunks]
-    ends = np.cumsum([np.prod(variable.shape, dtype=int) for variable in variables])
+    counts = [math.prod(variable.shape) for variable in variables]
 
     def assign(point: np.ndarray) -> None:
-        for variable, part in zip(variables, np.split(point, ends[:-1]), strict=True):
+        for variable, part in zip(variables, np.split(point, np.cumsum(counts)[:-1]), strict=True):
             value = keras.ops.convert_to_tensor(part.reshape(variable.shape), variable.dtype)
             variable.assign(variable.constraint(value) if variable.constraint else value)
 
@@ -98,13 +96,16 @@ def minimize(ensemble: keras.Model, chunks: Sequence[Chunk], iterations: int) ->
             total += size * float(_variables.to_numpy(loss))
         return total / sum(sizes), slope / sum(sizes)
 
-    if not np.isfinite(first := float(_variables.to_numpy(loss_of(chunks[0])[1]))):
+    def first_loss(point: np.ndarray) -> float:
+        assign(point)
+        return float(_variables.to_numpy(loss_of(chunks[0])[1]))
+
+    positive = [isinstance(v.constraint, keras.constraints.NonNeg) for v in variables]
+    lowest = np.repeat(np.where(positive, 0, -np.inf), counts)
+    if not np.isfinite(first := first_loss(point := _flat(variables))):
         raise ValueError(f"The combined output has a loss of {first}, so nothing can be learned.")
-    options = {"maxiter": iterations, "ftol": 1e-10, "gtol": 1e-9}
-    found = optimize.minimize(
-        loss_and_slope, _flat(variables), jac=True, method="L-BFGS-B", options=options
-    )
-    return loss_and_slope(found.x)[0]
+    point = descent.minimize(loss_and_slope, first_loss, point, counts, lowest, iterations)
+    return loss_and_slope(point)[0]
 
 
 def _loss_holder(ensemble: keras.Model) -> keras.Model:

@@ -60,6 +60,7 @@ class Feeder:
             self.folds.make(data.arrays[0])
         if self.folds:
             self.folds.check(data.arrays[0])
+            self.folds.used = True
         selections = [self._selection(index, data.size) for index in range(self.members)]
         fed = {"x": MemberBatches(data, selections, member), "y": None, "sample_weight": None}
         if self.folds and arguments.get("validation_data") is None:

@@ -11,7 +11,7 @@ from kerasx import _checks
 from kerasx._types import Nested
 from kerasx.data import permutation, to_arrays
 
-_ROWS_COMPARED = 4096
+_ROWS_AT_ONCE, _ROWS_SAMPLED = 4096, 1024
 
 
 class Folds:
@@ -21,6 +21,8 @@ class Folds:
         count: How many folds there are.
         of_example: The fold of each training example, once they are made.
         checksum: Tells the training inputs from others.
+        sample: The `row_checksums` of some of them, which tell them in any order or form.
+        used: Whether members may have been trained on these folds.
     """
 
     def __init__(self, given: bool | int, members: int, seed: int) -> None:
@@ -28,7 +30,8 @@ class Folds:
         if members < 2 or members % self.count:
             rule = f"True with two or more members, or a divisor of their number, {members}"
             _checks.refuse("folds", rule, given)
-        self.seed, self.checksum = seed, 0
+        self.seed, self.checksum, self.used = seed, 0, False
+        self.sample = np.zeros(0, "int64")
         self.of_example: np.ndarray | None = None
 
     def make(self, x: Nested, stratify: Any = None, groups: Any = None) -> np.ndarray:
@@ -46,13 +49,15 @@ class Folds:
             made[order[np.argsort(classes[order], kind="stable")]] = np.arange(size) % self.count
         else:
             made = _by_group(groups, classes, order, self.count)
-        if self.of_example is not None and self.is_for(x) and (made != self.of_example).any():
+        if self.used and not (self.is_for(x) and (made == self.of_example).all()):
             warnings.warn(
-                "These examples had other folds before. Members that were trained on those have "
-                "seen examples that they now leave out.",
+                "The members were trained on other folds. Of the examples that those held too, "
+                "they have seen some that they now leave out, so out-of-fold scores are too good.",
                 stacklevel=3,
             )
         self.of_example, self.checksum = made, _checksum(x)
+        step = size // _ROWS_SAMPLED + 1
+        self.sample = row_checksums(keras.tree.map_structure(lambda array: array[::step], x))
         return made.copy()
 
     def is_for(self, x: Nested) -> bool:
@@ -68,6 +73,15 @@ class Folds:
                 f"`x` must be the {len(self.of_example)} examples that the folds were made of, in "
                 f"the same order. Received {_size(x)} that are not. For other examples, call "
                 "`make_folds` first."
+            )
+
+    def warn_if_among(self, rows: np.ndarray) -> None:
+        """`rows` are the `row_checksums` of data that is taken to be new."""
+        if self.sample.size and np.isin(self.sample, rows).mean() > 0.5:
+            warnings.warn(
+                "`x` seems to hold the training examples, so members predict what they have seen. "
+                "For out-of-fold predictions, give the training arrays whole and in their order.",
+                stacklevel=4,
             )
 
     def left_out(self, member: int) -> np.ndarray:
@@ -109,12 +123,28 @@ def _size(x: Nested) -> int:
     return len(keras.tree.flatten(x)[0])
 
 
+def row_checksums(x: Nested) -> np.ndarray:
+    found = [0] * _size(x)
+    for array in keras.tree.flatten(x):
+        rows = _comparable(array)
+        each = [ascii(row).encode() for row in rows] if isinstance(rows, list) else rows
+        found = [zlib.crc32(row, start) for row, start in zip(each, found, strict=True)]
+    return np.array(found, "int64")
+
+
 def _checksum(x: Nested) -> int:
-    """Of evenly spaced rows, whatever type of array or number holds them. Files store it."""
+    """Files store it."""
     found = 0
     for array in keras.tree.flatten(x):
-        rows = to_arrays(array[:: len(array) // _ROWS_COMPARED + 1])
-        is_text = rows.dtype.kind in "OSU"
-        content = ascii(rows.tolist()).encode() if is_text else rows.astype("<f4").tobytes()
-        found = zlib.crc32(content, found)
+        for start in range(0, len(array), _ROWS_AT_ONCE):
+            rows = _comparable(array[start : start + _ROWS_AT_ONCE])
+            found = zlib.crc32(ascii(rows).encode() if isinstance(rows, list) else rows, found)
     return found
+
+
+def _comparable(array: Any) -> Any:
+    """The same rows, whatever type of array or number holds them. Text comes as a list."""
+    rows = to_arrays(array)
+    if rows.dtype.kind in "OSU":
+        return rows.tolist()
+    return np.ascontiguousarray(rows, "<f4").reshape(len(rows), -1)

@@ -14,7 +14,8 @@ from kerasx._types import Nested, Tensor
 from kerasx.ensemble.members import label
 
 KINDS = ("classes", "labels", "values")
-_TINY = 1e-7
+# The least that float32 tells from 0, and from 1.
+_NEAR_0, _NEAR_1 = 1e-37, 1e-7
 _OF_ACTIVATION = {"softmax": "classes", "sigmoid": "labels"}
 # Stock losses by the names of their classes and functions, in lower case and without underscores.
 _OF_LOSS = {
@@ -67,10 +68,11 @@ class Head:
     def probabilities(self, logits: Tensor) -> Tensor:
         return ops.sigmoid(logits) if self.kind == "labels" else ops.softmax(logits, self.axis)
 
-    def logits(self, probabilities: Tensor) -> Tensor:
-        logits = ops.log(ops.maximum(probabilities, _TINY))
+    def logits(self, probabilities: Tensor, are_votes: bool = False) -> Tensor:
+        """Finite ones. A class without votes gets the least probability of Keras's losses."""
+        logits = ops.log(ops.maximum(probabilities, _NEAR_1 if are_votes else _NEAR_0))
         if self.kind == "labels":
-            return logits - ops.log(ops.maximum(1 - probabilities, _TINY))
+            return logits - ops.log(ops.maximum(1 - probabilities, _NEAR_1))
         return logits
 
 

@@ -1,7 +1,7 @@
 """The members' predictions for examples that they have not trained on, with the targets."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
@@ -10,8 +10,9 @@ import numpy as np
 from kerasx import _checks, _models
 from kerasx._keras import models
 from kerasx._types import Data, Nested
-from kerasx.data import Batches, take, to_arrays
+from kerasx.data import Batches, class_weights, take, to_arrays
 from kerasx.ensemble.feeding import is_arrays
+from kerasx.ensemble.folds import row_checksums
 from kerasx.state import batch_norm
 from kerasx.state.inventory import Inventory
 
@@ -36,6 +37,15 @@ class Chunk(NamedTuple):
 
         return list(map(masked, self.outputs))
 
+    def weighted_by_class(self, class_weight: Mapping[int, float]) -> "Chunk":
+        if keras.tree.is_nested(self.y):
+            _checks.refuse("class_weight", "None for data with several targets", class_weight)
+        factors = class_weights(self.y, class_weight)
+        # Transposed, so that axes are paired from the first on.
+        return self._replace(
+            weights=(factors.T * (1 if self.weights is None else self.weights.T)).T
+        )
+
 
 def tensors(arrays: Nested) -> Nested:
     return keras.tree.map_structure(
@@ -52,8 +62,15 @@ def predictions(
     """
     batch_size = _checks.integer("batch_size", batch_size, at_least=1)
     steps = None if steps is None else _checks.integer("steps", steps, at_least=1)
+    found, taken_for_new = [], []
     with Inventory(ensemble).undisturbed():
-        found = [_chunk(*pair) for pair in _batches(ensemble, data, batch_size, steps)]
+        for stand_ins, batch in _batches(ensemble, data, batch_size, steps):
+            found.append(_chunk(stand_ins or list(ensemble.members), batch))
+            if ensemble._folds and not stand_ins:
+                x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+                taken_for_new.append(row_checksums(x))
+    if taken_for_new:
+        ensemble._folds.warn_if_among(np.concatenate(taken_for_new))
     if not found:
         _checks.refuse("x", "data with at least one example", data[0])
     chunks = []
@@ -67,17 +84,19 @@ def predictions(
 def _batches(
     ensemble: keras.Model, data: tuple[Data, Nested, Nested], batch_size: int, steps: int | None
 ) -> Iterator[tuple[Sequence[keras.Model], Nested]]:
-    """Each batch, and which model is to predict it in each member's place."""
+    """Each batch, and if it is of one fold, the model to predict it in each member's place."""
     members, folds, (x, y, weights) = list(ensemble.members), ensemble._folds, data
     if isinstance(x, tuple) and y is None:  # As `validation_data` is given.
         x, y, weights = keras.utils.unpack_x_y_sample_weight(x)
     if not (isinstance(x, Batches) or is_arrays(x)):
         dataset = batch_norm.check_data("x", x) if steps is None else x
-        yield from ((members, batch) for batch in itertools.islice(dataset, steps))
+        yield from (([], batch) for batch in itertools.islice(dataset, steps))
         return
     if not isinstance(x, Batches):
         x = Batches((x, *[a for a in (y, weights) if a is not None]), batch_size, 0, False)
-    parts = [(members, np.arange(x.size)[: steps and steps * batch_size])]
+    parts: list[tuple[list[keras.Model], np.ndarray]] = [
+        ([], np.arange(x.size)[: steps and steps * batch_size])
+    ]
     if folds and folds.is_for(x.arrays[0]):
         parts = [
             (

@@ -1,6 +1,7 @@
 """Whether models are alike enough for their weights to be merged."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,14 @@ import numpy as np
 from kerasx import _variables
 from kerasx._keras import models
 from kerasx.ensemble import effective
-from kerasx.state import learned
+from kerasx.state import learned, settings
 
 # Independent starts give about 0, and a shared one well over 0.5 even after long training.
 _LEAST_LIKENESS = 0.3
 _MOST_COMPARED = 2**18
+# Layers and settings, by parts of their names, that do not change what a model predicts.
+_IDLE_LAYERS = ("Dropout", "Noise", "Random", "ActivityRegularization", "InputLayer")
+_IDLE_SETTINGS = ("regularizer", "constraint", "dropout", "momentum", "trainable", "dtype", "lora")
 
 
 def check_same_architecture(layers: Sequence[keras.Layer], labels: Sequence[str]) -> None:
@@ -31,6 +35,22 @@ def check_same_architecture(layers: Sequence[keras.Layer], labels: Sequence[str]
     ]
     check_same(labels, described, "architecture")
     check_same(labels, list(map(effective.shapes, layers)), "architecture")
+
+
+def warn_of_other_settings(networks: Sequence[keras.Model], labels: Sequence[str]) -> None:
+    """A merged model has the activations, scalings and the like of only one of its sources."""
+
+    def lines(network: keras.Model) -> list[str]:
+        return [
+            f"{type(layer).__name__}'s {name} {text}"
+            for layer in models.all_layers(network)[1:]
+            if not any(word in type(layer).__name__ for word in _IDLE_LAYERS)
+            for name, text in settings.described(settings.of_layer(layer)).items()
+            if not any(word in name for word in _IDLE_SETTINGS)
+        ]
+
+    if found := _difference(labels, list(map(lines, networks)), "settings"):
+        warnings.warn(f"{found} The merged model can have only one of the two.", stacklevel=3)
 
 
 def check_same_tables(layers: Sequence[keras.Layer], labels: Sequence[str]) -> None:
@@ -84,11 +104,14 @@ def likeness(a: keras.Model, b: keras.Model) -> float:
 
 
 def check_same(labels: Sequence[str], descriptions: Sequence[list[Any]], what: str) -> None:
+    if found := _difference(labels, descriptions, what):
+        raise ValueError(f"Weights cannot be merged: {found}")
+
+
+def _difference(labels: Sequence[str], descriptions: Sequence[list[Any]], what: str) -> str | None:
     for label, other in zip(labels, descriptions, strict=True):
         if other != descriptions[0]:
             pairs = zip([*descriptions[0], "nothing"], [*other, "nothing"], strict=False)
             first, second = next(pair for pair in pairs if pair[0] != pair[1])
-            raise ValueError(
-                f"Weights cannot be merged: {labels[0]} and {label} differ in their {what}, with "
-                f"{first} against {second}."
-            )
+            return f"{labels[0]} and {label} differ in their {what}, with {first} against {second}."
+    return None

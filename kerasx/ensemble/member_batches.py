@@ -4,6 +4,7 @@ A joint batch holds, for each member, the very batch that it would get if it wer
 """
 
 import dataclasses
+import zlib
 from collections.abc import Sequence
 
 import keras
@@ -54,6 +55,11 @@ class MemberBatches(Batches):
         self._selections = selections if member is None else [selections[member]]
         # For `Resume` to compare.
         self.selections = [vars(selection) for selection in self._selections]
+        self.folds_left_out = [
+            f"a fold of {(~each.kept).sum()} examples (checksum {zlib.crc32(each.kept.tobytes())})"
+            for each in self._selections
+            if not each.kept.all()
+        ]
 
     def _bytes(self) -> int:
         return super()._bytes() * len(self._selections)

@@ -29,7 +29,7 @@ def merge_models(
 ) -> keras.Model:
     """A new, uncompiled model whose weights are merged from models of one architecture.
 
-    A LoRA adapter counts as part of its kernel. Statistics, such as BatchNorm's, get the weighted
+    A LoRA adapter counts as part of its kernel. Statistics, such as BatchNorm's, get a weighted
     mean under every method. Weights that are no floats are the first model's.
 
     Args:
@@ -55,6 +55,7 @@ def merge_models(
     everyone, names = list(named.values()), [f"{n} ('{m.name}')" for n, m in named.items()]
     kinship.check_same_architecture(everyone, names)
     kinship.check_same_tables(everyone, names)
+    kinship.warn_of_other_settings(everyone, names)
     if doubt := kinship.doubt_of_shared_start(everyone, names):
         warnings.warn(doubt, stacklevel=2)
     merged = Inventory(models[0] if base is None else base).blank_copy()
@@ -82,7 +83,7 @@ def merge_into(
             for weight in own:
                 weight.write(value)
             del value  # Before the next is made.
-    _average_other_state(targets, sources, np.abs(rule.weights))
+    _average_other_state(targets, [*sources, base or sources[0]], rule.shares(base is not None))
 
 
 def named_layers(members: Sequence[keras.Model], name: str) -> list[keras.Layer]:

@@ -21,13 +21,27 @@ class Rule:
     density: float = 1.0
     scale: float = 1.0
 
+    def shares(self, has_base: bool) -> np.ndarray:
+        """How much each model, and last the base, counts in what can only be averaged.
+
+        A variance that is extrapolated may turn negative. So a model that is taken away counts for
+        nothing, and the base for whatever the models leave of 1.
+        """
+        each = np.maximum(np.multiply(self.weights, self.scale), 0)
+        each = np.append(each, max(1 - each.sum(), 0) if has_base else 0)
+        return each / each.sum()
+
     def apply(self, sources: Sequence[Weight], base: Weight | None) -> np.ndarray:
         """The merged value of one weight, from that of each model and of the base."""
-        pairs = [pair for pair in zip(self.weights, sources, strict=True) if pair[0]]
+        method, scale, weights = self.method, self.scale, self.weights
+        if base and base.is_statistic:
+            method, scale, weights = "mean", 1.0, list(self.shares(True))
+            sources = [*sources, base]
+        elif sources[0].is_statistic:
+            method = "mean"
+        pairs = [pair for pair in zip(weights, sources, strict=True) if pair[0]]
         weights, sources = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        method, scale, like = self.method, self.scale, sources[0]
-        if like.is_statistic:  # A variance that is extrapolated may turn negative.
-            method, scale, weights = "mean", 1.0, list(np.abs(weights) / np.abs(weights).sum())
+        like = sources[0]
         if method == "mean" or (method == "slerp" and len(sources) == 1):
             # As differences from one of them, so that weights that are equal stay exactly so.
             base, change = like, _sum(weights)

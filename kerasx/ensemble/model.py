@@ -92,6 +92,9 @@ class Ensemble(Predictor):
         if self._combiner.layers:
             self.combining_layers = list(self._combiner.layers)  # Has Keras track and save them.
         self.merge_layers = tuple(keras.tree.flatten(merge_layers))
+        if self.merge_layers and self._folds:
+            rule = "empty with `folds`, since a merged layer has seen every fold"
+            _checks.refuse("merge_layers", rule, merge_layers)
         for name in self.merge_layers:
             merge.named_layers(members, name)
         if _checks.boolean("shared_start", shared_start):

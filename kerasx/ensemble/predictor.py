@@ -4,7 +4,7 @@ import functools
 import json
 import types
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -21,7 +21,7 @@ from kerasx.ensemble.feeding import inputs_of
 from kerasx.ensemble.folds import Folds
 from kerasx.training.group_model import GroupModel
 
-_STORED = ("temperatures", "example_folds", "folds_checksum")
+_STORED = ("temperatures", "example_folds", "folds_checksum", "folds_sample")
 
 
 class Predictor(GroupModel):
@@ -95,7 +95,7 @@ class Predictor(GroupModel):
     def predict_out_of_fold(self, x: Data, **kwargs: Any) -> Nested:
         """Each training example's prediction by the member that never saw it.
 
-        Where several members left the example out, it is the mean of their outputs.
+        Where several members left the example out, it is their mean by `member_weights`.
 
         Args:
             x: The training inputs in their order, or `kerasx.data.batches` of the training data.
@@ -108,7 +108,8 @@ class Predictor(GroupModel):
             rows.append(np.flatnonzero(folds.left_out(fold)))
             own = take(x, rows[-1])
             each = [member.predict(own, **kwargs) for member in self.members[fold :: folds.count]]
-            parts.append(keras.tree.map_structure(lambda *same: np.mean(same, axis=0), *each))
+            mean = functools.partial(_mean, self._combiner.shares[fold :: folds.count])
+            parts.append(keras.tree.map_structure(mean, *each))
         back = np.argsort(np.concatenate(rows))
         return keras.tree.map_structure(lambda *same: np.concatenate(same)[back], *parts)
 
@@ -118,6 +119,7 @@ class Predictor(GroupModel):
         y: Nested = None,
         sample_weight: Nested = None,
         *,
+        class_weight: Mapping[int, float] | None = None,
         batch_size: int = 32,
         steps: int | None = None,
         iterations: int = 200,
@@ -131,6 +133,7 @@ class Predictor(GroupModel):
                 the training data, and out-of-fold predictions are then used.
             y: The targets, unless `x` holds them.
             sample_weight: As for `evaluate`.
+            class_weight: As for `fit`.
             batch_size: How many examples of arrays the members predict at once.
             steps: How many batches to read. By default all.
             iterations: The most steps that L-BFGS takes.
@@ -139,6 +142,8 @@ class Predictor(GroupModel):
         if not self._combiner.layers:
             _checks.refuse("combine", "a layer, such as `Stacking()`", self._combiner.how)
         chunks = held_out.predictions(self, (x, y, sample_weight), batch_size, steps)
+        if class_weight:
+            chunks = [chunk.weighted_by_class(class_weight) for chunk in chunks]
         with patched(self._combiner, temperatures=None):
             loss = combiner_fit.minimize(self, chunks, iterations)
         self._set_temperatures(None)
@@ -159,7 +164,8 @@ class Predictor(GroupModel):
         Training the members or the combiner sets it back to 1.
 
         Args:
-            x: As for `fit_combiner`.
+            x: As for `fit_combiner`. Out of fold, fewer members predict than on new data, so the
+                temperature tends to come out too high.
             y: The targets, unless `x` holds them.
             sample_weight: As for `evaluate`.
             batch_size: How many examples of arrays the members predict at once.
@@ -180,6 +186,7 @@ class Predictor(GroupModel):
         if self._folds and self._folds.of_example is not None:
             store["example_folds"] = self._folds.of_example
             store["folds_checksum"] = np.array([self._folds.checksum], "int64")
+            store["folds_sample"] = self._folds.sample
 
     def load_own_variables(self, store: Any) -> None:
         found = {key: store[key] for key in list(store.keys())}
@@ -190,6 +197,7 @@ class Predictor(GroupModel):
         if self._folds and "example_folds" in own:
             self._folds.of_example = own["example_folds"]
             self._folds.checksum = int(own["folds_checksum"][0])
+            self._folds.sample, self._folds.used = own.get("folds_sample", np.zeros(0)), True
 
     def _wrapped_models(self) -> Sequence[keras.Model]:
         return self.members
@@ -204,6 +212,11 @@ class Predictor(GroupModel):
             self._combiner.temperatures = by_name
             # A temperature is a constant of the traced steps.
             self.train_function = self.test_function = self.predict_function = None
+
+
+def _mean(shares: Sequence[float], *same: np.ndarray) -> np.ndarray:
+    wide = keras.backend.result_type(same[0].dtype.name, "float32")
+    return np.average(np.array(same, wide), 0, shares if any(shares) else None).astype(wide)
 
 
 def allow_missing_weights(layers: Sequence[keras.Layer]) -> None:

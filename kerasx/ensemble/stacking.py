@@ -15,7 +15,7 @@ class Stacking(keras.Layer):
     """A learned combination, for `Ensemble(combine=...)`: `sum(kernel[i] * output[i]) + bias`.
 
     It has a weight for each member and a bias for each unit of the last axis, and starts as the
-    mean. Where the members give probabilities, it acts on their logits.
+    mean. Where the members give probabilities, it acts on their logits, from that start on.
 
     Args:
         use_bias: Whether to add a bias.

@@ -1,5 +1,6 @@
 """Temperature scaling (Guo et al. 2017), and the entropy of the members' predictions."""
 
+import warnings
 from collections.abc import Sequence
 
 import keras
@@ -112,10 +113,14 @@ def _best(logits: np.ndarray, true: np.ndarray, weights: np.ndarray) -> float:
 
     if not (weights.size and np.isfinite(slope(0.0))):
         raise ValueError("Calibration needs finite predictions, of examples with a weight above 0.")
-    if slope(-np.log(_HOTTEST)) <= 0:
-        return 1 / _HOTTEST
-    if slope(np.log(_HOTTEST)) >= 0:
-        return _HOTTEST
+    if (flawless := slope(-np.log(_HOTTEST)) <= 0) or slope(np.log(_HOTTEST)) >= 0:
+        limit = 1 / _HOTTEST if flawless else _HOTTEST
+        why = "hardly ever wrong" if flawless else "no better than a guess"
+        warnings.warn(
+            f"The temperature is at its limit of {limit}: on this data the predictions are {why}.",
+            stacklevel=4,
+        )
+        return limit
     return float(np.exp(optimize.brentq(slope, -np.log(_HOTTEST), np.log(_HOTTEST), xtol=1e-8)))
 
 

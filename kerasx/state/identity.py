@@ -6,12 +6,15 @@ import keras
 
 from kerasx import _models, _optimizers, _variables
 from kerasx._keras import models
+from kerasx._types import Data
 from kerasx.state.callbacks import CallbackStates
 
 
-def identity(model: keras.Model, callbacks: CallbackStates) -> dict[str, list[str]]:
+def identity(model: keras.Model, callbacks: CallbackStates, data: Data) -> dict[str, list[str]]:
     """What must be the same for a saved state to fit. It leaves out names that Keras numbers."""
-    return {
+    # With other folds, restored members would be validated on what they have trained on.
+    folds = getattr(data, "folds_left_out", None)
+    return ({"choice of folds": folds} if folds else {}) | {
         "model": [
             f"{type(layer).__name__} {_describe(weight)}"
             for layer in models.all_layers(model)
@@ -33,7 +36,8 @@ def difference(saved: dict[str, list[str]], now: dict[str, list[str]], tied: boo
         tied: Whether `saved` may list a weight once more for a model that shares it with a layer.
     """
     for part, ours in now.items():
-        theirs, remaining = saved[part], iter(saved[part])
+        theirs = saved.get(part, [])
+        remaining = iter(theirs)
         if theirs == ours or (part == "model" and tied and all(x in remaining for x in ours)):
             continue
         if part == "set of callbacks":

@@ -38,7 +38,7 @@ def of_run(model: keras.Model, fit: Arguments, callbacks: Iterable[object]) -> S
     found |= _data("the data", fit["x"]) | {"y": fit["y"], "sample_weight": fit["sample_weight"]}
     found |= _data("validation_data", fit["validation_data"])
     for index, layer in enumerate(models.all_layers(model)):
-        found |= {f"layer {index} {key}": value for key, value in _layer(layer).items()}
+        found |= {f"layer {index} {key}": value for key, value in of_layer(layer).items()}
     for index, part in enumerate(_optimizers.all_optimizers(model)):
         found |= {f"optimizer {index} {key}": value for key, value in _optimizer(part).items()}
     schedulers = [c for c in callbacks if isinstance(c, keras.callbacks.LearningRateScheduler)]
@@ -180,7 +180,7 @@ def _data(name: str, data: Data) -> Arguments:
     return found | {name: "a dataset"}
 
 
-def _layer(layer: keras.Layer) -> Arguments:
+def of_layer(layer: keras.Layer) -> Arguments:
     # These hold only other layers, or would pickle what they hold.
     holder = isinstance(
         layer, models.Functional | keras.Sequential | keras.layers.TorchModuleWrapper

@@ -155,6 +155,39 @@ def test_stacking_agrees_with_logistic_regression(loss, activation):
     np.testing.assert_allclose(found, expected[:, 1:], atol=2e-3)
 
 
+@pytest.mark.parametrize(("scale", "offset"), [(1e5, 3), (1e-5, 3), (1e3, 100)])
+def test_stacking_suits_targets_of_any_scale(scale, offset):
+    def member(seed):
+        shift = layers.Rescaling(scale, scale * offset)
+        return keras.Sequential([mlp(seed=seed, outputs=1), shift])
+
+    (ensemble := Ensemble(member, 3, combine=Stacking())).compile(loss="mse")
+    each, y = logits(1)[..., 0].T, X[:, :1].astype(float)
+    ensemble.fit_combiner(X, scale * (y + offset + 1), batch_size=256)
+    expected = LinearRegression().fit(each, y).predict(each)
+    np.testing.assert_allclose(predicted(ensemble) / scale - offset - 1, expected, atol=0.02)
+
+
+def test_weights_that_must_not_be_negative_agree_with_constrained_least_squares():
+    class Positive(Stacking):
+        def build(self, shape):
+            self.kernel = self.add_weight((3,), "ones", constraint=keras.constraints.NonNeg())
+
+    each = logits(1)[..., 0].T
+    y, ensemble = each @ [2, -1, 1], made("mse", 1, combine=Positive(use_bias=False))
+    ensemble.fit_combiner(X, y, batch_size=256)
+    np.testing.assert_allclose(ensemble.get_weights()[-1], optimize.nnls(each, y)[0], atol=5e-3)
+
+
+def test_stacking_after_a_fit_counts_its_class_weight():
+    ensemble, y, weights = made(BINARY, 1, combine=Stacking()), LABELS[:, 0], uniform(200)
+    ensemble.fit(X, y, 200, verbose=0, class_weight={0: 1, 1: 5}, validation_data=[X, y, weights])
+    each = ensemble.predict_members(X, verbose=0)[..., 0].T
+    expected = LogisticRegression(C=1e9, tol=1e-9, class_weight={0: 1, 1: 5}).fit(each, y, weights)
+    found = special.expit(predicted(ensemble))
+    np.testing.assert_allclose(found, expected.predict_proba(each)[:, 1:], atol=3e-3)
+
+
 @pytest.mark.parametrize("way", ["fit", "fit_sequentially"])
 def test_two_kinds_of_member_are_stacked_on_out_of_fold_predictions(way):
     def member(index):  # Each kind sees half of the features.
@@ -237,6 +270,19 @@ def test_temperature_scaling(loss, activation, how):
     assert (predicted(ensemble).argmax(-1) == before[0].argmax(-1)).all()
     ensemble.fit(X, y, 200, verbose=0)
     assert ensemble.temperature == 1
+
+
+def test_probabilities_far_below_kerass_epsilon_count_in_the_temperature():
+    sure = keras.Sequential([mlp(outputs=3), layers.Rescaling(15), layers.Activation("softmax")])
+    (ensemble := Ensemble([sure])).compile(loss="sparse_categorical_crossentropy")
+    assert predicted(ensemble).min() < 1e-12
+    expected = 15 * of_classes(logits()[0], CLASSES)
+    assert ensemble.calibrate(X, CLASSES, batch_size=256) == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_temperature_at_its_limit_is_warned_of():
+    with pytest.warns(UserWarning, match="hardly ever wrong"):
+        assert made(SPARSE).calibrate(X, logits().mean(0).argmax(-1), batch_size=256) == 0.01
 
 
 @pytest.mark.everywhere

@@ -75,12 +75,43 @@ def test_what_no_model_changed_stays_exactly(method):
     assert_same_weights(merge_models(models, method, weights=[1, 2], **how), base, 0)
 
 
-def test_statistics_are_averaged_and_never_extrapolated():
+@pytest.mark.parametrize(
+    ("how", "gamma", "merged_variance"),
+    [
+        ({"scale": 0.25}, 1.5, 0.6),
+        ({}, 3, 0.2),
+        ({"scale": 0}, 1, 1),
+        ({"weights": [0, -1]}, 0, 1),
+        ({"weights": [1, -1]}, 1, 0.1),
+    ],
+)
+def test_statistics_are_averaged_and_never_extrapolated(how, gamma, merged_variance):
     base, *models = (mlp(middle=[layers.BatchNormalization(name="norm")]) for _ in range(3))
     for model, variance in zip(models, (0.1, 0.3), strict=True):
         model.get_layer("norm").set_weights([np.full(8, x) for x in (2, 0, 0, variance)])
-    merged = merge_models(models, "task_arithmetic", base=base).get_layer("norm")
-    assert_same_weights(merged, [np.full(8, x) for x in (3, 0, 0, 0.2)])
+    merged = merge_models(models, "task_arithmetic", base=base, **how).get_layer("norm")
+    assert_same_weights(merged, [np.full(8, x) for x in (gamma, 0, 0, merged_variance)])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: layers.Activation(["relu", "tanh"][n]),
+        lambda n: layers.Rescaling(n + 1),
+        lambda n: layers.Normalization(axis=None, mean=n, variance=1),
+    ],
+)
+def test_layers_that_compute_differently_are_warned_of(make):
+    with pytest.warns(UserWarning, match="differ in their settings"):
+        merge_models([mlp(middle=[make(n)]) for n in range(2)])
+
+
+@pytest.mark.filterwarnings("error:.*differ in their settings")
+def test_models_may_differ_in_how_they_were_regularized():
+    models = [mlp(middle=[layers.Dropout(0.1)]), mlp()]
+    models[0].get_layer("head").kernel_regularizer = keras.regularizers.L2()
+    models[0].get_layer("hidden").trainable = False
+    assert_same_weights(merge_models(models), mlp(), 0)
 
 
 def with_lora(model, seed, rank=2):

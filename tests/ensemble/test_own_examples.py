@@ -265,12 +265,13 @@ def test_a_run_resumes_exactly_within_an_epoch(tmp_path):
     assert outcome(resumed) == outcome(script(Terminate()))
 
 
-def test_resume_warns_of_other_folds(tmp_path):
-    compiled(False, folds=True).fit(X, Y, 8, 1, 0, [callbacks.Resume(tmp_path)])
+@pytest.mark.parametrize("way", ["fit", "fit_sequentially"])
+def test_resume_refuses_other_folds(tmp_path, way):
+    getattr(compiled(False, folds=True), way)(X, Y, 8, 1, 0, [callbacks.Resume(tmp_path)])
     ensemble = compiled(False, folds=True)
     ensemble.make_folds(X, stratify=Y[:, 0] > 0)
-    with pytest.warns(UserWarning, match="selections 0 kept"):
-        ensemble.fit(X, Y, 8, 2, 0, [callbacks.Resume(tmp_path)])
+    with pytest.raises(ValueError, match="different choice of folds"):
+        getattr(ensemble, way)(X, Y, 8, 1, 0, [callbacks.Resume(tmp_path)])
 
 
 def test_folds_are_saved_and_kept_for_a_second_fit(tmp_path):
@@ -285,8 +286,34 @@ def test_folds_are_saved_and_kept_for_a_second_fit(tmp_path):
     np.testing.assert_allclose(
         *(e.predict_out_of_fold(X, verbose=0) for e in (ensemble, loaded)), 1e-5
     )
-    with pytest.warns(UserWarning, match="had other folds"):
-        loaded.make_folds(X)
+    for other in (X, X[::-1], X[1:]):
+        with pytest.warns(UserWarning, match="trained on other folds"):
+            loaded.make_folds(other)
+
+
+def test_two_swapped_examples_among_many_are_noticed():
+    (folds := Folds(True, 2, 0)).make(x := np.arange(9000))
+    x[[8996, 8998]] = x[[8998, 8996]]
+    assert not folds.is_for(x)
+
+
+def test_training_examples_in_another_form_are_not_taken_for_new(tmp_path, recwarn):
+    ensemble = compiled(False, folds=True, combine=Stacking())
+    ensemble.fit(X, Y, verbose=0)
+    ensemble.fit_combiner(X + 1, Y, iterations=1)
+    assert not [w for w in recwarn if "training examples" in str(w.message)]
+    ensemble.save(tmp_path / "all.keras")
+    loaded = keras.saving.load_model(tmp_path / "all.keras")
+    for data in ((X[1:], Y[1:]), iter([(X[::-1].astype(float), Y[::-1])])):
+        with pytest.warns(UserWarning, match="seems to hold the training examples"):
+            loaded.fit_combiner(data, steps=9, iterations=1)
+
+
+def test_out_of_fold_predictions_count_member_weights():
+    ensemble = compiled(False, 4, folds=2, member_weights=[1, 0, 3, 0])
+    folds, each = ensemble.make_folds(X), ensemble.predict_members(X, verbose=0)
+    expected = np.where(folds[:, None], each[1::2].mean(0), 0.25 * each[0] + 0.75 * each[2])
+    np.testing.assert_allclose(ensemble.predict_out_of_fold(X, verbose=0), expected, atol=1e-5)
 
 
 def with_folds():
@@ -305,6 +332,7 @@ def with_folds():
         (lambda: compiled(folds=True).predict_out_of_fold(X), "no folds yet"),
         (lambda: compiled().make_folds(X), "`folds` must be"),
         (lambda: compiled(folds=2), "divisor"),
+        (lambda: compiled(folds=True, merge_layers=["head"]), "has seen every fold"),
         (lambda: compiled(count=1, folds=True), "two or more"),
         (lambda: compiled(own_order=True).fit(X, Y, shuffle=False), "`shuffle` must be"),
         (lambda: compiled(own_order=True).fit(iter([(X, Y)])), "`own_order` needs arrays"),

@@ -16,6 +16,7 @@ from kerasx.fitting.call import Call
 __all__ = ["batches"]
 
 _BLOCK_BYTES = 2**21
+_NO_PASS = -1  # Outside training, where nothing is shuffled.
 
 
 def batches(
@@ -100,7 +101,7 @@ class Batches(keras.utils.PyDataset):
             view._steps, steps = steps, None  # Keras would keep one iterator for all epochs.
         # Only if a pass ends within an epoch can a smaller batch be followed by others.
         even = view._steps is None or view.drop_remainder or not self.size % self.batch_size
-        return backend.in_blocks(view, view._blocks, self.batch_size, even), steps
+        return backend.in_blocks(view, view._blocks, view._take, self.batch_size, even), steps
 
     def __len__(self) -> int:
         return self._steps or self._in_pass()
@@ -141,7 +142,7 @@ class Batches(keras.utils.PyDataset):
     def _place(self, index: int) -> tuple[int, int]:
         """The pass that a batch of this epoch belongs to, and its number there."""
         if self._steps is None or not self._trains:
-            return self.epoch, index
+            return self.epoch if self._trains else _NO_PASS, index
         return divmod(self.epoch * self._steps + index, self._in_pass())
 
     def _order(self, number: int) -> np.ndarray:
@@ -152,21 +153,21 @@ class Batches(keras.utils.PyDataset):
             known = self._last_order = (self.seed, number), order
         return known[1]
 
-    def _blocks(self) -> Iterator[Nested]:
-        """This epoch's examples, many batches at a time. Only a block's last may be smaller."""
-        epoch, index = copy.copy(self), 0
+    def _blocks(self) -> np.ndarray:
+        """This epoch in runs of batches, as arguments of `_take`. Only a run's last is smaller."""
+        epoch, index, blocks = copy.copy(self), 0, []
         epoch.on_epoch_begin()
         span = max(_BLOCK_BYTES // max(self._bytes(), 1), 1)
         while index < len(self):
             number, first = epoch._place(index)
             count = min(span, len(self) - index, self._in_pass() - first)
-            yield epoch._take(number, first, count)
+            blocks.append((number, first, count))
             index += count
-        self._last_order = epoch._last_order  # The next epoch may be in the same pass.
+        return np.array(blocks, "int64")
 
     def _take(self, number: int, first: int, count: int) -> Nested:
         start, stop = first * self.batch_size, min((first + count) * self.batch_size, self.size)
-        shuffled = self.shuffle and self._trains
+        shuffled = self.shuffle and number != _NO_PASS
         rows = self._order(number)[start:stop] if shuffled else np.arange(start, stop)
         return take(self.arrays, rows)
 

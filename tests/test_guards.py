@@ -56,7 +56,16 @@ def foreign_names(inside):
     """The private names that are read, patched or spelt out, and that kerasx does not define."""
     used, own = (
         set(),
-        {"_replace", "_asdict", "_kerasx_run", "_optimizer", "_loss", "_inputs", "_batches"},
+        {
+            "_replace",
+            "_asdict",
+            "_kerasx_run",
+            "_kerasx_by_example",
+            "_optimizer",
+            "_loss",
+            "_inputs",
+            "_batches",
+        },
     )
     for node in nodes(inside):
         used.add(getattr(node, "attr", None) or getattr(node, "arg", None))

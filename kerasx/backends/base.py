@@ -14,6 +14,9 @@ from kerasx._constants import Constant
 from kerasx._patching import patched
 from kerasx._types import Context, Data, Function, Nested, Part, State, Tensor, Variables
 
+# In a dict of inputs, the key of arrays that are the same in every batch.
+WHOLE = "whole_arrays"
+
 
 @runtime_checkable
 class Driven(Protocol):
@@ -96,13 +99,27 @@ class Backend:
         return False
 
     def in_blocks(
-        self, batches: keras.utils.PyDataset, blocks: Function, size: int, even: bool = True
+        self,
+        batches: keras.utils.PyDataset,
+        blocks: Function,
+        take: Function,
+        size: int,
+        even: bool,
     ) -> Data:
-        """What Keras reads fastest: `batches`, or the same from `blocks()` that hold several.
+        """What Keras reads fastest: `batches`, or the same in blocks that hold several.
 
+        `blocks()` has a row of whole numbers for each block of an epoch, and `take(*row)` makes it.
         `even` says that all batches but the last have `size` examples.
         """
         return batches
+
+    def gathers_in_step(self, model: keras.Model, arrays: Nested) -> bool:
+        """Whether it pays to hand each step all of `arrays`, for it to pick out its own rows."""
+        return False
+
+    def with_whole(self, data: Data, arrays: Nested) -> Data:
+        """`in_blocks`'s result, with `arrays` under `WHOLE`. Only after `gathers_in_step`."""
+        raise NotImplementedError
 
     def flush_summaries(self) -> None:
         """Writes out what the framework's own writer holds for TensorBoard."""

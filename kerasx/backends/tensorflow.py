@@ -22,7 +22,10 @@ from kerasx.backends import (
     tensorflow_replicas,
     tensorflow_state,
 )
-from kerasx.backends.base import Backend, Driven, StepHook
+from kerasx.backends.base import WHOLE, Backend, Driven, StepHook
+
+# Arrays that steps gather from are copied first, and larger ones may not fit in memory twice.
+_MOST_COPIED = 2**30
 
 
 def _has_replicas() -> bool:
@@ -98,13 +101,34 @@ class Adapter(Backend):
         return not self.builds_before_training(model) and tensorflow_chunks.is_dense(model)
 
     def in_blocks(
-        self, batches: keras.utils.PyDataset, blocks: Function, size: int, even: bool = True
+        self,
+        batches: keras.utils.PyDataset,
+        blocks: Function,
+        take: Function,
+        size: int,
+        even: bool,
     ) -> Data:
-        # TensorFlow pays dearly for each call into Python.
+        # TensorFlow pays dearly for each call into Python, and most for one into a generator.
         spec = keras.tree.map_structure(
             lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), batches[0]
         )
-        data = tf.data.Dataset.from_generator(blocks, output_signature=spec).prefetch(1)
+        leaves = tf.nest.flatten(spec)
+
+        def rows(_: Tensor) -> tf.data.Dataset:
+            return tf.data.Dataset.from_tensor_slices(
+                tf.ensure_shape(tf.numpy_function(blocks, [], tf.int64), (None, None))
+            )
+
+        def arrays(row: np.ndarray) -> list[Tensor]:
+            return list(tf.nest.flatten(take(*row.tolist())))
+
+        def block(row: Tensor) -> Nested:
+            made = tf.numpy_function(arrays, [row], [leaf.dtype for leaf in leaves])
+            for tensor, leaf in zip(made, leaves, strict=True):
+                tensor.set_shape(leaf.shape)
+            return tf.nest.pack_sequence_as(spec, made)
+
+        data = tf.data.Dataset.range(1).flat_map(rows).map(block).prefetch(1)
         if even:
             data = data.rebatch(size)
         else:
@@ -118,6 +142,20 @@ class Adapter(Backend):
             tf.data.experimental.AutoShardPolicy.DATA
         )
         return data.with_options(options)
+
+    def gathers_in_step(self, model: keras.Model, arrays: Nested) -> bool:
+        # On its way through tf.data a batch is copied four times, which shows beside dense layers.
+        leaves = keras.tree.flatten(arrays)
+        return (
+            self.prefers_xla(model)
+            and not tf.config.get_visible_devices("GPU")
+            and all(leaf.dtype.kind in "biuf" for leaf in leaves)
+            and sum(leaf.nbytes for leaf in leaves) <= _MOST_COPIED
+        )
+
+    def with_whole(self, data: Data, arrays: Nested) -> Data:
+        whole = tf.nest.map_structure(tf.convert_to_tensor, arrays)
+        return data.map(lambda x, *rest: (x | {WHOLE: whole}, *rest))
 
     def flush_summaries(self) -> None:
         tf.summary.flush()

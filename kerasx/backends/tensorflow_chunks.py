@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from kerasx._keras import models
 from kerasx._types import Nested, Tensor
+from kerasx.backends.base import WHOLE
 
 # What XLA runs faster than TensorFlow's own CPU kernels. It slows convolutions there, sixfold in
 # a loop of its own, and would give Dropout other masks than a stock fit draws.
@@ -63,25 +64,27 @@ def run(iterator: Any, step: Tensor, steps: int, most: int) -> tuple[Tensor, Nes
 
     Returns how many there were, and the last logs.
     """
-    spec = iterator.element_spec
-    step = step.get_concrete_function(spec)
+    spec = _parted(iterator.element_spec)[0]
+    step = step.get_concrete_function(iterator.element_spec)
     no_logs = tf.nest.map_structure(lambda x: tf.zeros(x.shape, x.dtype), step.structured_outputs)
 
     @tf.function(jit_compile=True)
     @_untouched
-    def run_chunk(chunk: list[Any], length: Tensor, logs: Nested) -> Nested:
+    def run_chunk(chunk: list[Any], whole: Nested, length: Tensor, logs: Nested) -> Nested:
         def body(index: Tensor, logs: Nested) -> tuple[Tensor, Nested]:
             batch = [
                 tf.ensure_shape(stacked[index], leaf.shape)
                 for stacked, leaf in zip(chunk, tf.nest.flatten(spec), strict=True)
             ]
-            return index + 1, step(tf.nest.pack_sequence_as(spec, batch))
+            batch = tf.nest.pack_sequence_as(spec, batch)
+            return index + 1, step((batch[0] | whole, *batch[1:]) if whole else batch)
 
         return tf.while_loop(lambda index, _: index < length, body, (0, logs))[1]
 
     def body(count: Tensor, coming: tf.experimental.Optional, logs: Nested) -> tuple[Any, Any, Any]:
+        whole = _parted(coming.get_value())[1]
         chunk, length, coming = _gather(iterator, coming, steps - count, most)
-        return count + length, coming, run_chunk(chunk, length, logs)
+        return count + length, coming, run_chunk(chunk, whole, length, logs)
 
     count, _, logs = tf.while_loop(
         lambda count, coming, logs: coming.has_value(),
@@ -92,6 +95,18 @@ def run(iterator: Any, step: Tensor, steps: int, most: int) -> tuple[Tensor, Nes
     return count, logs
 
 
+def _parted(batch: Nested) -> tuple[Nested, dict[str, Nested]]:
+    """What is the batch's own, and what all batches share, which is not to be stacked."""
+    if not (isinstance(batch, tuple) and isinstance(batch[0], dict) and WHOLE in batch[0]):
+        return batch, {}
+    own = {key: value for key, value in batch[0].items() if key != WHOLE}
+    return (own, *batch[1:]), {WHOLE: batch[0][WHOLE]}
+
+
+def _leaves(coming: tf.experimental.Optional) -> list[Tensor]:
+    return list(tf.nest.flatten(_parted(coming.get_value())[0]))
+
+
 def _gather(
     iterator: Any, coming: tf.experimental.Optional, left: Tensor, most: int
 ) -> tuple[list[Any], Any, Any]:
@@ -99,7 +114,7 @@ def _gather(
 
     A chunk is padded to its full length, since XLA would compile anew for each other one.
     """
-    spec, first = iterator.element_spec, tf.nest.flatten(coming.get_value())
+    spec, first = iterator.element_spec, _leaves(coming)
     size = sum(tf.size(leaf, tf.int64) * leaf.dtype.size for leaf in first)
     room = tf.clip_by_value(tf.cast(_MOST_BYTES // tf.maximum(size, 1), tf.int32), 1, most)
 
@@ -109,14 +124,14 @@ def _gather(
     def fits(length: Tensor, coming: tf.experimental.Optional, arrays: list[Any]) -> Tensor:
         return tf.cond(
             coming.has_value() & (length < room),
-            lambda: tf.reduce_all(rows(tf.nest.flatten(coming.get_value())) == rows(first)),
+            lambda: tf.reduce_all(rows(_leaves(coming)) == rows(first)),
             lambda: False,
         )
 
     def add(
         length: Tensor, coming: tf.experimental.Optional, arrays: list[Any]
     ) -> tuple[Any, Any, list[Any]]:
-        leaves = tf.nest.flatten(coming.get_value())
+        leaves = _leaves(coming)
         arrays = [array.write(length, leaf) for array, leaf in zip(arrays, leaves, strict=True)]
         coming = tf.cond(
             length + 1 < left,

@@ -49,10 +49,10 @@ def split(x: Nested) -> tuple[Nested, Nested]:
 
 
 def weighted(weights: Nested, counts: Tensor) -> Nested:
-    """Sample weights of any structure and rank, times a number for each example."""
+    """Sample weights of any structure and rank, times `counts` along their first axes."""
 
     def times(weight: Tensor) -> Tensor:
-        shape = (-1,) + (1,) * (len(weight.shape) - 1)
+        shape = (-1, *counts.shape[1:]) + (1,) * (len(weight.shape) - len(counts.shape))
         if isinstance(counts, np.ndarray) and isinstance(weight, np.ndarray):
             return weight.astype("float32") * counts.reshape(shape)
         return ops.cast(weight, "float32") * ops.reshape(counts, shape)

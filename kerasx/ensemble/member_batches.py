@@ -1,18 +1,25 @@
 """Batches in which each member has examples of its own.
 
 A joint batch holds, for each member, the very batch that it would get if it were trained alone.
+They lie side by side on the second axis, since a backend pays for each array that it is handed.
 """
 
+import copy
 import dataclasses
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
-from kerasx._types import Nested, Tensor
+from kerasx._types import Data, Nested, Tensor
+from kerasx.backends import backend
+from kerasx.backends.base import WHOLE
 from kerasx.data import Batches, permutation, take
 from kerasx.ensemble.bagging import weighted
+from kerasx.fitting.call import Call
 
 _EACH, _PRESENT = "member_batches", "members_present"
 
@@ -20,7 +27,17 @@ _EACH, _PRESENT = "member_batches", "members_present"
 def unpack(batch: Nested) -> tuple[Sequence[Nested] | None, Tensor]:
     """Each member's batch, if they have their own, and in validation which members it is for."""
     x = keras.utils.unpack_x_y_sample_weight(batch)[0]
-    return (x.get(_EACH), x.get(_PRESENT)) if isinstance(x, dict) else (None, None)
+    if not (isinstance(x, dict) and _EACH in x):
+        return None, None
+
+    def of(member: int) -> Nested:
+        # A copy, since torch would give a view with gaps, which some of its functions refuse.
+        own, *rest = keras.tree.map_structure(lambda array: ops.copy(array[:, member]), x[_EACH])
+        if WHOLE in x:
+            return keras.tree.map_structure(lambda a: ops.take(a, own, axis=0), x[WHOLE]), *rest
+        return own, *rest
+
+    return list(map(of, range(keras.tree.flatten(x[_EACH])[0].shape[1]))), x.get(_PRESENT)
 
 
 @dataclasses.dataclass
@@ -45,7 +62,7 @@ class MemberBatches(Batches):
     in which a smaller one ends is filled up with examples of weight 0, and then it begins again.
     """
 
-    _last_pass: tuple[int, list[tuple[np.ndarray, np.ndarray | None]]] | None = None
+    _last_pass: tuple[int, np.ndarray, np.ndarray | None] | None = None
 
     def __init__(self, data: Batches, selections: Sequence[Selection], member: int | None) -> None:
         super().__init__(data.arrays, data.batch_size, data.seed, data.drop_remainder, data.shuffle)
@@ -61,21 +78,31 @@ class MemberBatches(Batches):
             if not each.kept.all()
         ]
 
+    def view(self, call: Call, steps: int | None) -> tuple[Data, int | None]:
+        x, *rest = self.arrays
+        if not (self._joint and backend.gathers_in_step(call.model, x)):
+            return super().view(call, steps)
+        numbers = copy.copy(self)
+        numbers.arrays = (np.arange(len(self._selections[0].kept), dtype="int32"), *rest)
+        data, steps = Batches.view(numbers, call, steps)
+        return backend.with_whole(data, x), steps
+
     def _bytes(self) -> int:
         return super()._bytes() * len(self._selections)
 
     def _take(self, number: int, first: int, count: int) -> Nested:
         if (known := self._last_pass) is None or known[0] != number:
-            known = self._last_pass = number, [self._pass(s, number) for s in self._selections]
+            rows, weights = zip(*(self._pass(s, number) for s in self._selections), strict=True)
+            known = self._last_pass = number, self._together(rows), self._together(weights)
         part = slice(first * self.batch_size, (first + count) * self.batch_size)
-        batches = []
-        for rows, weights in known[1]:
-            batch = take(self.arrays, rows[part])
-            if weights is not None and len(batch) > 1:
-                x, y, given = keras.utils.unpack_x_y_sample_weight(batch)
-                batch = x, y, weighted(given, weights[part])
-            batches.append(batch)
-        return ({_EACH: tuple(batches)},) if self._joint else batches[0]
+        batch = take(self.arrays, known[1][part])
+        if known[2] is not None and len(batch) > 1:
+            x, y, given = keras.utils.unpack_x_y_sample_weight(batch)
+            batch = x, y, weighted(given, known[2][part])
+        return ({_EACH: batch},) if self._joint else batch
+
+    def _together(self, each: Sequence[Any]) -> Any:
+        return np.stack(each, axis=1) if self._joint and each[0] is not None else each[0]
 
     def _pass(self, selection: Selection, number: int) -> tuple[np.ndarray, np.ndarray | None]:
         """The member's examples in one pass, and their weights if they need any."""
@@ -114,5 +141,6 @@ class LeftOutBatches(keras.utils.PyDataset):
         parts, size = self._steps[index]
         present = [len(part) == size for part in parts]
         filler = parts[present.index(True)]
-        each = tuple(take(self._arrays, part if len(part) == size else filler) for part in parts)
+        rows = [part if len(part) == size else filler for part in parts]
+        each = take(self._arrays, np.stack(rows, axis=1))
         return ({_EACH: each, _PRESENT: np.tile(np.array(present, "float32"), (size, 1))},)

@@ -28,6 +28,10 @@ def compute_metrics(
 
 
 def _is_mean(metric: Nested) -> bool:
-    if isinstance(metric, str) and metric not in ("acc", "accuracy"):
-        metric = keras.metrics.get(metric)
-    return isinstance(metric, keras.metrics.Mean) or not isinstance(metric, keras.Metric)
+    kind = type(metric)
+    if isinstance(metric, str):  # `keras.metrics.get` would make variables, inside the step.
+        stock = {name.lower(): found for name, found in vars(keras.metrics).items()}
+        own = keras.saving.get_registered_object(metric)
+        kind = own or stock.get(metric.lower().replace("_", ""))
+    is_metric = isinstance(kind, type) and issubclass(kind, keras.Metric)
+    return not is_metric or issubclass(kind, keras.metrics.Mean)

@@ -78,6 +78,7 @@ SHAPED = {
     "masked": (lambda: sequences(True), WORDS, WORDS % 3, CROSSENTROPY, "accuracy", (4,)),
     "sequence": (sequences, WORDS, WORDS % 3, CROSSENTROPY, "accuracy", (4,)),
     "image": (images, PIXELS, 1.0 * (PIXELS > 0), BY_WEIGHT, "precision", (4, 4)),
+    "by name": (images, PIXELS, -PIXELS, BY_WEIGHT, "root_mean_squared_error", (4, 4)),
     "per image": (images, PIXELS, -PIXELS, per_image, "mae", ()),
     "per unit": (lambda: mlp(outputs=4), X[:10], -X[:10], per_unit, None, (4,)),
 }
@@ -88,11 +89,10 @@ SHAPED = {
 def test_bagging_weights_whole_examples(way, name):
     """Batches of 4 are as long as the sequences, and the last batch is not."""
     make, x, y, loss, metric, shape = SHAPED[name]
-    if metric == "precision":
-        metric = keras.metrics.Precision(0.0, name="precision")
     ensemble, expected = Ensemble([make()], bagging=True, seed=1), make()
     for model in (ensemble, expected):
-        model.compile(SGD(0.1), loss, weighted_metrics=metric and [metric])
+        own = keras.metrics.Precision(0.0, name="precision") if metric == "precision" else metric
+        model.compile(SGD(0.1), loss, weighted_metrics=own and [own])
     getattr(ensemble, way)(x, y, 4, 2, 0, lambda: callbacks.TerminateOnNonFinite(), shuffle=False)
     weights = draws(1, 0, 10).reshape(-1, *[1] * len(shape)) * np.ones(shape)
     expected.fit(x, y, 4, 2, 0, sample_weight=weights, shuffle=False)
@@ -126,6 +126,43 @@ def test_own_orders_and_folds_are_the_same_in_all_three_ways(mode=MODES[0], sour
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_the_three_ways_agree_on_arrays(mode):
     test_own_orders_and_folds_are_the_same_in_all_three_ways(mode, "arrays")
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize("steps", [None, 3])
+def test_dense_members_with_own_orders_resume_and_go_on_with_other_data(tmp_path, steps):
+    """On TensorFlow their joint step picks its rows from the whole arrays."""
+
+    def member(seed):
+        inputs = {"b": keras.Input((3,)), "a": keras.Input((1,))}
+        joined = layers.Concatenate()([inputs["a"], inputs["b"]])
+        return seeded(keras.Model(inputs, layers.Dense(2)(joined)), seed)
+
+    def script(way, *listed):
+        (ensemble := Ensemble(member, 2, own_order=True, seed=1)).compile(SGD(0.1), CROSSENTROPY)
+        how = {"class_weight": {0: 1.0, 1: 3.0}, "steps_per_epoch": steps}
+        for x, own in ((X, list(listed)), (-X[:27], [])):
+            labels = (x[:, 0] > 0).astype(int)
+            getattr(ensemble, way)({"b": x[:, 1:], "a": x[:, :1]}, labels, 8, 2, 0, own, **how)
+        return ensemble
+
+    resumed, _ = in_jobs(lambda job: script("fit", callbacks.Resume(tmp_path), job), 4)
+    assert_same_weights(resumed, script("fit_sequentially"))
+
+
+@pytest.mark.tensorflow
+def test_members_can_have_own_orders_of_text():
+    def member(seed):
+        text = keras.Input((1,), dtype="string")
+        counts = layers.TextVectorization(output_mode="count", vocabulary=["a", "é"])(text)
+        return seeded(keras.Model(text, layers.Dense(2)(ops.cast(counts, "float32"))), seed)
+
+    texts, results = np.array([["a a"], ["é"], ["a é c"], ["c"], ["é é"]]), []
+    for way in ("fit", "fit_sequentially"):
+        results.append(Ensemble(member, 2, own_order=True, seed=1))
+        results[-1].compile(SGD(0.1), "mse")
+        getattr(results[-1], way)(texts, Y[:5], 2, 2, 0)
+    assert_same_weights(*results)
 
 
 def seen_by_members(size, epochs=2, fit=None, **arguments):

@@ -28,7 +28,7 @@ def compute_metrics(
 
 
 def _is_mean(metric: Nested) -> bool:
-    kind = type(metric)
+    kind: object = type(metric)
     if isinstance(metric, str):  # `keras.metrics.get` would make variables, inside the step.
         stock = {name.lower(): found for name, found in vars(keras.metrics).items()}
         own = keras.saving.get_registered_object(metric)

@@ -33,5 +33,6 @@ def _is_mean(metric: Nested) -> bool:
         stock = {name.lower(): found for name, found in vars(keras.metrics).items()}
         own = keras.saving.get_registered_object(metric)
         kind = own or stock.get(metric.lower().replace("_", ""))
-    is_metric = isinstance(kind, type) and issubclass(kind, keras.Metric)
-    return not is_metric or issubclass(kind, keras.metrics.Mean)
+    if isinstance(kind, type) and issubclass(kind, keras.Metric):
+        return issubclass(kind, keras.metrics.Mean)
+    return True  # Keras takes the mean of a function.

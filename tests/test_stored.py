@@ -208,7 +208,8 @@ def test_a_stored_optimizer_has_all_its_state():
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.skipif(OLD_KERAS, reason="Keras 3.16 wrote it, and earlier ones cannot read it")
 def test_a_stored_ensemble_has_its_folds_combiner_and_temperature():
-    loaded, made = keras.saving.load_model(STORED / "stacked.keras"), stacked()
+    # It was written on torch, where Keras stores the path of an SGD that needs torch.
+    loaded, made = keras.saving.load_model(STORED / "stacked.keras", {"SGD": SGD}), stacked()
     assert loaded.temperature == pytest.approx(made.temperature, rel=0.02) != 1
     for method in ("predict", "predict_out_of_fold"):
         found, expected = (getattr(model, method)(X, verbose=0) for model in (loaded, made))

@@ -277,7 +277,7 @@ class Script:
     def _state(self, callback):
         """Less what two runs cannot have in common: their folder, and the time."""
         state = {name: v for name, v in callback.get_state().items() if name != "spent"}
-        if "kept" in state:
+        if isinstance(callback, kerasx.callbacks.SaveBest):
             state["kept"] = [(cost, Path(path).name) for cost, path in state["kept"]]
         return _plain(state)
 

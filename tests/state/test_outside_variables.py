@@ -335,10 +335,10 @@ class Standardize(layers.Layer):
 
 TOKENS = np.arange(64).reshape(16, 4) ** 2 % 11
 WORDS = np.array([["a\nb", "c", "", "d e", "f"][n % 5] for n in TOKENS.flat]).reshape(16, 4)
-lookup = {"marks": pytest.mark.tensorflow}
+lookup = {"marks": pytest.mark.tensorflow}  # These layers need it to adapt.
 ADAPTED = [
     pytest.param(layers.Normalization, 5 * X + 3, id="normalization"),
-    pytest.param(lambda: layers.Discretization(num_bins=4), X, id="bins"),
+    pytest.param(lambda: layers.Discretization(num_bins=4), X, id="bins", **lookup),
     pytest.param(Standardize, X + 3, id="a user's"),
     pytest.param(layers.IntegerLookup, TOKENS, id="integers", **lookup),
     pytest.param(layers.StringLookup, WORDS, id="strings", **lookup),
@@ -398,6 +398,7 @@ def test_merged_normalizations_use_their_mean():
     np.testing.assert_allclose(ensemble.predict_members(X, verbose=0), [expected] * 2, atol=1e-5)
 
 
+@pytest.mark.tensorflow
 def test_a_soup_of_members_with_other_bins_is_refused():
     members = [adapted(lambda: layers.Discretization(num_bins=4), X + shift) for shift in (0, 2)]
     with pytest.raises(ValueError, match="different vocabularies or bins"):

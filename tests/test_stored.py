@@ -124,6 +124,20 @@ def resumable_members(epochs, *extra):
     return model
 
 
+def resumable_combined(epochs, *extra):
+    """A layer with a weight in `combine`, and callbacks that keep copies of all weights."""
+    members = [mlp(seed=1), mlp(seed=2, hidden=3)]
+    model = kerasx.ensemble.Ensemble(members, combine=Scaled())
+    model.compile(jobs.sgd, "mse")
+    listed = [
+        lambda: [callbacks.PatienceStopping(0, 9, restore_best_weights=True)],
+        callbacks.PolyakAveraging(1),
+        callbacks.ReduceLROnPlateau("val_loss", 0.5, 1, threshold=0.9, restore_best_weights=True),
+        keras.callbacks.EarlyStopping(min_delta=9, patience=9, restore_best_weights=True),
+    ]
+    return jobs.fit(model, (X, Y), [*listed, *extra], epochs)
+
+
 class Tied(keras.Model):
     """Holds a weight of its layer as its own too."""
 
@@ -157,6 +171,7 @@ FOLDERS = {
     "resume_1": resumable,
     "resume_1_gan": resumable_gan,
     "resume_1_ensemble": resumable_ensemble,
+    "resume_1_combined": resumable_combined,
     "resume_1_members": resumable_members,
     "resume_1_twins": resumable_twins,
     "resume_1_wrappers": resumable_wrappers,
@@ -222,6 +237,14 @@ def test_a_stored_ensemble_that_lacks_the_weights_of_its_combining_layer():
         loaded = keras.saving.load_model(STORED / "layer_combined.keras", {"tests>Scaled": Scaled})
     expected = np.mean(values(mlp(seed=seed, hidden=3)(X) for seed in (1, 2)), axis=0)
     np.testing.assert_allclose(loaded.predict(X, verbose=0), expected, atol=1e-5)
+
+
+def test_a_folder_that_lacked_its_combining_layer_can_be_resumed_twice(tmp_path):
+    folder = shutil.copytree(STORED / "resume_1_combined", tmp_path / "run")
+    resumable_combined(3, callbacks.Resume(folder))
+    resumed, expected = resumable_combined(4, callbacks.Resume(folder)), resumable_combined(4)
+    assert_same_weights(resumed, expected, 1e-4)
+    assert_same_logs(resumed.history.history, expected.history.history, 1e-4)
 
 
 def test_a_stream_that_version_1_had_no_position_for_goes_on_after_its_epochs(tmp_path):

@@ -22,7 +22,7 @@ from kerasx.fitting import order, sigterm
 from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
 from kerasx.reading import sources
-from kerasx.state import identity, optimizers, settings
+from kerasx.state import identity, optimizers, settings, untracked
 from kerasx.state.callbacks import CallbackStates, can_keep, configs_of
 from kerasx.state.encoding import storable
 from kerasx.state.folder import MEMBER, Folder, choose_directory
@@ -254,6 +254,7 @@ class Resume(order.BringsCallbacks, Callback):
         run, state, self._saved = self._run, self._saved, None
         if state is not None:
             optimizers.build_as(self.model, state.get("trained"))
+            untracked.fill_in(state, self.model)
         self._settings = settings.of_run(self.model, run.call.complete(), run.callbacks)
         if state is not None:
             self._check_same(state, "identity")

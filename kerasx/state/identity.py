@@ -1,6 +1,7 @@
 """Whether a saved run is the one that is about to be resumed."""
 
 import itertools
+from collections.abc import Sequence
 
 import keras
 
@@ -15,16 +16,21 @@ def identity(model: keras.Model, callbacks: CallbackStates, data: Data) -> dict[
     # With other folds, restored members would be validated on what they have trained on.
     folds = getattr(data, "folds_left_out", None)
     return ({"choice of folds": folds} if folds else {}) | {
-        "model": [
-            f"{type(layer).__name__} {_describe(weight)}"
-            for layer in models.all_layers(model)
-            for weight in _models.own_weights(layer)
-        ]
-        + [f"{len(_variables.without(model.variables, model.weights))} seed generators"],
+        "model": of_model(model),
         "optimizer": [type(part).__name__ for part in _optimizers.all_optimizers(model, False)]
         + [f"state of shape {tuple(v.shape)}" for v in _optimizers.optimizer_variables(model)],
         "set of callbacks": callbacks.identity(),
     }
+
+
+def of_model(model: keras.Model, leaving_out: Sequence[keras.Layer] = ()) -> list[str]:
+    absent = [variable for layer in leaving_out for variable in layer.variables]
+    seeds = _variables.without(model.variables, [*model.weights, *absent])
+    return [
+        f"{type(layer).__name__} {_describe(weight)}"
+        for layer in models.all_layers(model)
+        for weight in _variables.without(_models.own_weights(layer), absent)
+    ] + [f"{len(seeds)} seed generators"]
 
 
 def difference(saved: dict[str, list[str]], now: dict[str, list[str]], tied: bool) -> str | None:

@@ -3,6 +3,7 @@
 `python -m tests.test_stored` adds the ones that are missing.
 """
 
+import functools
 import itertools
 import json
 import shutil
@@ -124,10 +125,21 @@ def resumable_members(epochs, *extra):
     return model
 
 
-def resumable_combined(epochs, *extra):
+class Sharing(Scaled):
+    """Has a weight of its own, and uses one of a member's."""
+
+    def __init__(self, members):
+        super().__init__()
+        self.head = members[0].layers[-1]
+
+    def call(self, stacked):
+        return super().call(stacked) + self.head.bias
+
+
+def resumable_combined(epochs, *extra, combine=lambda members: Scaled()):
     """A layer with a weight in `combine`, and callbacks that keep copies of all weights."""
     members = [mlp(seed=1), mlp(seed=2, hidden=3)]
-    model = kerasx.ensemble.Ensemble(members, combine=Scaled())
+    model = kerasx.ensemble.Ensemble(members, combine=combine(members))
     model.compile(jobs.sgd, "mse")
     listed = [
         lambda: [callbacks.PatienceStopping(0, 9, restore_best_weights=True)],
@@ -173,6 +185,7 @@ FOLDERS = {
     "resume_1_ensemble": resumable_ensemble,
     "resume_1_combined": resumable_combined,
     "resume_1_members": resumable_members,
+    "resume_1_sharing": functools.partial(resumable_combined, combine=Sharing),
     "resume_1_twins": resumable_twins,
     "resume_1_wrappers": resumable_wrappers,
     "resume_2": resumable,

@@ -16,7 +16,7 @@ from kerasx.fitting.call import with_split_made
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Later, Stage, is_users
 from kerasx.optimizers.averaged import Averaged
-from kerasx.state import batch_norm, untracked
+from kerasx.state import batch_norm
 from kerasx.step import average
 from kerasx.step.steering import AfterStep
 
@@ -87,8 +87,8 @@ class _Averaging(Callback):
         with backend.scope(self.model):
             if "weights" in state:  # They may have been thawed or frozen since.
                 self._average.cover(list(map(self.model.weights.__getitem__, state["weights"])))
-            else:
-                absent = untracked.weights(self.model)
+            elif "knew_weights" in state:  # The mark of `untracked.fill_in`.
+                absent = self.model.weights[state["knew_weights"] :]
                 self._average.cover(_variables.without(self._average.weights, absent))
             self._average.reset()
             _variables.assign(self._average.variables, state["variables"])

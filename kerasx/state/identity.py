@@ -1,13 +1,12 @@
 """Whether a saved run is the one that is about to be resumed."""
 
 import itertools
-from collections.abc import Sequence
 
 import keras
 
 from kerasx import _models, _optimizers, _variables
 from kerasx._keras import models
-from kerasx._types import Data
+from kerasx._types import Data, Variables
 from kerasx.state.callbacks import CallbackStates
 
 
@@ -23,8 +22,7 @@ def identity(model: keras.Model, callbacks: CallbackStates, data: Data) -> dict[
     }
 
 
-def of_model(model: keras.Model, leaving_out: Sequence[keras.Layer] = ()) -> list[str]:
-    absent = [variable for layer in leaving_out for variable in layer.variables]
+def of_model(model: keras.Model, absent: Variables = ()) -> list[str]:
     seeds = _variables.without(model.variables, [*model.weights, *absent])
     return [
         f"{type(layer).__name__} {_describe(weight)}"

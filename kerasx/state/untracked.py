@@ -6,43 +6,38 @@ import keras
 
 from kerasx import _variables
 from kerasx._constants import Constant
-from kerasx._types import State, Variables
+from kerasx._types import State
 from kerasx.state import identity
 from kerasx.state.callbacks import ABOUT
 
 
-def layers(model: keras.Model) -> list[keras.Layer]:
-    """Keras lists their variables after the members'."""
-    return list(getattr(model, "combining_layers", ()))
-
-
-def weights(model: keras.Model) -> Variables:
-    return _variables.unique(weight for layer in layers(model) for weight in layer.weights)
-
-
 def fill_in(state: State, model: keras.Model) -> None:
     """Adds the values that the script has given those layers. That release never changed them."""
-    variables = _variables.unique(v for layer in layers(model) for v in layer.variables)
-    if not variables or "first_identity" in state:
+    if "first_identity" in state or not hasattr(model, "combining_layers"):
         return
-    tied = len(state["model"]) + len(variables) == len(model.variables)
-    then = {"model": identity.of_model(model, leaving_out=layers(model))}
-    if identity.difference(state["identity"], then, tied):
-        return  # Another model's run, which is refused.
+    # Keras lists these last. What they share with a member was saved with that.
+    absent = _variables.without(
+        _variables.unique(v for layer in model.combining_layers for v in layer.variables),
+        (variable for member in model.members for variable in member.variables),
+    )
+    tied = len(state["model"]) + len(absent) == len(model.variables)
+    if identity.difference(state["identity"], {"model": identity.of_model(model, absent)}, tied):
+        return  # It lacks nothing, or is another model's run and will be refused.
     state["identity"]["model"] = identity.of_model(model)
-    state["model"] += _variables.detached(variables)
-    added = weights(model)
-    shapes = [tuple(weight.shape) for weight in _variables.without(model.weights, added)]
+    state["model"] += _variables.detached(absent)
+    shapes = [tuple(weight.shape) for weight in _variables.without(model.weights, absent)]
 
     def complete(part: Any) -> None:
-        """Finds the copies of the model's weights, such as the best ones, by their shapes."""
+        """Marks averages, and finds copies of the weights, such as the best ones, by shape."""
         if isinstance(part, dict):
+            if part.keys() == {"variables", "swapped"}:
+                part["knew_weights"] = len(shapes)
             # Under "callbacks" are the members' own, whose copies are whole.
             part = [value for key, value in part.items() if key not in (ABOUT, "callbacks")]
         elif not isinstance(part, list):
             return
         elif list(map(_shape, part)) == shapes:
-            part += _variables.detached(added)
+            part += _variables.detached(model.weights[len(shapes) :])
         for inner in part:
             complete(inner)
 

@@ -74,8 +74,10 @@ class Adapter(Backend):
     _branching: Variables = ()
 
     def most_steps(self, model: keras.Model, batch_bytes: Function) -> int:
+        with self.cluster.scope_of(model):  # `fit` has not entered it yet.
+            loops = jax_loop.suits(model)
         # Keras holds a call's batches all at once, and refuses sparse ones.
-        if not jax_loop.suits(model) or (size := batch_bytes()) is None:
+        if not loops or (size := batch_bytes()) is None:
             return 1
         return max(min(CHUNK_BYTES // max(size, 1), self.steps_per_call), 1)
 

@@ -15,6 +15,7 @@ from absl import app, flags
 from benchmarks.race import Placed, Result, race
 
 WORKS = flags.DEFINE_list("works", None, "Which to run. By default those of docs/performance.md.")
+ROWS = flags.DEFINE_multi_string("row", None, "A contender to run, by its name. By default all.")
 ROUNDS = flags.DEFINE_integer("rounds", 11, "How many timed rounds each contender gets.", 2)
 SCALE = flags.DEFINE_float("scale", 1.0, "Shortens or lengthens the rounds.", 1e-3)
 AGAINST = flags.DEFINE_string("against", None, "Another checkout, to race each first row against.")
@@ -58,7 +59,9 @@ def main(argv: list[str]) -> None:
             given = [f"--data_dir={DATA_DIR.value}", f"--scale={SCALE.value}"]
             subprocess.run([sys.executable, "-m", "benchmarks.quality", *given], check=True)
             continue
-        work = known[name]
+        work = {row: own for row, own in known[name].items() if row in (ROWS.value or [row])}
+        if not work:
+            raise app.UsageError(f"--row must be from {list(known[name])}. Received: {ROWS.value}")
         if AGAINST.value:
             first, given = next(iter(work.items()))
             placed = given if isinstance(given, Placed) else Placed(given)

@@ -51,7 +51,9 @@ py_library(
         "tests/reference/**",
         "tests/stored/**",
     ]) + [
+        ".ci/stages.sh",
         "README.md",
+        "constraints.txt",
         "pyproject.toml",
     ],
     deps = [":example_common"],

@@ -1,31 +1,45 @@
-import collections
-import gc
 import os
 import tempfile
-import zlib
+from pathlib import Path
+from unittest import mock
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-os.environ.setdefault("MPLBACKEND", "Agg")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+from tests import quick
 
+# Set before any framework is imported. The processes that tests start inherit it.
+ENVIRONMENT = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "JAX_NUM_CPU_DEVICES": "2",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MPLBACKEND": "Agg",
+    "OMP_NUM_THREADS": "1",  # Each core has a test process of its own.
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    "TF_NUM_INTRAOP_THREADS": "1",
+    "XLA_FLAGS": quick.XLA_FLAGS,
+}
+os.environ.update(ENVIRONMENT | dict(os.environ))
+# Those processes must import this checkout, whichever one is installed.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
+
+import hypothesis
 import keras
 import pytest
-from hypothesis import settings
+from keras.src.utils.naming import reset_uids  # `clear_session` also drops the backend's caches.
 
-settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
-settings.load_profile("quick")
+pytest_plugins = ["tests.selection"]
 
-ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("quick")
 
-# The tests' programs run for moments, so XLA spends most of their time on generating code.
-QUICK_XLA = [
-    "--xla_backend_optimization_level=1",
-    "--xla_llvm_disable_expensive_passes=true",
-    "--xla_cpu_parallel_codegen_split_count=1",
-]
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_XLA))
-
-if ON_TENSORFLOW:
+if keras.backend.backend() == "tensorflow":
     import tensorflow as tf
 
     # Devices are fixed at first use, so the split cannot wait for the tests that need it.
@@ -37,53 +51,22 @@ if ON_TENSORFLOW:
 if keras.backend.backend() == "jax":
     import jax
 
+    # JAX reads the flags at its first program. TensorFlow's XLA would abort on JAX's own.
+    with mock.patch.dict(os.environ, XLA_FLAGS=quick.jax_flags()):
+        jax.jit(lambda: 0)()
     # Many tests compile the same programs. A folder for each process, as writes are not atomic.
     COMPILED = tempfile.TemporaryDirectory()
     jax.config.update("jax_compilation_cache_dir", COMPILED.name)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
-# Tracing makes millions of objects, and the collector would walk the frameworks again and again.
-gc.freeze()
-gc.set_threshold(50_000)
-
-
-# `make test` runs one in so many of each file's quick tests, and `make test-slow` the others.
-SAMPLED = 4
-# Tests that another backend cannot stand in for.
-IN_EVERY_PART = ("everywhere", "skipif", "subprocess", "tensorflow")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--part", help="I/N runs a fixed N-th of the tests that any backend can run.")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    has_quick_case, in_file = set(), collections.Counter()
-    for item in items:
-        if item.get_closest_marker("tensorflow") and not ON_TENSORFLOW:
-            item.add_marker(pytest.mark.skip(reason="needs the TensorFlow backend"))
-        # Each fit is traced anew, so the quick run has one case of each test.
-        if (test := item.nodeid.partition("[")[0]) in has_quick_case:
-            item.add_marker(pytest.mark.slow)
-        elif not item.get_closest_marker("slow"):
-            has_quick_case.add(test)
-            if in_file[item.path] % SAMPLED:
-                item.add_marker(pytest.mark.later)
-            in_file[item.path] += 1
-    if config.getoption("--part"):
-        index, count = map(int, config.getoption("--part").split("/"))
-        items[:] = [
-            item
-            for item in items
-            if zlib.crc32(item.nodeid.encode()) % count == index
-            or any(map(item.get_closest_marker, IN_EVERY_PART))
-        ]
+quick.speed_up_tracing()
 
 
 @pytest.fixture(autouse=True)
 def _fresh_keras():
+    """Makes a test's seeds and layer names the same, whichever tests ran before it."""
     keras.utils.set_random_seed(0)
+    reset_uids()
     yield
     keras.mixed_precision.set_global_policy("float32")
 

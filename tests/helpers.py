@@ -10,6 +10,8 @@ from keras import ops
 
 BACKEND = keras.backend.backend()
 OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+# The seconds after which a wait has hung. No passing test comes near them.
+HUNG = 1200
 
 
 @keras.saving.register_keras_serializable("tests")

@@ -5,61 +5,66 @@ python -m tests.soak [KILLS]
 
 import collections
 import contextlib
+import functools
 import itertools
-import multiprocessing
 import os
 import random
 import signal
 import sys
 import tempfile
-import time
+import threading
 
 import fsspec
 import keras
 
-from tests import runs, s3
+from tests import quick, runs, s3, warm
+
+# A signal that comes `delay` seconds after so many steps.
+Kill = collections.namedtuple("Kill", ["signal", "steps", "delay"])
 
 
 class Telling(keras.callbacks.Callback):
-    def __init__(self, pipe):
+    """Reports each step, and sends its own process the signal of `kill`."""
+
+    def __init__(self, pipe, kill):
         super().__init__()
-        self.pipe = pipe
+        self.pipe, self.kill, self.steps = pipe, kill, 0
 
     def on_epoch_begin(self, epoch, logs=None):
         self.epoch = epoch
 
     def on_train_batch_end(self, batch, logs=None):
         self.pipe.send((self.model.name, self.epoch, batch))
+        self.steps += 1
+        if self.kill and self.steps == self.kill.steps:
+            send = functools.partial(os.kill, os.getpid(), self.kill.signal)
+            if self.kill.delay:
+                threading.Timer(self.kill.delay, send).start()
+            else:
+                send()
 
 
-def _train(kind, folder, endpoint, pipe):
+def _train(kind, folder, endpoint, kill, pipe):
+    quick.speed_up_tracing()
     with s3.connected(endpoint) if endpoint else contextlib.nullcontext():
-        pipe.send(runs.run(kind, folder, [Telling(pipe)], every_steps=3))
+        pipe.send(runs.run(kind, folder, [Telling(pipe, kill)], every_steps=3))
 
 
 def attempt(kind, folder, endpoint=None, kill=None):
-    """Runs the script once. Returns its result, or None after a kill, and the steps that it made.
-
-    `kill` is a signal, the number of steps to wait for, and the seconds to wait after those.
-    """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.runs"])
-    pipe, theirs = context.Pipe()
-    process = context.Process(target=_train, args=(kind, folder, endpoint, theirs))
+    """Runs the script once. Returns its result, or None after a kill, and the steps it made."""
+    pipe, theirs = warm.CONTEXT.Pipe()
+    process = warm.CONTEXT.Process(target=_train, args=(kind, folder, endpoint, kill, theirs))
     process.start()
     theirs.close()
     steps = []
     try:
         while not isinstance(message := pipe.recv(), dict):
             steps.append(message)
-            if kill and len(steps) == kill[1]:
-                time.sleep(kill[2])
-                os.kill(process.pid, kill[0])
         return message, steps
     except EOFError:
         process.join()
         assert kill, "The script failed."
-        assert process.exitcode in (-kill[0], 143), process.exitcode
+        assert process.exitcode in (-kill.signal, 143), process.exitcode
         return None, steps
     finally:
         process.kill()
@@ -72,12 +77,12 @@ def half_written(folder):
     return any(".partial-" in name for name in system.find(path))
 
 
-def survive(kind, folder, endpoint, order, rng, tally, most_steps=16):
+def survive(kind, folder, endpoint, order, rng, tally, most_delay=0.0):
     """Runs the script again after each kill, until it ends. `order` is that of all its steps."""
     coming = None
     while True:
         number = (signal.SIGKILL, signal.SIGTERM)[tally["kills"] % 2]
-        kill = number, rng.randint(4, most_steps), rng.uniform(0, 0.01)
+        kill = Kill(number, rng.randint(4, 16), rng.uniform(0, most_delay))
         result, steps = attempt(kind, folder, endpoint, kill)
         tally["lost to SIGTERM"] += bool(coming and steps and steps[:1] != coming)
         if result:
@@ -96,8 +101,9 @@ def main(kills):
                 return tally["different"] + tally["lost to SIGTERM"] > 0
             with tempfile.TemporaryDirectory() as folder:
                 place = (f"s3://runs/{tally['runs']}", endpoint) if remote else (folder, None)
-                same = survive(kind, *place, expected[kind][1], rng, tally) == expected[kind][0]
-            tally.update(runs=1, different=int(not same))
+                # The delay lets a signal land inside a step or a save.
+                found = survive(kind, *place, expected[kind][1], rng, tally, most_delay=0.01)
+            tally.update(runs=1, different=int(found != expected[kind][0]))
             print(kind, dict(tally), flush=True)
 
 

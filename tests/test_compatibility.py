@@ -23,7 +23,7 @@ HERE = {
     "torch": ["torch", "`mixed_float16`"],
 }[BACKEND]
 CELLS = [
-    pytest.param(row[0], column, marks=[] if column == HERE[0] else pytest.mark.slow)
+    (row[0], column)
     for row in ROWS
     for column, cell in zip(HEAD, row, strict=True)
     if column in HERE and cell.startswith("yes")
@@ -35,7 +35,6 @@ def test_the_table_has_a_row_for_each_job():
     assert set(HERE) <= set(HEAD)
 
 
-@pytest.mark.everywhere
 @pytest.mark.parametrize(("name", "column"), CELLS)
 def test_it_ends_with_the_recorded_weights(name, column, request):
     scope = contextlib.nullcontext()
@@ -52,8 +51,7 @@ def test_it_ends_with_the_recorded_weights(name, column, request):
     assert jobs.error(name, jobs.weights(model)) < (1e-2 if "float16" in column else 1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
+@pytest.mark.only("jax")
 def test_with_nnx_enabled():
     """Keras reads the setting when it is imported."""
     script = (

@@ -98,7 +98,7 @@ def test_bad_input(arguments):
         batches(*arguments)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("dtype", [object, str])
 def test_text(dtype):
     words = np.array(["a", "b b", "a b"], dtype)

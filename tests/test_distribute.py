@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import keras
@@ -5,13 +6,10 @@ import pytest
 
 import kerasx
 from kerasx import distribute
-from tests.helpers import BACKEND, assert_same_weights, mlp, regression
-
-on_tensorflow = pytest.mark.tensorflow
-elsewhere = pytest.mark.skipif(BACKEND == "tensorflow", reason="is about the other backends")
+from tests.helpers import assert_same_weights, mlp, outcome, regression
 
 
-@on_tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize(("name", "replicas"), [("auto", 2), ("mirrored", 2), ("one_device", 1)])
 def test_strategies_by_name(name, replicas, monkeypatch):
     monkeypatch.delenv("TF_CONFIG", raising=False)
@@ -35,7 +33,7 @@ def test_what_cannot_be_right_is_refused(arguments, message):
         distribute.get_strategy(*arguments)
 
 
-@on_tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -53,14 +51,14 @@ def test_a_bad_cluster_is_refused(config, message, monkeypatch):
         distribute.get_strategy("multi_worker")
 
 
-@on_tensorflow
+@pytest.mark.only("tensorflow")
 def test_the_cpu_cannot_be_split_late():
     distribute.get_strategy("mirrored")
     with pytest.raises(RuntimeError, match="before making any tensor"):
         distribute.split_cpu(3)
 
 
-@on_tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("name", ["auto", "multi_worker"])
 @pytest.mark.parametrize("config", [{}, {"task": {"type": "evaluator", "index": "0"}}])
 def test_a_process_outside_any_training_cluster_uses_its_own_devices(name, config, monkeypatch):
@@ -71,7 +69,7 @@ def test_a_process_outside_any_training_cluster_uses_its_own_devices(name, confi
     assert distribute.is_chief(strategy)
 
 
-@elsewhere
+@pytest.mark.only("jax", "torch")
 @pytest.mark.parametrize(
     "values", [("", "", ""), ("127.0.0.1", "2", "0"), ("127.0.0.1:1", "2", "2"), ("", "2", "0")]
 )
@@ -82,7 +80,7 @@ def test_a_bad_cluster_of_other_backends_is_refused(values, monkeypatch):
         distribute.get_strategy("multi_worker")
 
 
-@elsewhere
+@pytest.mark.only("jax", "torch")
 def test_what_another_backend_lacks_is_refused():
     with pytest.raises(ValueError, match="multi_worker"):
         distribute.get_strategy("tpu", "local")
@@ -91,7 +89,7 @@ def test_what_another_backend_lacks_is_refused():
         distribute.split_cpu(3)
 
 
-@pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
+@pytest.mark.only("jax")
 def test_a_model_keeps_its_strategy_outside_the_scope():
     with distribute.get_strategy("mirrored").scope():
         model = mlp(kerasx.Model)
@@ -103,6 +101,19 @@ def test_a_model_keeps_its_strategy_outside_the_scope():
     assert_same_weights(model, alone)
 
 
+@pytest.mark.only("jax")
+def test_an_ensemble_runs_outside_the_scope_as_it_does_inside():
+    strategy, results = distribute.get_strategy("mirrored"), []
+    for scope in (strategy.scope(), contextlib.nullcontext()):
+        with strategy.scope():
+            (model := kerasx.ensemble.Ensemble([mlp()])).compile("sgd", "mse")
+        large = {"validation_data": regression(8), "validation_batch_size": 10**5}
+        with scope:
+            model.fit(kerasx.data.batches(regression(16), 8), epochs=2, verbose=0, **large)
+        results.append((model.steps_per_execution, outcome(model)))
+    assert results[0] == results[1]
+
+
 def test_on_one_device_the_global_batch_is_the_batch():
     rows = {"a": keras.ops.ones((3, 2))}
     with distribute.get_strategy("one_device").scope():
@@ -112,7 +123,7 @@ def test_on_one_device_the_global_batch_is_the_batch():
         distribute.global_batch(keras.ops.ones(()))
 
 
-@on_tensorflow
+@pytest.mark.only("tensorflow")
 def test_a_stock_model_cannot_gather_its_batch(mirrored):
     with mirrored.scope():
         (model := mlp()).compile("sgd", lambda y, z: keras.ops.mean(distribute.global_batch(z)))

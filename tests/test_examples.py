@@ -2,26 +2,21 @@
 
 import gzip
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests import warm
+
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
-pytestmark = pytest.mark.subprocess
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-
+def run(tmp_path):
     def run(script, *arguments, code=0):
-        command = [sys.executable, EXAMPLES / script, *map(str, arguments)]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
-        assert done.returncode == code, done.stderr[-3000:]
+        done = warm.python(EXAMPLES / script, *arguments, cwd=tmp_path, code=code)
         return done.stderr if code else done.stdout
 
     return run
@@ -48,7 +43,6 @@ def test_the_demo(run, tmp_path):
     assert written == {"flags.cfg", "history.csv", "history.png", "model.keras"}
 
 
-@pytest.mark.slow
 def test_a_sweep_and_its_repeat_from_the_written_flags(run, tmp_path):
     last = {}
     for index, rate in enumerate(
@@ -69,8 +63,7 @@ def test_a_sweep_and_its_repeat_from_the_written_flags(run, tmp_path):
     assert (tmp_path / "again/history.csv").read_text() == (tmp_path / "2/history.csv").read_text()
 
 
-@pytest.mark.slow
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_the_classifier_on_two_replicas_and_two_workers(run):
     one = accuracy(run("train_classifier.py", "--epochs=3"))
     two = run("train_classifier.py", "--epochs=3", "--strategy=mirrored", "--cpu_devices=2")
@@ -80,7 +73,6 @@ def test_the_classifier_on_two_replicas_and_two_workers(run):
     assert workers.count("test accuracy") == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "arguments", "result"),
     [
@@ -99,7 +91,6 @@ def test_idx_files_and_resuming(run, tmp_path, script, arguments, result):
     assert first.split("results are in")[1] == second.split("results are in")[1]
 
 
-@pytest.mark.slow
 def test_a_cut_off_file_is_named(run, tmp_path):
     write_idx(tmp_path)
     path = tmp_path / "train-images-idx3-ubyte.gz"
@@ -107,7 +98,6 @@ def test_a_cut_off_file_is_named(run, tmp_path):
     assert f"{path.name} is not a whole IDX file" in run("train_gan.py", "--data_dir=.", code=1)
 
 
-@pytest.mark.slow
 def test_a_tilde_is_the_home_folder(run, tmp_path, monkeypatch):
     home = tmp_path / "home"
     home.mkdir()
@@ -119,7 +109,6 @@ def test_a_tilde_is_the_home_folder(run, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [home]
 
 
-@pytest.mark.slow
 def test_the_language_model_learns_and_a_pause_changes_nothing(run, tmp_path):
     small = ["--epochs=2", "--steps_per_epoch=40", "--blocks=1", "--length=16", "--verbose=0"]
     script = ["train_language_model.py", *small, f"--text_file={ROOT / 'docs' / 'resume.md'}"]

@@ -29,6 +29,7 @@ from kerasx._keras.fit import BUILD_METHODS, around_placing_batches, batch_spec
 from kerasx.backends import backend
 from kerasx.ensemble import Ensemble
 from kerasx.optimizers import LARS, SAM, Cautious, RAdam
+from tests import warm
 from tests.helpers import BACKEND, count, counter, mlp, ones, regression, w
 
 PACKAGE = Path(kerasx.__file__).parent
@@ -44,7 +45,6 @@ PRIVATE_NAMES = {
     *("_distributed_dataset", "_epoch", "_value_specs", "_model_variables_moving_average"),
     "_use_weight_decay",
 }
-on_jax = pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
 
 
 def nodes(inside):
@@ -145,7 +145,7 @@ def test_a_list_of_losses_that_keras_no_longer_reads(monkeypatch):
         count(counter(), [callbacks.Anneal("loss_weights.0", 0.5)], 1)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("change", ["summing", "scaling", "added losses"])
 def test_replica_hooks_that_keras_no_longer_calls(change, monkeypatch):
     if change == "summing":
@@ -168,7 +168,7 @@ def test_replica_hooks_that_keras_no_longer_calls(change, monkeypatch):
     assert w(model) == 0
 
 
-@on_jax
+@pytest.mark.only("jax")
 def test_an_array_that_a_variable_no_longer_shows(monkeypatch):
     monkeypatch.setattr(models, "set_arrays", lambda variables, values: None)
     with refused("add to the compiled step"):
@@ -199,7 +199,7 @@ def test_exclusions_that_are_kept_elsewhere(monkeypatch):
         Ensemble([mlp()]).compile(SGD(), "mse")
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_a_shuffle_counter_that_is_gone(monkeypatch, tmp_path):
     (model := mlp()).compile("sgd", "mse")
     monkeypatch.setattr("kerasx._keras.fit.shuffles", lambda iterator: None)
@@ -314,9 +314,15 @@ def test_the_newest_tested_keras_is_the_one_in_the_manual():
     assert re.search(r"\| Keras \| .* \| {}\.{}\.".format(*guard.NEWEST_TESTED), page)
 
 
-@pytest.mark.slow
 def test_the_self_check_passes():
-    code, printed = run("-m", "kerasx.check")
+    printed = warm.python("-m", "kerasx.check").stdout
+    assert printed.count("\nok: ") == 5 + (BACKEND != "torch"), printed
+
+
+@pytest.mark.only("jax", "torch")
+def test_the_self_check_passes_without_tensorflow():
+    hidden = "import runpy, sys; sys.modules['tensorflow'] = None"
+    code, printed = run("-c", f"{hidden}; runpy.run_module('kerasx.check', run_name='__main__')")
     assert (code, printed.count("\nok: ")) == (0, 5 + (BACKEND != "torch")), printed
 
 

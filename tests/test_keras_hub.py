@@ -1,6 +1,5 @@
 """keras-hub's tasks. Only the test of the example downloads a model."""
 
-import os
 import re
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 import kerasx
 from kerasx import callbacks
 from kerasx.data import batches
+from tests import warm
 from tests.helpers import BACKEND, Terminate, assert_same_logs, assert_same_weights
 
 keras_hub = pytest.importorskip("keras_hub", exc_type=ImportError)
@@ -98,39 +98,23 @@ def test_adopting_does_not_drop_a_preprocessor():
     np.testing.assert_array_equal(*outputs)
 
 
-def python(*arguments, cwd=ROOT):
-    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | {"PYTHONPATH": path},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
-
-
-@pytest.mark.subprocess
 def test_keras_hub_may_be_imported_first():
-    python(
-        "-c",
+    script = (
         "import numpy as np, keras_hub\n"
         "backbone = keras_hub.models.BertBackbone(2, 0, 1, 2, 2)\n"
         "task = keras_hub.models.BertTextClassifier(backbone, 2)\n"
         "import kerasx\n"
         "x = {name: np.zeros((3, 2), 'int32') for name in task.input}\n"
-        "assert task.predict(kerasx.data.batches(x, 3)).shape == (3, 2)",
+        "assert task.predict(kerasx.data.batches(x, 3)).shape == (3, 2)"
     )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.slow
-@pytest.mark.subprocess
 def test_the_example(tmp_path):
     rows = [f"{text},{label}" for label in ("a", "b") for text in TEXTS]
     (tmp_path / "texts.csv").write_text("\n".join(["text,label", *rows]))
     flags = ["--texts=texts.csv", "--epochs=3", "--stage_epochs=1", "--sequence_length=8"]
-    printed = python(ROOT / "examples" / "fine_tune.py", *flags, cwd=tmp_path)
+    printed = warm.python(ROOT / "examples" / "fine_tune.py", *flags, cwd=tmp_path).stdout
     assert re.findall(r"Unfreeze trains ([\d,]+)", printed) == ["112,130", "223,490"]
     first, last = map(float, re.findall(r"([\d.]+)% of the model", printed))
     assert first > 50

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras.optimizers import SGD
 
@@ -29,7 +29,7 @@ def shown(weight, held):
         return values([weight])[0]
 
 
-@pytest.mark.skipif(BACKEND != "torch", reason="many eager steps; the benchmark has the others")
+@settings(max_examples=25 if BACKEND == "torch" else 4)
 @given(st.integers(1, 2**31 - 1), st.floats(-3, 3), st.integers(1, 300))
 def test_a_mean_takes_in_every_sample_however_old_it_is(samples, value, more):
     weight, held = aged(samples - min(samples - 1, more))
@@ -62,8 +62,7 @@ def test_a_mean_keeps_moving(wrapper):
     assert w(model) == pytest.approx(1 + 0.01 * (steps // 2 - 4) / (200_000 + steps), abs=2e-7)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(BACKEND == "torch", reason="ten million steps need a compiled loop")
+@pytest.mark.only("tensorflow", "jax", reason="ten million steps need a compiled loop")
 @pytest.mark.parametrize("kind", ["polyak", "ema"])
 def test_ten_million_steps(kind):
     from benchmarks.precision import largest_error
@@ -98,7 +97,7 @@ def test_steps_go_on_past_2_to_the_31(optimizer, listed, expected):
     assert w(model) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.skipif(BACKEND == "tensorflow", reason="TensorFlow counts in 64 bits")
+@pytest.mark.only("jax", "torch", reason="TensorFlow counts in 64 bits")
 def test_a_counter_that_wraps_around_is_pointed_out():
     with pytest.warns(UserWarning, match=r"passed 2\*\*31"):
         count(at_step(counter(), 2**31 - 1), [callbacks.TerminateOnNonFinite()], 1)

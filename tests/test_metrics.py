@@ -65,7 +65,6 @@ def test_logits_that_are_taken_for_probabilities_give_nan():
     assert np.isnan(error(np.zeros(8), np.tile([0.5, -0.2], (8, 1))))
 
 
-@pytest.mark.everywhere
 def test_in_fit_it_leaves_out_padding_and_is_better_when_lower():
     words, x = keras.Input((4,), dtype="int32"), np.random.default_rng(0).integers(0, 5, (9, 4))
     model = seeded(keras.Model(words, layers.Embedding(5, 3, mask_zero=True)(words)), 0)
@@ -78,7 +77,7 @@ def test_in_fit_it_leaves_out_padding_and_is_better_when_lower():
     assert stop.best_epoch == 1 + np.argmin(logs["val_gap"])
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_two_replicas_pool_their_bins(mirrored):
     x, found = regression(33)[0], []
     for scope in (contextlib.nullcontext(), mirrored.scope()):

@@ -1,9 +1,6 @@
 """kerasx inside tuners, trackers and exporters gives what it gives in a plain `fit`."""
 
-import os
 import shutil
-import subprocess
-import sys
 
 import keras
 import numpy as np
@@ -11,16 +8,12 @@ import pytest
 
 import kerasx
 from kerasx import callbacks, schedules
+from tests import warm
 from tests.helpers import mlp, regression
 
 X, Y = regression(48, outputs=1)
 FIT = {"batch_size": 16, "epochs": 2, "shuffle": False, "verbose": 0}
 RATES = [0.01, 0.1]
-
-
-def with_tools(test):
-    """Only the development environment has them."""
-    return pytest.mark.slow(pytest.mark.tensorflow(test))
 
 
 def build(rate):
@@ -53,7 +46,6 @@ def test_a_loop_over_settings_in_one_folder_is_stopped(tmp_path):
         score(0.03, callbacks.Resume(tmp_path))
 
 
-@with_tools
 def test_optuna(expected, tmp_path):
     import optuna
 
@@ -71,7 +63,6 @@ def test_optuna(expected, tmp_path):
         search("shared")
 
 
-@with_tools
 def test_a_trial_may_train_on_but_is_told_if_it_trains_nothing(tmp_path):
     import optuna
 
@@ -88,7 +79,6 @@ def test_a_trial_may_train_on_but_is_told_if_it_trains_nothing(tmp_path):
         trial(1)
 
 
-@with_tools
 def test_keras_tuner(expected, tmp_path):
     import keras_tuner
 
@@ -108,7 +98,6 @@ def test_keras_tuner(expected, tmp_path):
     assert "trial of a search" in second.message
 
 
-@with_tools
 def test_grid_search(expected, tmp_path):
     from sklearn.model_selection import GridSearchCV
 
@@ -144,17 +133,10 @@ print(sorted((point.step, round(point.value, 3)) for point in logged))
 """
 
 
-@with_tools
-@pytest.mark.subprocess
-def test_mlflow_logs_the_rate_of_a_resumed_run(tmp_path):
-    quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
-    done = subprocess.run(
-        [sys.executable, "-c", AUTOLOG],
-        cwd=tmp_path,
-        env=os.environ | quiet,
-        capture_output=True,
-        text=True,
-    )
+def test_mlflow_logs_the_rate_of_a_resumed_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    (tmp_path / "script.py").write_text(AUTOLOG)
+    done = warm.python("script.py", cwd=tmp_path)
     assert done.stdout.endswith("[(0, 0.5), (1, 0.333), (2, 0.25)]\n"), done.stderr[-3000:]
 
 
@@ -181,7 +163,7 @@ def gan():
     return model, model.generator
 
 
-@with_tools
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("make", [averaged, ensemble, gan])
 def test_tflite_gives_the_predictions(make, tmp_path):
     import tensorflow as tf

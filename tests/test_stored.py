@@ -238,7 +238,12 @@ def test_a_stored_folder_resumes(name, tmp_path):
     watch = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epochs.append(epoch))
     resumed, expected = FOLDERS[name](4, callbacks.Resume(folder), watch), FOLDERS[name](4)
     assert epochs == [2, 3] * (2 if "members" in name else 1)
-    assert_same_weights(resumed, expected, 1e-4)
+    # L-BFGS fits a combining layer as `fit` ends, and where it stops depends on the last bits.
+    combining = [layer for layer in resumed.layers if isinstance(layer, Scaled)]
+    fitted = {id(weight) for layer in combining for weight in layer.weights}
+    for found, wanted in zip(resumed.weights, expected.weights, strict=True):
+        tolerance = 1e-3 if id(found) in fitted else 1e-4
+        assert_same_weights(values([found]), values([wanted]), tolerance)
     assert_same_logs(resumed.history.history, expected.history.history, 1e-4)
 
 

@@ -74,7 +74,12 @@ CHANGES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.compiled(
+    "learning_rate was CosineDecay and is Exp",
+    "loss_weights was None",
+    "the data was an array",
+    "Anneal schedule gamma was",
+)
 @pytest.mark.parametrize("named", CHANGES)
 def test_a_change_is_named(named, tmp_path):
     train(tmp_path, **CHANGES[named](0))
@@ -157,7 +162,7 @@ def test_more_patience_gives_the_run_that_would_have_had_it(stopper, tmp_path):
     assert stopped(tmp_path, stopper(5)) == ([0, -1, -2, -3, -4], 1)
 
 
-@pytest.mark.parametrize(("stopper", "epochs"), zip(STOPPERS, [5, 6], strict=True))
+@pytest.mark.parametrize(("stopper", "epochs"), [*zip(STOPPERS, [5, 6], strict=True)])
 def test_reopening_gives_the_patience_anew(stopper, epochs, tmp_path):
     assert len(stopped(tmp_path, stopper(3), reopen=True)[0]) == 3
     assert len(stopped(tmp_path, stopper(3), reopen=True)[0]) == epochs

@@ -7,8 +7,7 @@ import pytest
 from tests import s3, soak
 
 
-@pytest.mark.slow
-@pytest.mark.subprocess
+@pytest.mark.compiled("classifier-True")
 @pytest.mark.parametrize(("kind", "remote"), [("classifier", True), ("ensemble", False)])
 def test_a_run_that_is_killed_again_and_again_ends_bit_identical(kind, remote, tmp_path):
     tally, (expected, order) = collections.Counter(), soak.attempt(kind, None)

@@ -34,8 +34,6 @@ from tests.helpers import (
 pytestmark = pytest.mark.filterwarnings("error:LogSteps has missed")
 X, Y = regression(26)
 XLA = BACKEND != "torch"
-# Tracing is dear on TensorFlow, so it runs only what it has a hand in.
-elsewhere = pytest.mark.skipif(BACKEND == "tensorflow", reason="is tested on JAX and torch")
 
 
 def written(folder):
@@ -161,7 +159,7 @@ def test_slices_of_one_row_are_added_up(tmp_path, accumulation, xla):
     assert_written(tmp_path, gradient_norm=norms)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("cls", [keras.Model, kerasx.Model])
 def test_replicas_log_the_whole_gradient(tmp_path, mirrored, cls):
     n = 2 if cls is kerasx.Model else None  # Stock Keras can do neither on replicas.
@@ -191,7 +189,6 @@ def test_a_gan_logs_each_optimizer_by_its_own_count(tmp_path):
     assert len(history["gradient_norm_discriminator"]) == 2
 
 
-@elsewhere
 def test_members_log_what_they_would_alone(tmp_path, capsys):
     ensemble = Ensemble([linear("sgd", seed=seed) for seed in (0, 1)])
     ensemble.compile(lambda index: SGD(0.1 / (index + 1)), "mse")
@@ -211,7 +208,6 @@ def test_members_log_what_they_would_alone(tmp_path, capsys):
 
 
 @pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs a newer Keras")
-@elsewhere
 def test_the_parts_of_a_multi_optimizer_get_their_own_variables():
     parts = {".*bias": SGD(0.1, name="biases")}
     mapping = keras.optimizers.OptimizerMap(SGD(0.1, name="kernels"), parts)
@@ -221,7 +217,6 @@ def test_the_parts_of_a_multi_optimizer_get_their_own_variables():
         assert history[f"gradient_norm_{name}"] == pytest.approx([np.linalg.norm(grad) / 26], 1e-4)
 
 
-@elsewhere
 def test_a_step_of_ones_own_may_update_twice(tmp_path):
     class Twice(keras.Model):
         def train_step(self, *args):
@@ -233,7 +228,6 @@ def test_a_step_of_ones_own_may_update_twice(tmp_path):
     assert_written(tmp_path, learning_rate=0.5 ** np.arange(4), gradient_norm=[1] * 4)
 
 
-@elsewhere
 def test_an_exception_loses_nothing_and_a_resumed_run_goes_on(tmp_path):
     def run(*more):
         board = keras.callbacks.TensorBoard(tmp_path, write_graph=False)
@@ -249,7 +243,6 @@ def test_an_exception_loses_nothing_and_a_resumed_run_goes_on(tmp_path):
     np.testing.assert_allclose(written(tmp_path)["gradient_norm"], np.c_[steps, norms[steps]], 2e-4)
 
 
-@elsewhere
 def test_its_state_carries_a_summary_over_and_is_on_disk_when_taken(tmp_path):
     first, states = LogSteps(tmp_path, every_steps=2), []
 
@@ -269,7 +262,6 @@ def test_its_state_carries_a_summary_over_and_is_on_disk_when_taken(tmp_path):
         assert rest.history[name] == whole[name]
 
 
-@elsewhere
 def test_a_loop_without_batch_hooks_is_told_what_it_has_missed():
     model, history = counter(), keras.callbacks.History()
     listed = keras.callbacks.CallbackList([LogSteps(), history], model=model)
@@ -283,7 +275,6 @@ def test_a_loop_without_batch_hooks_is_told_what_it_has_missed():
     assert history.history["gradient_norm"] == [1]
 
 
-@elsewhere
 def test_it_follows_a_model_that_is_compiled_anew():
     def anew(epoch, logs):
         if epoch == 0:
@@ -297,7 +288,7 @@ def test_it_follows_a_model_that_is_compiled_anew():
     assert seen == pytest.approx([1, 5 / 6, 0.5, 0.375, 0.25, 0.125])
 
 
-@pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
+@pytest.mark.only("jax")
 def test_data_parallel_logs_the_whole_gradient(tmp_path):
     with keras.distribution.DataParallel().scope():
         fit(linear(SGD(0.1)), [LogSteps(tmp_path)])

@@ -51,7 +51,6 @@ def trained(*listed, epochs=20, cls=keras.Model, **settings):
     return model
 
 
-@pytest.mark.everywhere
 def test_kept_and_rebuilt_averages_match_numpy(tmp_path):
     model = trained(PostHocAveraging(tmp_path), iterates := Iterates())
     assert (flat(model) == iterates.seen[-1]).all()
@@ -93,7 +92,7 @@ def test_it_resumes_and_is_not_disturbed_by_another_average(tmp_path):
     assert_same_weights(resumed, script(Terminate(), "beside", PolyakAveraging()), 1e-6)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_two_replicas_and_xla_keep_the_same_average(tmp_path, mirrored):
     trained(PostHocAveraging(tmp_path / "a"), epochs=3, jit_compile=True, steps_per_execution=4)
     with mirrored.scope():

@@ -162,7 +162,7 @@ def test_loggers_show_the_rate_in_force(tmp_path):
     assert [row["val_loss"] for row in rows] == ["NA", "-1.5", "NA"]
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_tensorboard_shows_the_rate_in_force(tmp_path):
     import tensorflow as tf
 

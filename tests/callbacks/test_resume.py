@@ -41,6 +41,8 @@ def saves(directory):
     return sorted(path.name for path in directory.glob("epoch-*"))
 
 
+# test_resume_steps.py compiles the other kinds.
+@pytest.mark.compiled("gan", "sequential")
 @pytest.mark.parametrize("kind", runs.KINDS)
 def test_an_interrupted_run_ends_bit_identical(kind, tmp_path):
     expected = runs.run(kind, None)
@@ -225,7 +227,7 @@ def test_sigterm_stops_promptly_and_leaves_a_save(hook, saved, tmp_path):
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("replicas_first", [True, False])
 def test_the_number_of_replicas_may_change(mirrored, replicas_first, tmp_path):
     def train(distributed, epochs, listed):

@@ -34,6 +34,8 @@ def saves(directory):
     return sorted(path.stem.removeprefix("epoch-") for path in directory.glob("epoch-*"))
 
 
+# The test of a time limit compiles the classifier, and test_resume.py the other kinds.
+@pytest.mark.compiled("ensemble")
 @pytest.mark.parametrize("kind", runs.KINDS)
 def test_sigterm_loses_no_step(kind, tmp_path):
     expected = runs.run(kind, None)
@@ -64,7 +66,7 @@ def test_running_metrics_accumulated_gradients_and_a_rate_that_each_epoch_change
     assert in_jobs(lambda job: train(job, Resume(tmp_path)), 7, 3) == (train(), 15)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_on_two_replicas(mirrored, tmp_path):
     def script(*listed):
         with mirrored.scope():
@@ -98,14 +100,23 @@ def test_a_crash_repeats_only_the_steps_since_the_last_save(tmp_path):
     assert (w(model), calls.calls) == (10, 4)
 
 
-def test_every_seconds(tmp_path):
-    def wait(batch, logs):
-        time.sleep(0.3 * (batch == 4))
+class Clock(keras.callbacks.Callback):
+    """Stands in for the clock. An hour passes with each call of the train function, and no more."""
 
-    slow = keras.callbacks.LambdaCallback(on_train_batch_end=wait)
-    count(counter(), [Resume(tmp_path / "a", every_seconds=0.3, keep=99), slow], 1, 8)
-    count(counter(), [Resume(tmp_path / "b", every_seconds=999), slow], 1, 8)
-    assert "000000-step-000005" in saves(tmp_path / "a")
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.hours = 0
+        monkeypatch.setattr(time, "monotonic", lambda: 3600.0 * self.hours)
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.hours += 1
+
+
+def test_every_seconds(tmp_path, monkeypatch):
+    clock = Clock(monkeypatch)
+    count(counter(), [Resume(tmp_path / "a", every_seconds=2.5 * 3600, keep=99), clock], 1, 8)
+    count(counter(), [Resume(tmp_path / "b", every_seconds=9 * 3600), clock], 1, 8)
+    assert saves(tmp_path / "a") == ["000000-step-000003", "000000-step-000006", "000001"]
     assert saves(tmp_path / "b") == ["000001"]
 
 
@@ -119,7 +130,7 @@ def test_sigterm_in_validation_lets_the_epoch_end(tmp_path):
     assert saves(tmp_path) == ["000001"]
 
 
-@pytest.mark.skipif(BACKEND == "jax", reason="has another signature for the step")
+@pytest.mark.only("tensorflow", "torch", reason="has another signature for the step")
 def test_logs_that_no_metric_keeps_survive_a_save_after_the_last_batch(tmp_path):
     class Own(keras.Model):
         def train_step(self, data):
@@ -160,18 +171,7 @@ def test_stock_callbacks_count_on(tmp_path):
     assert sorted(path.name[:3] for path in tmp_path.glob("*.h5")) == ["1-3", "2-1", "2-4"]
 
 
-class Clock(keras.callbacks.Callback):
-    """Lets an hour pass with each call of the train function."""
-
-    def __init__(self, monkeypatch):
-        super().__init__()
-        self.hours, real = 0, time.monotonic
-        monkeypatch.setattr(time, "monotonic", lambda: real() + 3600 * self.hours)
-
-    def on_train_batch_end(self, batch, logs=None):
-        self.hours += 1
-
-
+@pytest.mark.compiled("classifier")
 @pytest.mark.parametrize("kind", ["classifier", "sequential"])
 def test_jobs_with_a_time_limit_add_up_to_an_unbroken_run(kind, tmp_path, monkeypatch):
     clock, limit, lengths = Clock(monkeypatch), TimeLimit(24.5 * 3600), []
@@ -204,7 +204,7 @@ def test_without_resume_a_time_limit_cuts_the_epoch_short(monkeypatch):
     assert (w(model), history["val_loss"]) == (6, [-4, -6])
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize(("every", "steps"), [(100, 25), (97, 32), (5, 5)])
 def test_a_trainer_keeps_many_steps_a_call(every, steps, tmp_path):
     (model := kerasx.ensemble.Ensemble([mlp()])).compile("sgd", "mse")

@@ -58,6 +58,7 @@ def train(make, arrays, *listed, epochs=2):
     return model
 
 
+@pytest.mark.compiled("stock", "gan")
 @pytest.mark.parametrize("make", [stock, gan, ensemble])
 def test_the_batches_since_the_last_check_are_skipped(make):
     with pytest.warns(UserWarning, match="in epoch 2, by batch 18 .* skips the last 3 batches"):
@@ -68,7 +69,7 @@ def test_the_batches_since_the_last_check_are_skipped(make):
     assert_same_logs(found.history.history, expected.history.history, 1e-6)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_on_two_replicas(mirrored):
     def plain(cls=keras.Model):
         (model := mlp(cls)).compile("adam", "mse")

@@ -34,7 +34,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, Y = regression(12)
 # Tracing takes most of the time, so only the tests of the compiled step have it.
 EAGER = {"run_eagerly": BACKEND == "tensorflow"}
-TORCH_ONLY = pytest.mark.skipif(BACKEND != "torch", reason="alike everywhere, and quickest there")
 
 
 def fit(model, listed, epochs, **arguments):
@@ -100,7 +99,7 @@ def test_adamw_keeps_its_slots_and_exclusions():
     check_adamw(*twins(), AdamW(0.05, weight_decay=0.5))
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_on_two_replicas(mirrored):
     with mirrored.scope():
         check_adamw(*twins(kerasx.Model), AdamW(0.05, weight_decay=0.5))
@@ -109,7 +108,6 @@ def test_on_two_replicas(mirrored):
 STOCK = ["Adadelta", "Adafactor", "Adagrad", "Adamax", "Ftrl", "Lamb", "Lion", "Muon", "Nadam"]
 
 
-@TORCH_ONLY
 @pytest.mark.parametrize("name", [*STOCK, "RMSprop", "ScheduleFreeAdamW"])
 def test_any_optimizer_trains_the_rest_as_if_nothing_were_thawed(name):
     if not hasattr(keras.optimizers, name):
@@ -119,6 +117,8 @@ def test_any_optimizer_trains_the_rest_as_if_nothing_were_thawed(name):
         model = two_counters()
         model.get_layer("early").set_weights([np.ones((1, 1))])
         model.compile(getattr(keras.optimizers, name)(0.1), downhill)
+        if not listed:  # Built inside a trace, ScheduleFreeAdamW would start anew at every step.
+            model.optimizer.build(model.trainable_variables)
         count(model, listed, 4, steps=2)
         ends.append(both(model))
     assert ends[0][0] == ends[1][0] != 1
@@ -220,7 +220,6 @@ def test_resuming_before_and_after_a_thaw(unbroken, tmp_path):
     assert_same_weights(model, unbroken[1], 0)
 
 
-@TORCH_ONLY
 def test_a_model_that_is_ahead_of_its_save_is_frozen_again(unbroken, tmp_path):
     model, listed = staged(tmp_path)
     with pytest.raises(KeyboardInterrupt):
@@ -229,7 +228,7 @@ def test_a_model_that_is_ahead_of_its_save_is_frozen_again(unbroken, tmp_path):
     assert_same_weights(model, unbroken[1], 0)
 
 
-@pytest.mark.parametrize("copy", [False, pytest.param(True, marks=TORCH_ONLY)])
+@pytest.mark.parametrize("copy", [False, True])
 def test_a_second_fit(unbroken, copy):
     model, listed = staged()
     fit(model, listed, 2)

@@ -6,7 +6,6 @@ python -m tests.cluster.remote client FOLDER
 import json
 import os
 import sys
-import time
 from pathlib import Path
 
 import keras
@@ -40,8 +39,7 @@ if __name__ == "__main__":
     client, server = json.loads(os.environ.pop("TF_CONFIG"))["cluster"]["worker"]
     cluster = tf.train.ClusterSpec({"worker": [server], "localhost": [client]})
     if os.environ["LOCAL_RANK"] == "1":
-        serving = tf.distribute.Server(cluster, "worker", 0, "grpc")
-        time.sleep(1800)
+        tf.distribute.Server(cluster, "worker", 0, "grpc").join()
     tf.config.experimental_connect_to_cluster(cluster)
     with tf.distribute.OneDeviceStrategy("/job:worker/replica:0/task:0/device:CPU:0").scope():
         (shared / "client-0.json").write_text(json.dumps(train(shared / "remote")))

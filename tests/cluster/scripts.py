@@ -9,7 +9,6 @@ import json
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 import keras
@@ -21,7 +20,7 @@ from keras.optimizers import SGD
 import kerasx
 from kerasx import callbacks
 from kerasx.distribute import global_batch
-from tests import jobs, runs
+from tests import jobs, quick, runs
 from tests.helpers import BACKEND, mlp, regression, seeded
 
 X, Y = regression(33)
@@ -177,15 +176,13 @@ def table_rows(shared):
 class Signal(keras.callbacks.Callback):
     """Signals its own process after so many batches, unless that is the chief."""
 
-    def __init__(self, number=None, after=None, note=None):
+    def __init__(self, number=None, after=None):
         super().__init__()
-        self.number, self.after, self.note, self.batches = number, after, note, 0
+        self.number, self.after, self.batches = number, after, 0
 
     def on_train_batch_end(self, batch, logs=None):
         self.batches += 1
         if self.batches == self.after and not kerasx.distribute.is_chief():
-            if self.note:
-                self.note.write_text(str(time.time()))
             os.kill(os.getpid(), self.number)
 
 
@@ -205,7 +202,7 @@ def first(shared, own):
         long_run("classifier", shared / "stopped", Signal(signal.SIGTERM, 9))
     except SystemExit as leaving:
         yield results | {"exit": leaving.code}
-    long_run("classifier", shared / "stopped", Signal(signal.SIGKILL, 8, shared / "killed"))
+    long_run("classifier", shared / "stopped", Signal(signal.SIGKILL, 8))
 
 
 def second(shared, own):
@@ -218,6 +215,7 @@ def second(shared, own):
 
 
 def main(stages, devices=2):
+    quick.speed_up_tracing()
     stage, shared = sys.argv[1], Path(sys.argv[2])
     config = json.loads(os.environ["TF_CONFIG"])
     if stage == "second":  # The same cluster, as other schedulers write it.

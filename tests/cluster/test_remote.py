@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import kerasx
 from tests.cluster import remote
 from tests.cluster.launching import cluster, results
-from tests.helpers import assert_same_logs
+from tests.helpers import HUNG, assert_same_logs
 
-pytestmark = pytest.mark.tensorflow
+pytestmark = pytest.mark.only("tensorflow")
 
 
 @given(
@@ -40,10 +40,10 @@ def test_an_epoch_survives_as_a_graph_and_has_static_shapes(size, batch, epoch, 
         assert [spec.shape[0] for spec in tf.nest.flatten(data.element_spec)] == [batch] * 3
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_a_device_in_another_process_trains_on_batches(tmp_path):
     with cluster("remote", "client", tmp_path) as (client, _):
-        client.wait(timeout=1800)
+        client.wait(timeout=HUNG)
     (found,) = results("client", tmp_path, 1)
     for name, expected in remote.train(tmp_path / "local").items():
         assert_same_logs(found[name], expected)

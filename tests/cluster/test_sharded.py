@@ -10,10 +10,10 @@ import pytest
 from kerasx import callbacks, optimizers
 from tests.cluster import sharded
 from tests.cluster.launching import cluster, finish, results
-from tests.helpers import BACKEND, assert_same_logs, mlp, regression
+from tests.helpers import HUNG, assert_same_logs, mlp, regression
 from tests.test_stored import STORED
 
-pytestmark = pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
+pytestmark = pytest.mark.only("jax")
 
 
 @pytest.mark.parametrize("kind", ["callback", "wrappers"])
@@ -31,10 +31,10 @@ def test_what_is_kept_for_a_weight_is_sharded_like_it(kind):
     assert set(parts) == {(4, 4)}
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_weights_spread_over_processes_are_saved_in_parts_and_resumed(tmp_path):
     with cluster("sharded", "first", tmp_path) as processes:
-        codes = [process.wait(timeout=1800) for process in processes]
+        codes = [process.wait(timeout=HUNG) for process in processes]
     chief, other = results("first", tmp_path)
     assert chief == other
     assert codes[0] not in (0, -9)

@@ -1,7 +1,6 @@
 """Two worker processes. On TensorFlow and JAX each has two devices."""
 
 import re
-import time
 
 import numpy as np
 import pytest
@@ -9,17 +8,19 @@ import pytest
 from tests import jobs
 from tests.cluster import ranks, scripts
 from tests.cluster.launching import cluster, finish, results
-from tests.helpers import BACKEND, assert_same_logs
+from tests.helpers import HUNG, assert_same_logs
 
-pytestmark = [pytest.mark.everywhere, pytest.mark.slow]
-# What docs/distribution.md promises.
-SECONDS_TO_NOTICE = scripts.TIMEOUT + 30
+pytestmark = pytest.mark.cluster
 
 
-def test_workers_equal_one_device_and_resume_exactly_after_a_kill(tmp_path):
+def test_workers_equal_one_device_and_resume_exactly_after_a_kill(tmp_path, pytestconfig):
+    # The manual's promise is a time, so only the release check holds the workers to it. Otherwise
+    # the limit is far above their timeout, and below the default one.
+    to_notice = scripts.TIMEOUT + 30 if pytestconfig.getoption("--all-cases") else 240
     with cluster("scripts", "first", tmp_path) as processes:
-        printed = [process.communicate(timeout=2400)[0] for process in processes]
-        ended, codes = time.time(), [process.returncode for process in processes]
+        printed_by_other = processes[1].communicate(timeout=HUNG)[0]  # It is killed at its end.
+        printed_by_chief = processes[0].communicate(timeout=to_notice)[0]
+        codes = [process.returncode for process in processes]
     chief, other = results("first", tmp_path)
     assert chief == other
     for name, expected in scripts.like_one_device(tmp_path, tmp_path / "alone").items():
@@ -32,14 +33,13 @@ def test_workers_equal_one_device_and_resume_exactly_after_a_kill(tmp_path):
 
     written = [sorted(path.name for path in (tmp_path / str(i)).iterdir()) for i in range(2)]
     assert written == [["best.keras", "last.keras", "log.csv"], []]
-    assert "SaveBest saves" in printed[0]
-    assert not re.search("Epoch|loss|SaveBest", printed[1])  # Gloo tells of its connections.
+    assert "SaveBest saves" in printed_by_chief
+    assert not re.search("Epoch|loss|SaveBest", printed_by_other)  # Gloo prints a line too.
 
     assert chief["exit"] == 143
     assert list((tmp_path / "stopped").glob("epoch-000001-step-000002.zip"))
     assert codes[0] not in (0, -9)
     assert codes[1] == -9
-    assert ended - float((tmp_path / "killed").read_text()) < SECONDS_TO_NOTICE
     # The other runs are left as that kill would have left them, after 16 batches.
     for save in tmp_path.glob("*/epoch-*.zip"):
         if save.stem > "epoch-000002-step-000002":
@@ -49,7 +49,7 @@ def test_workers_equal_one_device_and_resume_exactly_after_a_kill(tmp_path):
             assert resumed[kind] == whole | {"batches": whole["batches"] - 16}, kind
 
 
-@pytest.mark.skipif(BACKEND != "torch", reason="needs the torch backend")
+@pytest.mark.only("torch")
 def test_ranks_with_their_own_data_and_seeds_train_one_model(tmp_path):
     chief, *others = finish("ranks", "own_data", tmp_path, 3)
     assert others == [chief, chief]

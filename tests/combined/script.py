@@ -34,6 +34,9 @@ class Setup:
     # Whether two fits are promised to equal one, and how `Resume` is listed.
     seamless, always_resumes, resume_place, resume_every = True, False, 0, 1
 
+    # With this, `Resume` saves after each step, and a kill in a batch hook spares the first batch.
+    saves_each_step = False
+
     # Under `use_ema` Keras leaves a weight and its average one array, which JAX cannot train on.
     shares_arrays = False
 
@@ -99,12 +102,13 @@ class Killed(KeyboardInterrupt):
 
 
 class Kill(Interrupt):
-    def __init__(self, after, hook):
+    def __init__(self, after, hook, first_batch):
         super().__init__(after, hook)
-        self.hook = hook
+        self.hook, self.first_batch = hook, first_batch
 
     def fire(self, *args, **kwargs):
-        if self.epoch == self.after:
+        too_early = self.hook == "on_train_batch_end" and args[0] < self.first_batch
+        if self.epoch == self.after and not too_early:
             raise Killed(self.after, self.hook)
 
 
@@ -200,11 +204,16 @@ class Script:
             if isinstance(callback, kerasx.callbacks.Callback):
                 listed[place] = self.kept.setdefault(place, callback)
         if self.resumes and not any(isinstance(c, kerasx.callbacks.Resume) for c in listed):
-            directory, every = self.folder / f"from-{epochs.start}", self.setup.resume_every
-            listed.insert(self.setup.resume_place, kerasx.callbacks.Resume(directory, every=every))
+            resume = kerasx.callbacks.Resume(
+                self.folder / f"from-{epochs.start}",
+                every_epochs=self.setup.resume_every,
+                every_steps=1 if self.setup.saves_each_step else None,
+            )
+            listed.insert(self.setup.resume_place, resume)
         if diverging := [epoch for epoch in epochs if math.isnan(self.scores[epoch])]:
             listed.append(Diverge(diverging))
-        kills = [Kill(*kill) for kill in self.kills if kill[0] in epochs]
+        first_batch = int(self.setup.saves_each_step)
+        kills = [Kill(*kill, first_batch) for kill in self.kills if kill[0] in epochs]
         result = self.model.fit(
             **self.setup.fit_arguments(),
             initial_epoch=epochs.start,

@@ -10,7 +10,7 @@ import pytest
 import kerasx
 from kerasx import callbacks, ensemble, gan, optimizers
 from kerasx.optimizers.wrapper import Wrapper
-from tests.combined.script import SCORE, Script, Setup, assert_equals_unbroken
+from tests.combined.script import SCORE, Script, Setup, assert_equals_unbroken, eager, unbroken
 from tests.helpers import BACKEND, assert_same_weights, regression, seeded, values
 from tests.test_public import ARGUMENTS, public
 
@@ -33,6 +33,7 @@ CHANGES = {
     callbacks.PolyakAveraging: {"start": 0, "save_path": None},
     callbacks.PostHocAveraging: {"every": 1},  # Or the end of a first fit adds a snapshot.
     callbacks.ReduceLROnPlateau: {"patience": 0, "threshold": 100.0, "cooldown": 1},
+    callbacks.Resume: {"every_steps": 1},
     callbacks.SaveBest: {"filepath": "best.weights.h5"},
     callbacks.StochasticWeightAveraging: {"start": 0, "period": 3},
     callbacks.Unfreeze: {"stages": {2: "head"}},
@@ -49,9 +50,6 @@ EVENTS = {
     "save_and_load": ["save_and_load", "keras"],
     "pickle": ["pickle"],
 }
-# A step on TensorFlow or JAX costs five times as much, so there the quick run has only these.
-QUICK = (callbacks.PolyakAveraging, callbacks.ReduceLROnPlateau, optimizers.Lookahead)
-CHEAP = BACKEND == "torch"
 each_export = pytest.mark.parametrize("cls", EXPORTS, ids=lambda cls: cls.__name__)
 
 
@@ -80,9 +78,9 @@ def network(outputs, seed):
 class Alone(Setup):
     """One callback, optimizer or wrapper, on a GAN if it needs one."""
 
-    momentum = 0.5
+    momentum, saves_each_step = 0.5, True
 
-    def __init__(self, cls, compiled=False):
+    def __init__(self, cls, compiled=True):
         self.cls, self.compiled = cls, compiled
         self.is_gan = cls.__module__.startswith("kerasx.gan")
         self.is_optimizer = issubclass(cls, keras.Optimizer)
@@ -146,6 +144,7 @@ def run_and_compare(setup, events, folder):
     script = Script(setup, events, folder / "broken")
     assert_equals_unbroken(script, events, folder / "unbroken")
     assert sorted(script.happened) == sorted(event for event in events if event != TRAIN)
+    return script
 
 
 def test_exports_are_found_and_one_without_arguments_is_told_where_they_go():
@@ -158,21 +157,19 @@ def test_exports_are_found_and_one_without_arguments_is_told_where_they_go():
         make(Newcomer)
 
 
-@pytest.mark.parametrize(
-    "cls",
-    [pytest.param(c, marks=() if CHEAP or c in QUICK else pytest.mark.slow) for c in EXPORTS],
-    ids=lambda cls: cls.__name__,
-)
-def test_all_events_in_one_run_change_nothing(cls, tmp_path):
+@each_export
+def test_all_events_in_one_compiled_run_change_nothing(cls, tmp_path):
     events = [TRAIN, TRAIN, EVENTS["resume_in_mid_epoch"], EVENTS["recompile"], TRAIN]
     events += [EVENTS["save_and_load"], EVENTS["pickle"], EVENTS["second_fit"], TRAIN]
-    run_and_compare(
-        Alone(cls, compiled=cls is optimizers.Lookahead and not CHEAP), events, tmp_path
-    )
+    script = run_and_compare(Alone(cls), events, tmp_path)
+    if BACKEND != "torch":  # A value that tracing froze would be the same in both of those runs.
+        setup = Alone(cls, compiled=False)
+        with eager(True):
+            uncompiled = Script(setup, unbroken(setup, events), tmp_path / "eager")
+        assert_same_weights(script.model, uncompiled.model, 1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not CHEAP, reason="the test above has all these events")
+@pytest.mark.compiled("PolyakAveraging-resume", "ReduceLROnPlateau-second_fit", "Lookahead-pickle")
 @pytest.mark.parametrize("event", EVENTS)
 @each_export
 def test_each_event_alone_changes_nothing(cls, event, tmp_path):
@@ -180,9 +177,12 @@ def test_each_event_alone_changes_nothing(cls, event, tmp_path):
     run_and_compare(Alone(cls), [*events, EVENTS[event], TRAIN], tmp_path)
 
 
-@pytest.mark.parametrize(
-    "how", ["diverged"] + [pytest.param("worse", marks=pytest.mark.slow)] * CHEAP
+# Those that keep weights of their own, or act on a divergence themselves.
+@pytest.mark.compiled(
+    *("PolyakAveraging-diverged", "ExponentialMovingAverage-worse", "Rollback-diverged"),
+    *("TerminateOnNonFinite-diverged", "Averaged-diverged", "Lookahead-worse", "Prodigy-diverged"),
 )
+@pytest.mark.parametrize("how", ["diverged", "worse"])
 @each_export
 def test_nothing_pulls_the_weights_away_from_a_rewind(cls, how, tmp_path):
     setup, events = Rewound(cls), [TRAIN, ["rewind", how], TRAIN]

@@ -44,14 +44,15 @@ MOMENTS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("case", "moment"),
-    [
-        pytest.param(c, m, marks=() if c == "float" or m == "just_after" else pytest.mark.slow)
-        for c in CASES
-        for m in MOMENTS
-    ],
+@pytest.mark.compiled(
+    "float-before",
+    "schedule-as_it_is_decided",
+    "momentum-just_after",
+    "lookahead-in_the_next_epoch",
+    "average-just_after",
 )
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("case", CASES)
 def test_a_rewind_happens_once_wherever_the_run_is_killed(case, moment, tmp_path):
     (optimizer, more, expected), (after, hook) = CASES[case], MOMENTS[moment]
 

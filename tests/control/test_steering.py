@@ -57,7 +57,7 @@ def decaying(**arguments):
         {"jit_compile": False},
         pytest.param(
             {"jit_compile": True, "steps_per_execution": 4},
-            marks=pytest.mark.skipif(BACKEND == "torch", reason="torch.compile is not tested"),
+            marks=pytest.mark.only("tensorflow", "jax", reason="torch.compile is not tested"),
         ),
     ],
     ids=str,
@@ -82,7 +82,7 @@ def test_accumulation():
     assert w(model) == by_hand()
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("scaled", [False, True])
 def test_two_replicas(scaled):
     with distribute.get_strategy("mirrored").scope():
@@ -137,7 +137,7 @@ class OwnStep(keras.Model):
         return {"objective": loss}
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("attribute", ["optimizer", "d_optimizer"])
 def test_a_users_own_step(attribute):
     model = OwnStep(lambda model: getattr(model, attribute))
@@ -148,7 +148,7 @@ def test_a_users_own_step(attribute):
     assert history["learning_rate"][0] == pytest.approx(0.9**3 * 2 / 3)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_a_step_that_updates_twice_gets_each_updates_rate():
     class Twice(OwnStep):
         def train_step(self, data):
@@ -161,7 +161,7 @@ def test_a_step_that_updates_twice_gets_each_updates_rate():
     assert w(model) == pytest.approx(1.875)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_an_optimizer_out_of_reach_is_reported():
     hidden = SGD(1.0)
     model = OwnStep(lambda _: hidden)

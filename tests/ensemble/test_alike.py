@@ -12,7 +12,7 @@ from kerasx.ensemble import Ensemble, alike, joint
 from tests.helpers import Interrupt, assert_same_logs, assert_same_weights, regression, seeded
 
 BACKEND = keras.backend.backend()
-pytestmark = pytest.mark.skipif(BACKEND == "torch", reason="torch traces nothing")
+pytestmark = pytest.mark.only("tensorflow", "jax", reason="torch traces nothing")
 X, Y = regression(size=45)
 FIT = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0}
 
@@ -71,6 +71,7 @@ def adam(index):
         (graph, adam),
         (chain, lambda i: sgd(learning_rate=kerasx.schedules.WarmupDecay(0.1), use_ema=True)),
     ],
+    ids=["graph", "chain"],
 )
 def test_like_members_are_traced_once_and_train_as_they_would_alone(member, optimizer, traced):
     ensemble = fitted(member, optimizer, jit_compile=True)
@@ -133,6 +134,7 @@ ODD_ONES = {
 }
 
 
+@pytest.mark.compiled("closure", "frozen", "schedule")
 @pytest.mark.parametrize("name", ODD_ONES)
 def test_a_member_that_differs_keeps_its_own_step(name, traced):
     usual, odd, usual_optimizer, odd_optimizer = ODD_ONES[name]
@@ -165,6 +167,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.compiled("one frozen")
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_after_compile_does_what_it_does_on_the_plain_path(name):
     def run(steps):
@@ -190,7 +193,12 @@ def test_a_loss_that_reads_the_members_sees_each_one(traced):
     assert len(traced) == 4
 
 
-@pytest.mark.parametrize("how", [{"bagging": True}, {"own_order": True}, {"folds": True}])
+@pytest.mark.compiled("bagging")
+@pytest.mark.parametrize(
+    "how",
+    [{"bagging": True}, {"own_order": True}, {"folds": True}],
+    ids=["bagging", "own_order", "folds"],
+)
 def test_own_examples_give_the_weights_and_logs_of_the_plain_path(how, traced):
     ensembles, histories = [], []
     for steps, count in (("auto", 1), (1, 5)):
@@ -202,7 +210,7 @@ def test_own_examples_give_the_weights_and_logs_of_the_plain_path(how, traced):
     assert_same_logs(*histories)
 
 
-@pytest.mark.skipif(BACKEND != "jax", reason="TensorFlow does not stack Dropout")
+@pytest.mark.only("jax", reason="TensorFlow does not stack Dropout")
 def test_each_member_draws_its_own_masks(traced):
     def member(index):
         return chain(index, layers.Dropout(0.5, seed=index))

@@ -131,7 +131,6 @@ def test_a_loss_of_ones_own_needs_head_kinds():
     np.testing.assert_allclose(found, special.expit(logits()).mean(0), atol=1e-5)
 
 
-@pytest.mark.everywhere
 def test_stacking_agrees_with_least_squares():
     y, weights = X[:, :1] + 3, np.linspace(0, 1, 200)
     ensemble = made("mse", 1, combine=Stacking())
@@ -188,6 +187,7 @@ def test_stacking_after_a_fit_counts_its_class_weight():
     np.testing.assert_allclose(found, expected.predict_proba(each)[:, 1:], atol=3e-3)
 
 
+@pytest.mark.compiled("fit")
 @pytest.mark.parametrize("way", ["fit", "fit_sequentially"])
 def test_two_kinds_of_member_are_stacked_on_out_of_fold_predictions(way):
     def member(index):  # Each kind sees half of the features.
@@ -247,6 +247,7 @@ def of_labels(z, y):
     return best_temperature(lambda t: np.sum(np.logaddexp(0, z / t) - y * z / t))
 
 
+@pytest.mark.compiled("probabilities")
 @pytest.mark.parametrize(
     ("loss", "activation", "how"),
     [
@@ -254,6 +255,7 @@ def of_labels(z, y):
         (SPARSE, None, "mean"),
         ("categorical_crossentropy", "softmax", "mean"),
     ],
+    ids=["probabilities", "mean of logits", "mean of softmax"],
 )
 def test_temperature_scaling(loss, activation, how):
     ensemble, weights = made(loss, 3, activation, combine=how), np.linspace(0, 1, 200)
@@ -285,7 +287,6 @@ def test_a_temperature_at_its_limit_is_warned_of():
         assert made(SPARSE).calibrate(X, logits().mean(0).argmax(-1), batch_size=256) == 0.01
 
 
-@pytest.mark.everywhere
 def test_each_head_is_calibrated_stacked_and_saved(tmp_path):
     def make():
         ensemble = Ensemble(three_heads, 3, combine={"age": Stacking(), "tags": "probabilities"})
@@ -358,7 +359,7 @@ def test_entropy_and_mutual_information(kind):
     np.testing.assert_allclose(ensemble.predict_spread(X, verbose=0), spread, atol=1e-5)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("replicas", [2, 1])
 def test_a_stacked_and_calibrated_ensemble_is_exported(mirrored, tmp_path, replicas):
     import tensorflow as tf

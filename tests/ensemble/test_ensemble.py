@@ -59,6 +59,7 @@ def control():
     ]
 
 
+@pytest.mark.compiled("fit")
 @pytest.mark.parametrize("way", ["fit", "fit_sequentially"])
 def test_members_equal_models_trained_alone(way):
     expected, histories = alone(members(), control, validation_data=(X, Y))
@@ -84,7 +85,9 @@ def test_logs_hold_the_ensembles_metrics_and_each_members_loss(capsys):
     assert "member" not in capsys.readouterr().out
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
+# test_own_examples.py runs `fit` on two replicas.
+@pytest.mark.compiled("fit_sequentially")
 @pytest.mark.parametrize("way", ["fit", "fit_sequentially"])
 def test_two_replicas(mirrored, way):
     expected, _ = alone(members(False)[1:], control, validation_data=(X, Y))
@@ -148,6 +151,7 @@ def test_a_members_batch_hooks_are_called():
     assert seen == [0, -0.5, -1]
 
 
+@pytest.mark.compiled("batches")
 @pytest.mark.parametrize("source", ["arrays", "batches"])
 def test_bagging_is_a_fixed_resample_for_each_member(source):
     def run(model, way="fit", weights=None):

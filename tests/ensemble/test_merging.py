@@ -43,6 +43,7 @@ BY_HAND = {
 }
 
 
+@pytest.mark.compiled("ties")
 @pytest.mark.parametrize("name", BY_HAND)
 @given(st.lists(st.floats(0.1, 3), min_size=3, max_size=3), st.sampled_from([5, 2**16]))
 def test_each_method_agrees_with_numpy(name, weights, block):
@@ -170,6 +171,7 @@ def test_a_member_of_weight_zero_is_in_no_soup():
     assert w(ensemble.greedy_soup((np.ones((1, 1)), np.full((1, 1), 4.25)))) == 4
 
 
+@pytest.mark.compiled("ties")
 @pytest.mark.parametrize("method", ["ties", "slerp", "task_arithmetic"])
 def test_the_host_holds_less_than_one_model_beside_the_result(method):
     def make():

@@ -84,6 +84,7 @@ SHAPED = {
 }
 
 
+@pytest.mark.compiled("fit-masked", "fit-by name", "fit_sequentially-per unit")
 @pytest.mark.parametrize("name", SHAPED)
 @pytest.mark.parametrize("way", ["fit", "fit_sequentially"])
 def test_bagging_weights_whole_examples(way, name):
@@ -102,7 +103,6 @@ def test_bagging_weights_whole_examples(way, name):
         assert_same_logs({k: logs[k] for k in expected.history.history}, expected.history.history)
 
 
-@pytest.mark.everywhere
 def test_own_orders_and_folds_are_the_same_in_all_three_ways(mode=MODES[0], source="batches"):
     def own():
         return [callbacks.ReduceLROnPlateau("loss", 0.5, 0, threshold=0.9)]
@@ -122,13 +122,13 @@ def test_own_orders_and_folds_are_the_same_in_all_three_ways(mode=MODES[0], sour
         assert_same_logs(member.history.history, history.history, 1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.compiled("folds own_order bagging")
+@pytest.mark.parametrize("mode", MODES, ids=" ".join)
 def test_the_three_ways_agree_on_arrays(mode):
     test_own_orders_and_folds_are_the_same_in_all_three_ways(mode, "arrays")
 
 
-@pytest.mark.everywhere
+@pytest.mark.compiled("3")
 @pytest.mark.parametrize("steps", [None, 3])
 def test_dense_members_with_own_orders_resume_and_go_on_with_other_data(tmp_path, steps):
     """On TensorFlow their joint step picks its rows from the whole arrays."""
@@ -150,7 +150,7 @@ def test_dense_members_with_own_orders_resume_and_go_on_with_other_data(tmp_path
     assert_same_weights(resumed, script("fit_sequentially"))
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_members_can_have_own_orders_of_text():
     def member(seed):
         text = keras.Input((1,), dtype="string")
@@ -185,7 +185,7 @@ def seen_by_members(size, epochs=2, fit=None, **arguments):
     return ensemble, seen
 
 
-@pytest.mark.skipif(BACKEND == "jax", reason="JAX traces for its gradients")
+@pytest.mark.only("tensorflow", "torch", reason="JAX traces for its gradients")
 def test_each_member_has_a_new_order_of_all_examples_in_each_epoch():
     _, seen = seen_by_members(21, own_order=True)
     orders = np.reshape(seen, (6, 21))
@@ -193,7 +193,7 @@ def test_each_member_has_a_new_order_of_all_examples_in_each_epoch():
     assert len(set(map(tuple, orders))) == 6
 
 
-@pytest.mark.skipif(BACKEND == "jax", reason="JAX traces for its gradients")
+@pytest.mark.only("tensorflow", "torch", reason="JAX traces for its gradients")
 @pytest.mark.parametrize("fit", [{}, {"steps_per_epoch": 3}])
 def test_a_member_is_never_called_on_its_fold_in_training(fit):
     ensemble, seen = seen_by_members(22, 4, fit, folds=True)
@@ -273,7 +273,8 @@ def test_a_member_stops_by_its_own_fold_while_others_go_on():
     assert_same_weights(joint, in_turn, 1e-4)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
+@pytest.mark.compiled("fit")
 @pytest.mark.parametrize("way", ["fit", "fit_sequentially"])
 def test_two_replicas_train_stack_and_validate_as_one(mirrored, way):
     results = []
@@ -290,7 +291,6 @@ def test_two_replicas_train_stack_and_validate_as_one(mirrored, way):
     np.testing.assert_allclose(*(e.predict(X, verbose=0) for e in (one, two)), atol=5e-3)
 
 
-@pytest.mark.everywhere
 def test_a_run_resumes_exactly_within_an_epoch(tmp_path):
     def script(*extra):
         ensemble = compiled(count=2, **MODES[0], combine=Stacking())
@@ -302,6 +302,7 @@ def test_a_run_resumes_exactly_within_an_epoch(tmp_path):
     assert outcome(resumed) == outcome(script(Terminate()))
 
 
+@pytest.mark.compiled("fit")
 @pytest.mark.parametrize("way", ["fit", "fit_sequentially"])
 def test_resume_refuses_other_folds(tmp_path, way):
     getattr(compiled(False, folds=True), way)(X, Y, 8, 1, 0, [callbacks.Resume(tmp_path)])

@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -21,6 +20,7 @@ from kerasx.callbacks import Resume
 from kerasx.fitting.order import BringsCallbacks
 from tests.helpers import (
     BACKEND,
+    HUNG,
     Scores,
     assert_same_weights,
     count,
@@ -184,7 +184,7 @@ def test_ctrl_c_just_as_a_save_starts(monkeypatch, tmp_path):
     monkeypatch.setattr(ThreadPoolExecutor, "submit", interrupted)
     thread = threading.Thread(target=train, daemon=True)
     thread.start()
-    thread.join(60)
+    thread.join(HUNG)
     assert not thread.is_alive()
     assert {path.name for path in tmp_path.iterdir()} <= {"kerasx.lock"}
 
@@ -200,7 +200,7 @@ def test_batch_hooks_of_callbacks_given_to_resume_run_in_step(bare, tmp_path):
         assert w(model) == batch
 
 
-@pytest.mark.skipif(BACKEND == "tensorflow", reason="Keras calls no hook on another thread there")
+@pytest.mark.only("jax", "torch", reason="Keras calls no hook on another thread there")
 def test_batch_hooks_stay_asynchronous_where_keras_has_them_so(tmp_path):
     threads = set()
     note = keras.callbacks.LambdaCallback(
@@ -218,7 +218,7 @@ def test_one_batches_object_in_two_fits_at_once():
         model.fit(data, initial_epoch=first, epochs=first + 3, callbacks=[hooks], verbose=0)
         return model
 
-    data, barrier = kerasx.data.batches(regression(), 8), threading.Barrier(2, timeout=60)
+    data, barrier = kerasx.data.batches(regression(), 8), threading.Barrier(2, timeout=HUNG)
     models = [mlp() for _ in range(4)]
     for model in models:
         model.compile("sgd", "mse")
@@ -230,14 +230,21 @@ def test_one_batches_object_in_two_fits_at_once():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("wait", [0, 0.3])
-def test_a_forked_child_can_be_terminated(wait, tmp_path):
+@pytest.mark.parametrize("once_it_runs", [False, True])
+def test_a_forked_child_can_be_terminated(once_it_runs, tmp_path):
+    context = multiprocessing.get_context("fork")
+    running = context.Semaphore(0)
+
+    def idle():
+        running.release()
+        threading.Event().wait()
+
     def fork(epoch, logs):
-        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
-        child.start()
-        time.sleep(wait)
+        (child := context.Process(target=idle)).start()
+        if once_it_runs:
+            assert running.acquire(timeout=HUNG)
         child.terminate()
-        child.join(10)
+        child.join(HUNG)
         codes.append(child.exitcode)
         child.kill()
         os.kill(os.getpid(), signal.SIGTERM)

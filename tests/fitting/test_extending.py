@@ -67,7 +67,7 @@ def test_it_acts_in_the_step_and_composes(settings):
     assert history["learning_rate"] == pytest.approx([0.5, 0.125 / 3])
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("cls", [keras.Model, kerasx.Model])
 def test_two_replicas(cls):
     with kerasx.distribute.get_strategy("mirrored").scope():

@@ -12,6 +12,8 @@ from tests.test_public import ARGUMENTS, DATA
 CLASSES = [cls for cls in ARGUMENTS if issubclass(cls, keras.callbacks.Callback)]
 
 
+# combined/test_contract.py pickles each of them in a compiled run.
+@pytest.mark.compiled("Anneal", "PolyakAveraging", "Unfreeze")
 @pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.__name__)
 def test_a_pickled_callback_goes_on_as_the_original_does(cls, tmp_path, monkeypatch):
     def fit(model, callback, first, last):

@@ -41,7 +41,8 @@ class Change(keras.callbacks.Callback):
         self.fire("on_epoch_end", epoch + 1)
 
 
-@pytest.mark.parametrize("cls", [keras.Model, kerasx.Model])
+@pytest.mark.compiled("epoch begin-keras", "batch begin-kerasx", "between fits-keras")
+@pytest.mark.parametrize("cls", [keras.Model, kerasx.Model], ids=["keras", "kerasx"])
 @pytest.mark.parametrize(
     "when",
     [
@@ -51,7 +52,7 @@ class Change(keras.callbacks.Callback):
         {"hook": "on_epoch_end", "remake": False},
         "between fits",
     ],
-    ids=str,
+    ids=["epoch begin", "epoch end", "batch begin", "not remade", "between fits"],
 )
 def test_an_average_and_annealing_follow(when, cls):
     model, average = two_counters(cls, metrics=["mae"]), callbacks.PolyakAveraging()

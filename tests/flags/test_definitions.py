@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from absl import flags
@@ -103,8 +102,7 @@ def test_help_lists_the_names_under_the_defining_module():
         assert word in text
 
 
-@pytest.mark.slow
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_importing_and_parsing_leave_tensorflow_unstarted():
     script = """
 import sys
@@ -125,5 +123,4 @@ LambdaLR(1, lambda step: ops.minimum(1, 0.9 ** step))
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 """
-    root = Path(__file__).parents[2]
-    subprocess.run([sys.executable, "-c", script, *ARGUMENTS], check=True, cwd=root, timeout=120)
+    subprocess.run([sys.executable, "-c", script, *ARGUMENTS], check=True)

@@ -34,7 +34,6 @@ def cutout(image, u):
     return image
 
 
-@pytest.mark.everywhere
 def test_it_matches_numpy_and_rests_in_validation():
     expected, noise = IMAGES.astype("float64"), Noise(0, 0, 0, len(IMAGES))
     for change in (color, translation, cutout):
@@ -106,7 +105,7 @@ def test_it_resumes_and_is_saved(tmp_path):
     assert_same_weights(values(loaded.weights), values(whole.weights))
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_two_replicas_equal_one(mirrored):
     results = []
     for scope in (contextlib.nullcontext(), mirrored.scope()):

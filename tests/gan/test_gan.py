@@ -160,6 +160,7 @@ def test_regularizers_and_constraints_are_honoured():
         np.testing.assert_allclose(bias, -5, atol=0.2)
 
 
+@pytest.mark.compiled("epochs")
 @pytest.mark.parametrize("alternation", ["steps", "epochs"])
 def test_save_load_and_train_on_equals_never_having_saved(alternation, tmp_path, recwarn):
     def make():
@@ -229,7 +230,8 @@ def test_mixed_float16_gives_each_network_its_own_scale():
     assert_same_weights(networks(gan), networks(expected), 5e-3)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
+@pytest.mark.compiled("penalty", "loss scale")
 @pytest.mark.parametrize(
     ("k", "alternation", "settings"),
     [
@@ -241,6 +243,7 @@ def test_mixed_float16_gives_each_network_its_own_scale():
         ),
         (1, "simultaneous", {"loss": "relativistic"}),
     ],
+    ids=["penalty", "loss scale", "simultaneous"],
 )
 def test_two_replicas_give_one_devices_weights(mirrored, k, alternation, settings):
     results = []
@@ -349,8 +352,7 @@ def test_bad_training_is_refused_before_the_first_update():
     assert updates(gan) == (0, 0)
 
 
-@pytest.mark.slow
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_it_covers_a_ring_of_eight_gaussians():
     def network(inputs, outputs):
         hidden = [layers.Dense(64, "relu") for _ in range(2)]

@@ -51,6 +51,7 @@ def test_examples_in_a_dict_train_as_they_do_side_by_side():
     assert_same_weights([flat.generate(5)[:, 1:]], [nested.generate(5)["b"]])
 
 
+@pytest.mark.compiled("dict")
 @pytest.mark.parametrize(
     "split",
     [
@@ -58,6 +59,7 @@ def test_examples_in_a_dict_train_as_they_do_side_by_side():
         lambda y: {"coarse": y[:, :1], "fine": ops.tile(y[:, 1:], (1, 4))},
         lambda y: {"logits": y, "features": 100 * y},
     ],
+    ids=["list", "dict", "with features"],
 )
 def test_several_scales_count_alike(split):
     def gan(function):

@@ -7,7 +7,7 @@ from keras.layers import Dense
 from keras.optimizers import SGD
 
 from kerasx.optimizers import LayerwiseDecay
-from tests.helpers import BACKEND, count, downhill
+from tests.helpers import count, downhill
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 NAMES = [
@@ -70,7 +70,6 @@ def test_bad_arguments(arguments, message):
         LayerwiseDecay("sgd", 0.5, **arguments).build(parallel().trainable_variables)
 
 
-@pytest.mark.skipif(BACKEND != "torch", reason="the same on each backend, and quickest on this")
 def test_resnet50():
     model = keras.applications.ResNet50(weights=None, classes=2)
     with pytest.warns(UserWarning, match="107 depths.*conv1_conv/kernel by 6e-14.*group_by"):

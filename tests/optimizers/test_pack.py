@@ -79,6 +79,7 @@ def plain(name):
     return weights
 
 
+@pytest.mark.compiled("RAdam", "LARS", "Prodigy", "all nested")
 @each
 def test_callbacks_steer_its_rate_and_its_numbers(name):
     listed = [callbacks.ExponentialDecay(1.25), callbacks.Anneal("weight_decay", 0.3)]
@@ -113,18 +114,21 @@ def test_a_wrappers_numbers_can_be_annealed():
         trained(lambda: pack.SAM("rmsprop"), listed=listed[:1])
 
 
+@pytest.mark.compiled("NovoGrad", "Prodigy", "PercentileClipping", "Cautious")
 @pytest.mark.parametrize("name", [n for n in NAMES if n not in ("SAM", "all nested")])
 def test_two_accumulated_halves_are_one_batch(name):
     model = trained(lambda: make(name, gradient_accumulation_steps=2), batch=4)
     assert_same_weights(model, plain(name), 1e-4)
 
 
+@pytest.mark.compiled("LazyAdam", "AdaptiveClipping", "SkipNonFinite", "SAM")
 @each
 def test_a_loss_scale_changes_nothing(name):
     model = trained(lambda: LossScaleOptimizer(make(name), 64.0, 3))
     assert_same_weights(model, plain(name), 1e-4)
 
 
+@pytest.mark.compiled("AdaBelief", "Prodigy", "DecayMultipliers")
 @each
 def test_mixed_precision_comes_close(name):
     expected = plain(name)
@@ -133,23 +137,29 @@ def test_mixed_precision_comes_close(name):
     assert_same_weights(model, expected, 0.1 if name in ("Cautious", "all nested") else 0.02)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
+@pytest.mark.compiled("Prodigy", "SOAP", "all nested")
 @each
 def test_xla_changes_nothing(name):
     model = trained(lambda: make(name), jit_compile=True, steps_per_execution=2)
     assert_same_weights(model, plain(name), 1e-4)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
+@pytest.mark.compiled(
+    "LARS-keras", "Prodigy-keras", "all nested-keras", "SOAP-kerasx", "all nested-kerasx"
+)
 @pytest.mark.parametrize(
     ("name", "cls"),
     [*zip(NAMES, itertools.cycle([keras.Model, kerasx.Model])), (NAMES[-1], kerasx.Model)],
+    ids=lambda part: part if isinstance(part, str) else part.__module__.partition(".")[0],
 )
 def test_two_replicas_give_the_weights_of_one(name, cls, mirrored):
     assert_same_weights(trained(lambda: make(name), cls, scope=mirrored.scope), plain(name), 1e-4)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
+@pytest.mark.compiled("all nested")
 @pytest.mark.parametrize("name", ["SOAP", "all nested"])
 def test_uneven_replicas_with_accumulation_and_a_loss_scale(name, mirrored):
     def optimizer():
@@ -162,7 +172,7 @@ def test_uneven_replicas_with_accumulation_and_a_loss_scale(name, mirrored):
     assert_same_weights(two, one, 1e-4)
 
 
-@pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
+@pytest.mark.only("jax")
 @pytest.mark.parametrize("name", ["LazyAdam", "Prodigy", "SOAP", "all nested"])
 def test_data_parallel_gives_the_weights_of_one_device(name):
     expected = plain(name)
@@ -171,6 +181,7 @@ def test_data_parallel_gives_the_weights_of_one_device(name):
     assert_same_weights(model, expected, 1e-4)
 
 
+@pytest.mark.compiled("LazyAdam", "Prodigy")
 @pytest.mark.parametrize("name", RULES)
 def test_a_thawed_layer_trains_and_resumes(name, tmp_path):
     def run(epochs, *extra):
@@ -185,6 +196,7 @@ def test_a_thawed_layer_trains_and_resumes(name, tmp_path):
     assert_same_weights(late, run(3), 0)
 
 
+@pytest.mark.compiled("LARS", "NovoGrad")
 @pytest.mark.parametrize("name", RULES)
 def test_multipliers_scale_its_decay(name):
     def optimizer():
@@ -288,11 +300,10 @@ def lazy_by_hand(batches, decay):
     return w
 
 
-@pytest.mark.everywhere
 @pytest.mark.parametrize(
     "how",
     ["plain", "accumulated", "treated"]
-    + [pytest.param(how, marks=pytest.mark.tensorflow) for how in ("xla", "mirrored")],
+    + [pytest.param(how, marks=pytest.mark.only("tensorflow")) for how in ("xla", "mirrored")],
 )
 def test_lazy_adam_moves_only_the_rows_of_a_batch(how, request):
     def optimizer():
@@ -307,7 +318,6 @@ def test_lazy_adam_moves_only_the_rows_of_a_batch(how, request):
     np.testing.assert_allclose(found, lazy_by_hand(batches, 0.5), atol=1e-5)
 
 
-@pytest.mark.everywhere
 def test_lazy_adam_finds_its_rows_in_a_large_table():
     table, optimizer = (
         keras.Variable(np.zeros((5000, 2)), dtype="float32", name="embeddings"),
@@ -321,7 +331,10 @@ def test_lazy_adam_finds_its_rows_in_a_large_table():
     np.testing.assert_allclose(values([table])[0], expected, atol=1e-4)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
+@pytest.mark.compiled(
+    "RAdam", "Yogi", "LazyAdam", "Cautious", "SAM", "Prodigy", "SOAP", "AdaptiveClipping"
+)
 @pytest.mark.parametrize("name", [name for name in NAMES[:-1] if name != "DecayMultipliers"])
 def test_a_sparse_gradient_is_its_dense_one(name):
     def optimizer():

@@ -55,6 +55,7 @@ INSIDE = {
 }
 
 
+@pytest.mark.compiled("all")
 @pytest.mark.parametrize("inside", INSIDE.values(), ids=INSIDE)
 def test_a_multiplier_around_anything_is_a_larger_rate(inside):
     nested = RateMultipliers(RateMultipliers(inside(0.02), {".*": 2}), {".*": 1.5})
@@ -63,8 +64,9 @@ def test_a_multiplier_around_anything_is_a_larger_rate(inside):
     assert_same_weights(still.get_weights()[:2], mlp().get_weights()[:2], 1e-7)
 
 
-@pytest.mark.tensorflow
-@pytest.mark.parametrize("cls", [keras.Model, kerasx.Model])
+@pytest.mark.only("tensorflow")
+@pytest.mark.compiled("lookahead-keras", "use_ema-kerasx", "averaged-kerasx")
+@pytest.mark.parametrize("cls", [keras.Model, kerasx.Model], ids=["keras", "kerasx"])
 @pytest.mark.parametrize("kind", ["lookahead", "averaged", "use_ema"])
 def test_a_multiplier_around_anything_on_two_replicas(kind, cls):
     with kerasx.distribute.get_strategy("mirrored").scope():
@@ -169,8 +171,11 @@ def with_ema():
     return Adam(0.05, use_ema=True, ema_momentum=0.7)
 
 
+@pytest.mark.compiled("wrapped-True")
 @pytest.mark.parametrize("on_epoch", [False, True])
-@pytest.mark.parametrize("wrap", [lambda o: o, lambda o: Lookahead(RateMultipliers(o, {}), 4)])
+@pytest.mark.parametrize(
+    "wrap", [lambda o: o, lambda o: Lookahead(RateMultipliers(o, {}), 4)], ids=["bare", "wrapped"]
+)
 def test_swapping_the_ema_changes_no_bit_and_resumes(wrap, on_epoch, tmp_path):
     for epochs in (1, 3):
         listed = [SwapEMAWeights(on_epoch), Resume(tmp_path)]

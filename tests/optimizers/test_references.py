@@ -90,7 +90,6 @@ def test_the_table_has_a_row_for_each_case():
     assert list(TABLE) == list(CASES)
 
 
-@pytest.mark.everywhere
 @pytest.mark.parametrize("name", CASES)
 def test_a_hundred_steps_match_the_reference(name):
     model = Problem()

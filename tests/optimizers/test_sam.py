@@ -8,7 +8,7 @@ from keras.optimizers import SGD, RMSprop
 
 import kerasx
 from kerasx.optimizers import SAM
-from tests.helpers import BACKEND, assert_same_logs, assert_same_weights, mlp, regression, values
+from tests.helpers import assert_same_logs, assert_same_weights, mlp, regression, values
 from tests.trainer.nets import Given
 
 X, Y = regression(16)
@@ -43,7 +43,6 @@ def fit(model, optimizer, epochs=2, batch=8, **settings):
     return model
 
 
-@pytest.mark.everywhere
 @pytest.mark.parametrize(
     ("adaptive", "together", "cls"),
     [(False, 1, keras.Model), (True, 1, kerasx.Model), (False, 2, keras.Model)],
@@ -87,7 +86,6 @@ class Lazy(keras.Model):
         return self.noise(out, training=training)
 
 
-@pytest.mark.everywhere
 @pytest.mark.parametrize("make", [noisy, Lazy, stateful])
 def test_at_no_distance_it_is_its_optimizer(make):
     """So the second pass has the masks of the first, and moves no statistic, seed or metric."""
@@ -122,8 +120,7 @@ def several(kind):
     return model, nets
 
 
-@pytest.mark.everywhere
-@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.tensorflow)])
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.only("tensorflow"))])
 @pytest.mark.parametrize("kind", ["trainer", "ensemble"])
 def test_each_network_of_a_trainer_has_its_own_ascent(kind, replicas, request):
     scope = request.getfixturevalue("mirrored").scope if replicas == 2 else contextlib.nullcontext
@@ -165,7 +162,7 @@ def test_without_a_second_pass_it_raises():
         SAM(kerasx.optimizers.Lookahead(SAM("sgd")))
 
 
-@pytest.mark.skipif(BACKEND != "torch", reason="needs the torch backend")
+@pytest.mark.only("torch")
 def test_torchs_own_modules_see_one_pass():
     import torch
 

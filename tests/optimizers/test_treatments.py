@@ -86,7 +86,6 @@ INSIDE = {
 }
 
 
-@pytest.mark.everywhere
 @pytest.mark.parametrize("inner", INSIDE.values(), ids=INSIDE)
 def test_a_skipped_batch_might_never_have_been(inner):
     def listed():
@@ -98,7 +97,7 @@ def test_a_skipped_batch_might_never_have_been(inner):
     assert_same_weights(model, with_bad_batches(inner(), False, listed=listed()), 1e-4)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("how", [keras.Model, kerasx.Model, "xla"])
 def test_replicas_and_xla_skip_alike(how):
     if how == "xla":
@@ -129,7 +128,6 @@ class Affine(GradientTreatment):
         return [update * self.factor + self.shift for update in updates]
 
 
-@pytest.mark.everywhere
 def test_the_outermost_sees_a_gradient_first_and_an_update_last(tmp_path):
     inner = Affine(SGD(1.0, gradient_accumulation_steps=2), shift=1.0)
     count(model := counter(Affine(inner, factor=10.0)), [], 1, steps=3)
@@ -139,7 +137,7 @@ def test_the_outermost_sees_a_gradient_first_and_an_update_last(tmp_path):
     assert values([model.optimizer.calls, model.optimizer.optimizer.calls]) == [2, 2]
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("devices", [(), ["CPU:0"]])
 def test_a_judged_treatment_may_leave_some_gradients_alone(devices):
     import tensorflow as tf

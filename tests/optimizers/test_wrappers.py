@@ -6,7 +6,6 @@ from keras.optimizers import SGD, Adam, LossScaleOptimizer
 from kerasx import callbacks
 from kerasx.optimizers import Averaged, LayerwiseDecay, Lookahead, RateMultipliers
 from tests.helpers import (
-    BACKEND,
     Scores,
     Trail,
     assert_same_weights,
@@ -69,7 +68,7 @@ def test_multipliers_match_numpy():
     assert model.optimizer.summary().splitlines()[2].split() == ["hidden/bias", "1.5", "0.15"]
 
 
-@pytest.mark.skipif(BACKEND != "torch", reason="PyTorch is the oracle")
+@pytest.mark.only("torch", reason="PyTorch is the oracle")
 def test_multipliers_match_pytorchs_parameter_groups():
     import torch
 
@@ -126,6 +125,7 @@ def nest(inner, outer=lambda optimizer: optimizer):
     return outer(Averaged(Lookahead(multiplied, 4), 0.5))
 
 
+@pytest.mark.compiled("both")
 @pytest.mark.parametrize("where", ["inside", "outside", "both"])
 def test_nesting_with_loss_scaling_saves_and_trains_on(where, tmp_path, recwarn):
     def scaled(optimizer):

@@ -149,6 +149,20 @@ def train(source, *listed, steps=1, **arguments):
     return outcome(model)
 
 
+# Each backend reads data in its own way, so each kind of source has a case.
+@pytest.mark.compiled(
+    "batches, 5 steps",
+    "arrays",
+    "tf.data shuffled",
+    "tf.data repeated",
+    "tf.data with a random map",
+    "generator",
+    "PyDataset",
+    "PyDataset with workers",
+    "Grain repeated",
+    "arrays, 3 steps",
+    "tf.data of unknown length",
+)
 @pytest.mark.parametrize("name", SOURCES)
 def test_no_batch_is_lost_or_repeated(name, tmp_path):
     # Stock Keras shifts what workers make by a number of batches that depends on their speed.
@@ -168,6 +182,7 @@ def test_from_the_end_of_an_epoch(name, tmp_path):
 
 
 @pytest.mark.skipif(OLD_KERAS and BACKEND == "torch", reason="has no steps_per_execution")
+@pytest.mark.compiled("batches", "tf.data repeated")
 @pytest.mark.parametrize("name", ["batches", "tf.data repeated", "generator", "Grain repeated"])
 def test_several_steps_a_call_and_then_another_number(name, tmp_path):
     expected = train(SOURCES[name], whole := Terminate(), steps=2)
@@ -194,7 +209,7 @@ def test_a_source_with_a_state_is_not_read_again(name, tmp_path):
     assert reads(1) <= first * 2 / 3
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_an_endless_pipeline_is_not_read_again(tmp_path, capsys):
     in_jobs(lambda job: train(SOURCES["tf.data repeated"], job, Resume(tmp_path, verbose=1)), 14)
     assert "Skipping" not in capsys.readouterr().out
@@ -247,7 +262,7 @@ def test_a_part_of_shuffled_validation_data_is_warned_of(tmp_path):
         train(SOURCES["batches"], Resume(tmp_path), **validation)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("listed", [list, lambda: [kerasx.callbacks.PolyakAveraging()]])
 def test_a_smaller_batch_may_be_the_first_after_resuming(listed, tmp_path):
     def script(*more):

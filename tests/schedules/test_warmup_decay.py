@@ -21,8 +21,6 @@ from tests.helpers import BACKEND, Interrupt, count, counter, downhill, ones, w
 
 pytestmark = pytest.mark.filterwarnings("error:.*total_steps")
 EAGER = {"run_eagerly": True, "jit_compile": False}  # Where only the counting is under test.
-# What no backend has a hand in is tested where a fit is quickest.
-on_torch = pytest.mark.skipif(BACKEND != "torch", reason="is the same on every backend")
 
 
 def by_hand(total, warmup="0.25", decay="cosine", peak=1.0, end=0.0):
@@ -77,7 +75,6 @@ def test_the_run_ends_where_the_schedule_does(
     assert_ran(model, schedule, int(optimizer.iterations))
 
 
-@on_torch
 def test_data_of_unknown_length_needs_steps_and_a_failed_fit_sets_nothing():
     def stream():
         while True:
@@ -94,7 +91,7 @@ def test_data_of_unknown_length_needs_steps_and_a_failed_fit_sets_nothing():
     assert_ran(model, schedule, 8)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_datasets():
     import tensorflow as tf
 
@@ -123,7 +120,6 @@ def test_a_loaded_model_goes_on_and_warns_past_the_end(tmp_path):
     assert w(model) == pytest.approx(by_hand(12).sum())
 
 
-@on_torch
 def test_counts_from_where_the_optimizer_is_and_warns_of_a_reused_schedule():
     model = counter(SGD(0.0, gradient_accumulation_steps=2), **EAGER)
     count(model, [], epochs=1, steps=5)
@@ -136,7 +132,6 @@ def test_counts_from_where_the_optimizer_is_and_warns_of_a_reused_schedule():
 
 
 @pytest.mark.parametrize("same_model", [False, True])
-@on_torch
 def test_a_script_that_is_run_again_has_the_same_total(tmp_path, same_model):
     model = counter(SGD(schedule := rate()), **EAGER)
     with pytest.raises(KeyboardInterrupt):
@@ -146,7 +141,6 @@ def test_a_script_that_is_run_again_has_the_same_total(tmp_path, same_model):
     assert_ran(model, schedule, 8)
 
 
-@on_torch
 def test_wrappers_flags_and_the_range_test():
     schedule = flags.parse_schedule("WarmupDecay(1.0, warmup=0.25)")
     inner = flags.parse_optimizer("Lookahead(SGD(), sync_period=99)")(schedule)
@@ -179,13 +173,11 @@ class Halved(keras.optimizers.schedules.LearningRateSchedule):
         (Halved, 7),
     ],
 )
-@on_torch
 def test_inside_another_schedule_it_gets_its_own_stretch(around, total):
     count(counter(SGD(around(part := rate())), **EAGER), [], epochs=1, steps=7)
     assert part.total_steps == total
 
 
-@on_torch
 def test_a_stretch_that_cannot_be_told_is_refused():
     part = rate()
     for schedule, message in (
@@ -201,7 +193,6 @@ def test_a_stretch_that_cannot_be_told_is_refused():
     ("k", "alternation", "expected"),
     [(4, "steps", (18, 5)), (2, "epochs", (14, 4)), (1, "simultaneous", (18, 18))],
 )
-@on_torch
 def test_each_optimizer_of_a_gan_has_its_own_count(k, alternation, expected):
     gan = small_gan(k, alternation, optimizer=lambda: SGD(0.01), **EAGER)
     train(gan, batch_size=8)  # So that the plan is under way.
@@ -213,7 +204,7 @@ def test_each_optimizer_of_a_gan_has_its_own_count(k, alternation, expected):
     assert totals == updates(gan) == expected
 
 
-@pytest.mark.parametrize("how", ["fit", pytest.param("fit_sequentially", marks=on_torch)])
+@pytest.mark.parametrize("how", ["fit", "fit_sequentially"])
 def test_members_have_their_own_counts(how):
     ensemble, shared = Ensemble([counter(), counter()]), rate() if how == "fit" else None
     parts = [SGD(shared or rate(), gradient_accumulation_steps=n) for n in (None, 2)]

@@ -14,7 +14,6 @@ from kerasx import callbacks
 from kerasx.callbacks import Resume
 from kerasx.ensemble import Ensemble, Snapshots
 from tests.helpers import (
-    BACKEND,
     Scores,
     assert_same_weights,
     count,
@@ -29,8 +28,8 @@ from tests.helpers import (
 
 X, Y = regression(16)
 # On JAX a step is pure, so nothing outside the model's variables can change in it.
-stateful_step = pytest.mark.skipif(BACKEND == "jax", reason="needs a step with side effects")
-on_torch = pytest.mark.skipif(BACKEND != "torch", reason="needs the torch backend")
+stateful_step = pytest.mark.only("tensorflow", "torch", reason="needs a step with side effects")
+on_tensorflow, on_torch = pytest.mark.only("tensorflow"), pytest.mark.only("torch")
 pytestmark = pytest.mark.filterwarnings("error:The (saved run|run in|training step)")
 
 
@@ -166,11 +165,15 @@ MODELS = [
     case(eager_noise(random.Random, lambda g: g.random()), on_torch, name="python"),
     case(noisy_optimizer, stateful_step),
     case(drifting_teacher, on_torch),
-    case(odd_attributes, pytest.mark.tensorflow),
+    case(odd_attributes, on_tensorflow),
     case(torch_generator, on_torch),
     case(torch_buffers, on_torch),
-    case(tensorflow_generator, pytest.mark.tensorflow),
-    case(lambda: tensorflow_generator(True), pytest.mark.tensorflow, name="tensorflow's global"),
+    case(tensorflow_generator, on_tensorflow),
+    case(
+        lambda: tensorflow_generator(True),
+        pytest.mark.only("tensorflow"),
+        name="tensorflow's global",
+    ),
 ]
 
 
@@ -182,7 +185,14 @@ def train(make, epochs, *listed, before=lambda model: None, data=(X, Y)):
     return model
 
 
-@pytest.mark.slow
+@pytest.mark.compiled(
+    "dropout without a seed",
+    "recurrent",
+    "noisy_loss",
+    "tensorflow_generator",
+    "odd_attributes",
+    "tensorflow's global",
+)
 @pytest.mark.parametrize("make", MODELS)
 def test_resuming_watching_and_a_range_test_change_no_bit(make, tmp_path):
     def range_test(model):
@@ -279,7 +289,7 @@ def test_a_copy_leaves_a_variable_alone_that_it_shares():
     assert values([box.content]) == [3]
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_tokens_may_be_any_bytes_of_any_length(tmp_path):
     import tensorflow as tf
 
@@ -307,7 +317,7 @@ def test_state_that_has_lost_its_owner_is_pointed_out(tmp_path):
         train(make, 2, Resume(tmp_path))
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_tensorflows_stateful_operations_are_pointed_out(tmp_path):
     import tensorflow as tf
 
@@ -335,7 +345,7 @@ class Standardize(layers.Layer):
 
 TOKENS = np.arange(64).reshape(16, 4) ** 2 % 11
 WORDS = np.array([["a\nb", "c", "", "d e", "f"][n % 5] for n in TOKENS.flat]).reshape(16, 4)
-lookup = {"marks": pytest.mark.tensorflow}  # These layers need it to adapt.
+lookup = {"marks": pytest.mark.only("tensorflow")}  # These layers need it to adapt.
 ADAPTED = [
     pytest.param(layers.Normalization, 5 * X + 3, id="normalization"),
     pytest.param(lambda: layers.Discretization(num_bins=4), X, id="bins", **lookup),
@@ -398,7 +408,7 @@ def test_merged_normalizations_use_their_mean():
     np.testing.assert_allclose(ensemble.predict_members(X, verbose=0), [expected] * 2, atol=1e-5)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_a_soup_of_members_with_other_bins_is_refused():
     members = [adapted(lambda: layers.Discretization(num_bins=4), X + shift) for shift in (0, 2)]
     with pytest.raises(ValueError, match="different vocabularies or bins"):

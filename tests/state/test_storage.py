@@ -19,7 +19,7 @@ from kerasx import _constants, callbacks
 from kerasx.callbacks import Resume, SaveBest
 from kerasx.state import encoding
 from tests import s3
-from tests.helpers import Scores, count, counter, in_jobs, mlp, outcome, regression, w
+from tests.helpers import HUNG, Scores, count, counter, in_jobs, mlp, outcome, regression, w
 
 
 @pytest.fixture(params=["memory", "s3"])
@@ -117,7 +117,7 @@ def test_a_failed_write_is_raised_and_never_taken_for_a_save(faulty):
 
 def test_training_goes_on_while_a_save_is_written_from_a_copy(faulty):
     moved_on, waits = threading.Event(), []
-    Faulty.hook = lambda path: waits.append(moved_on.wait(60))
+    Faulty.hook = lambda path: waits.append(moved_on.wait(HUNG))
 
     def tell(batch, logs):
         if batch == 4:

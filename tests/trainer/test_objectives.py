@@ -153,7 +153,6 @@ def test_a_learning_network_that_is_not_told_of_training_is_reported():
         fit(model)
 
 
-@pytest.mark.everywhere
 @pytest.mark.parametrize("plan", [["a", "b"], [("a", "b")]])
 def test_an_objective_that_misses_its_network_raises(plan):
     model = counters(plan, lambda networks, x, step: dict.fromkeys("ab", networks["b"](x)))

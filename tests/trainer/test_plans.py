@@ -62,7 +62,6 @@ def test_an_entry_sees_the_updates_before_it(plan, expected):
     assert counts(model) == expected
 
 
-@pytest.mark.everywhere
 def test_a_penalty_in_an_entry_of_its_own_matches_a_loop_by_hand():
     """The penalty does not reach the last bias, which momentum must move on every backend."""
     recipe, model = RECIPES["Pix2Pix"], pix2pix(cls="PenalizedPix2Pix")
@@ -181,7 +180,6 @@ def test_unfreeze_thaws_a_part_of_one_network():
     assert [x.item() for x in flat(weights_of(model))] == [12, 4, 12]
 
 
-@pytest.mark.everywhere
 def test_a_target_network_follows_after_each_batch():
     class Following(Given):
         def after_batch(self, batches):

@@ -36,7 +36,7 @@ def test_it_is_short_and_uses_public_names(name):
     assert {attribute for attribute in used if attribute.startswith("_")} <= {"__init__"}
 
 
-@pytest.mark.everywhere
+@pytest.mark.compiled("Pix2Pix", "CycleGAN", "VaeGan")
 @each_recipe
 def test_it_matches_a_loop_by_hand(name):
     recipe = RECIPES[name]
@@ -54,7 +54,8 @@ def test_it_matches_a_loop_by_hand(name):
         assert np.abs(expected[network][0] - start[network][0]).max() > 1e-3
 
 
-@pytest.mark.skipif(BACKEND == "torch", reason="has one device")
+@pytest.mark.only("tensorflow", "jax", reason="has one device")
+@pytest.mark.compiled("VaeGan")
 @each_recipe
 def test_two_replicas_equal_one(name, request):
     if BACKEND == "jax":  # It takes only batches that divide evenly.
@@ -72,6 +73,7 @@ def test_two_replicas_equal_one(name, request):
     assert_same_weights(results[0][1], results[1][1])
 
 
+@pytest.mark.compiled("DomainAdversarial")
 @each_recipe
 def test_it_resumes_exactly_in_mid_epoch(name, tmp_path):
     recipe = RECIPES[name]
@@ -87,6 +89,7 @@ def test_it_resumes_exactly_in_mid_epoch(name, tmp_path):
     assert in_jobs(lambda job: script(callbacks.Resume(tmp_path), job), 6) == (script(), 12)
 
 
+@pytest.mark.compiled("Distiller")
 @each_recipe
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_saved_trainer_trains_on_as_if_never_saved(name, tmp_path):
@@ -99,7 +102,7 @@ def test_a_saved_trainer_trains_on_as_if_never_saved(name, tmp_path):
     assert_same_weights(loaded, model, 1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.compiled("mixed_float16-Pix2Pix", "mixed_bfloat16-Distiller")
 @each_recipe
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_stays_near_float32(name, policy):

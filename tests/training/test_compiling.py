@@ -11,7 +11,7 @@ from kerasx.fitting.run import Run
 from tests import jobs
 from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, mlp, regression
 
-pytestmark = pytest.mark.tensorflow
+pytestmark = pytest.mark.only("tensorflow")
 tf = pytest.importorskip("tensorflow")
 
 

@@ -81,13 +81,13 @@ def served(model, path, x, **arguments):
             return program(keras.tree.map_structure(lambda a: torch.tensor(a[[row]]), x))
 
         return ops.convert_to_numpy(torch.cat([one(row) for row in range(8)]))
-    import tensorflow as tf
-
+    tf = pytest.importorskip("tensorflow")
     model.export(path, verbose=False, **arguments)
     artifact = tf.saved_model.load(str(path))
     return artifact.serve(x).numpy()
 
 
+@pytest.mark.compiled("ensemble of dicts", "conditional gan", "adopted subclass")
 @pytest.mark.parametrize("kind", MODELS)
 def test_after_fit_and_after_loading(kind, tmp_path):
     model, x = MODELS[kind]()
@@ -97,7 +97,7 @@ def test_after_fit_and_after_loading(kind, tmp_path):
     np.testing.assert_allclose(found, [model.predict(x, verbose=0)] * 2, atol=1e-5)
 
 
-@pytest.mark.tensorflow
+@pytest.mark.only("tensorflow")
 def test_after_fit_on_two_replicas(mirrored, tmp_path):
     with mirrored.scope():
         model, x = MODELS["ensemble of subclasses"]()

@@ -7,7 +7,7 @@ import pytest
 from kerasx.ensemble import Ensemble
 from tests.helpers import assert_same_logs, assert_same_weights, mlp, regression
 
-pytestmark = pytest.mark.skipif(keras.backend.backend() == "torch", reason="runs single steps")
+pytestmark = pytest.mark.only("tensorflow", "jax", reason="runs single steps")
 X, Y = regression(size=301)
 
 
@@ -45,7 +45,7 @@ def test_single_batches_and_generators_can_follow_a_fit_on_arrays():
     np.testing.assert_allclose(run(compiled()), run(compiled(1)), rtol=1e-5)
 
 
-@pytest.mark.skipif(keras.backend.backend() != "jax", reason="TensorFlow loops outside of XLA")
+@pytest.mark.only("jax", reason="TensorFlow loops outside of XLA")
 def test_convolutions_stay_out_of_the_loop():
     layers = keras.layers
     ensemble = compiled(

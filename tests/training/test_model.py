@@ -135,7 +135,6 @@ def test_a_factory_must_give_an_optimizer():
         mlp(kerasx.Model).compile(lambda: 0.1, "mse")
 
 
-@pytest.mark.everywhere
 @pytest.mark.parametrize("cls", [keras.Model, kerasx.Model])
 def test_an_error_in_the_first_step_leaves_the_weights(cls):
     def loss(y_true, y_pred):

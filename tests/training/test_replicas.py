@@ -20,7 +20,7 @@ from tests.helpers import (
     values,
 )
 
-pytestmark = pytest.mark.tensorflow
+pytestmark = pytest.mark.only("tensorflow")
 tf = pytest.importorskip("tensorflow")
 
 X, Y = regression(33)
@@ -68,6 +68,7 @@ def test_optimizer_settings(mirrored, settings):
     compare(mirrored, compiled(lambda: SGD(0.1, momentum=0.5, **settings)), fit())
 
 
+@pytest.mark.compiled("tf.data", "batches")
 @pytest.mark.parametrize("source", ["arrays", "tf.data", "batches"])
 def test_full_control_on_each_source(mirrored, source):
     def run(model):

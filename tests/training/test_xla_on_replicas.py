@@ -9,7 +9,7 @@ from tests import jobs
 from tests.cluster.scripts import X, Y, contrastive
 from tests.helpers import assert_same_logs, assert_same_weights, mlp
 
-pytestmark = pytest.mark.tensorflow
+pytestmark = pytest.mark.only("tensorflow")
 
 
 class Witness(keras.Layer):

@@ -29,7 +29,7 @@ def race(clock: Clock, steps: int, long_run: bool = False) -> None:
     model.compile(keras.optimizers.AdamW(rate, global_clipnorm=1.0), loss)
     with tempfile.TemporaryDirectory(dir=".") as name:
         listed = [
-            callbacks.ExponentialMovingAverage(0.99, warmup=True),
+            callbacks.ExponentialMovingAverage(0.99),
             callbacks.Rollback(100, factor=0.5),
             callbacks.SaveBest(Path(name, "best-{epoch:03d}.weights.h5"), keep=3),
             callbacks.LogSteps(Path(name, "steps")),

@@ -99,7 +99,7 @@ def merge_two_tasks(job: common.Job, data: common.Data) -> None:
             model.compile(keras.optimizers.SGD(0.01, momentum=0.9), LOSS)
         if start is not None:
             model.set_weights(start.get_weights())
-        model.fit(kerasx.data.batches((x[rows], y[rows]), BATCH_SIZE.value), epochs=5, verbose=0)
+        model.fit(kerasx.data.batches((x[rows], y[rows]), BATCH_SIZE.value, 0), epochs=5, verbose=0)
         return model
 
     keras.utils.set_random_seed(common.SEED.value)

@@ -70,7 +70,7 @@ def main(argv: list[str]) -> None:
         gan.compile(*[OPTIMIZER.value(learning_rate=RATE.value) for _ in range(2)], LOSS.value)
     callbacks = CALLBACKS.value()
     grid = kerasx.gan.SampleGrid(
-        job.folder, value_range=(0, 1), every_epochs=max(EPOCHS.value // 10, 1)
+        job.folder, value_range=(0, 1), every_epochs=max(EPOCHS.value // 10, 1), overwrite=True
     )
     gan.fit(
         kerasx.data.batches(images, BATCH_SIZE.value, common.SEED.value),
@@ -93,8 +93,8 @@ def main(argv: list[str]) -> None:
     for callback in callbacks:
         if hasattr(callback, "raw_weights"):
             with callback.raw_weights():
-                report("last weights", gan.generate(count))
-    report("final generator", gan.generate(count))
+                report("last weights", gan.generate(count, seed=gan.seed))
+    report("final generator", gan.generate(count, seed=gan.seed))
 
 
 if __name__ == "__main__":

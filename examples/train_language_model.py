@@ -100,7 +100,7 @@ def main(argv: list[str]) -> None:
         epochs=EPOCHS.value,
         validation_data=validation,
         callbacks=[
-            callbacks.ExponentialMovingAverage(0.99, warmup=True),
+            callbacks.ExponentialMovingAverage(0.99),
             callbacks.Rollback(SAVE_STEPS.value, factor=0.5),
             callbacks.SaveBest(job.folder / "best-{epoch:03d}.weights.h5", keep=3),
             callbacks.LogSteps(job.folder / "steps"),

@@ -8,15 +8,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from kerasx._secrets import hidden
 from kerasx._types import T
 
 
 def refuse(name: str, rule: str, value: Any) -> NoReturn:
     """Raises the ValueError that every bad argument gets."""
-    shown = repr(value)
+    shown = hidden(repr(value))
     if len(shown) > 200:
         shown = shown[:200] + "..."
-    raise ValueError(f"`{name}` must be {rule}. Received: {name}={shown}")
+    raise ValueError(f"`{name}` must be {hidden(rule)}. Received: {name}={shown}")
 
 
 def number(

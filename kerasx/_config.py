@@ -8,6 +8,7 @@ import keras
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx._renamed import former_names, present_names
+from kerasx._secrets import hidden
 from kerasx._types import T
 
 
@@ -65,4 +66,4 @@ def describe(value: Any) -> str:
     if isinstance(value, LearningRateSchedule) and type(value).__module__.startswith("keras."):
         shown = [f"{name}={item!r}" for name, item in value.get_config().items() if name != "name"]
         return f"{type(value).__name__}({', '.join(shown)})"
-    return repr(value)
+    return hidden(repr(value))

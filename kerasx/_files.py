@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import keras
-
 from kerasx import _paths
 
 PARTIAL = ".partial-"
@@ -48,25 +46,25 @@ def uploading(url: str) -> Iterator[tuple[Any, str]]:
 
     Otherwise an error during the upload would leave a truncated file under the final name.
     """
-    system, path = _paths.file_system(url)
-    folder, _, name = path.rpartition("/")
-    partial = f"{folder}/{PARTIAL}{name}"
-    _paths.make_folder_of(system, path)
-    try:
-        yield system, partial
-        system.mv(partial, path)
-    except Exception:
-        with contextlib.suppress(Exception):  # The original error is the one to report.
-            system.rm_file(partial)
-        raise
+    with _paths.file_system(url) as (system, path):
+        folder, _, name = path.rpartition("/")
+        partial = f"{folder}/{PARTIAL}{name}"
+        _paths.make_folder_of(system, path)
+        try:
+            yield system, partial
+            system.mv(partial, path)
+        except Exception:
+            with contextlib.suppress(Exception):  # The original error is the one to report.
+                system.rm_file(partial)
+            raise
 
 
 def delete(path: str) -> None:
     """Deletes a file, if it is there."""
     with contextlib.suppress(FileNotFoundError):
         if _paths.is_url(path):
-            system, path = _paths.file_system(path)
-            system.rm_file(path)
+            with _paths.file_system(path) as (system, inside):
+                system.rm_file(inside)
         else:
             os.remove(path)
 
@@ -104,12 +102,6 @@ class _Behind:
     def __getattr__(self, name: str) -> Any:
         self._writing.result()
         return getattr(self._file, name)
-
-
-def save_model(model: keras.Model, path: str) -> None:
-    """Saves the model, or its weights alone for a `.weights.h5` path."""
-    with replacing(path) as partial:
-        (model.save if path.endswith(".keras") else model.save_weights)(str(partial))
 
 
 def _flush(path: Path, flags: int) -> None:

@@ -1,16 +1,20 @@
 """Arguments that name a file or a folder."""
 
+import contextlib
+import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kerasx import _checks
+from kerasx import _checks, _secrets
 
 MODEL_SUFFIXES = (".keras", ".weights.h5")
 # Not `str.format`'s grammar, which reads the dot in `{v1.0_loss}` as attribute access.
 _FIELD = re.compile(r"\{\{|\}\}|\{(?P<name>\w[^{}:!]*)(?P<how>[:!][^{}]*)?\}")
+_EPOCH, _NUMBER = r" *(?P<epoch>\d+) *", r"[-+ ]*(?:[\d.,]+(?:[eE][-+]?\d+)?%?|nan|inf) *"
+_SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
 _UNCLOSED = re.compile(r"(?<!\{)\{\w[^{}]*$")
 
 
@@ -54,13 +58,15 @@ def join(url: str, name: str) -> str:
     return url + "/" * (not url.endswith("/")) + name
 
 
-def file_system(url: str) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path in it."""
+@contextlib.contextmanager
+def file_system(url: str) -> Iterator[tuple[Any, str]]:
+    """Yields the fsspec file system of a URL and the path in it. Errors show no secret of `url`."""
     import fsspec
 
-    system, path = fsspec.url_to_fs(url)
-    system.invalidate_cache()  # Another process may have written since.
-    return system, path
+    with _secrets.hiding(url):
+        system, path = fsspec.url_to_fs(url)
+        system.invalidate_cache()  # Another process may have written since.
+        yield system, path
 
 
 def make_folder_of(system: Any, path: str) -> None:
@@ -91,6 +97,48 @@ def filled(name: str, path: str, values: Mapping[str, Any]) -> str:
         _checks.refuse(name, f"a path whose fields suit their values ({error})", path)
 
 
+def escaped(path: str) -> str:
+    """A path without fields, as a template that gives it."""
+    return path.replace("{", "{{").replace("}", "}}")
+
+
+def patterns(path: str) -> list[re.Pattern[str]]:
+    """For each part of `path` below its `fixed_part`, what matches it with numbers filled in.
+
+    The group "epoch" holds the epoch, in a part that has it.
+    """
+    found, expression, end = [], "", 0
+    for match in [*_FIELD.finditer(path), None]:
+        first, *further = _SEPARATOR.split(path[end : match and match.start()])
+        expression += re.escape(first)
+        for part in further:
+            found.append(expression)
+            expression = re.escape(part)
+        if match is not None:
+            is_epoch = match["name"] == "epoch" and _EPOCH not in expression
+            field = _EPOCH if is_epoch else _NUMBER
+            expression += field if match["name"] else re.escape(match[0][0])
+            end = match.end()
+    found.append(expression)
+    varying = itertools.dropwhile(lambda x: _EPOCH not in x and _NUMBER not in x, found)
+    return [re.compile(expression) for expression in varying if expression]
+
+
+def moved(path: str, template: str) -> str | None:
+    """Where `template` puts the file that was at `path`, if that name is one of its own."""
+    wanted = patterns(template)
+    names = _SEPARATOR.split(path)[-len(wanted) :] if wanted else []
+    if len(names) != len(wanted) or not all(map(re.Pattern.fullmatch, wanted, names)):
+        return None
+    return below(template, names)
+
+
+def below(template: str, names: Sequence[str]) -> str:
+    """The path of `names` in the `fixed_part` of `template`, written as `filled` writes it."""
+    root = fixed_part(template)
+    return os.path.join("" if root == "." and not template.startswith("./") else root, *names)
+
+
 def fixed_part(path: str) -> str:
     """The innermost folder of `path`, or `path` itself, that no field changes."""
     while fields(path):
@@ -101,11 +149,12 @@ def fixed_part(path: str) -> str:
 def check_writable(name: str, path: str) -> None:
     """Fails now, not an epoch later, if nothing can be written at `path`."""
     if is_url(path):
-        system, probe = file_system(path.partition("{")[0].rpartition("/")[0] + "/.kerasx-probe")
+        url = path.partition("{")[0].rpartition("/")[0] + "/.kerasx-probe"
         try:
-            make_folder_of(system, probe)
-            system.pipe_file(probe, b"")
-            system.rm_file(probe)
+            with file_system(url) as (system, probe):
+                make_folder_of(system, probe)
+                system.pipe_file(probe, b"")
+                system.rm_file(probe)
         except OSError as error:
             _checks.refuse(name, f"a URL that can be written to ({error})", path)
         return

@@ -12,6 +12,7 @@ from typing import IO, Any
 import filelock
 
 from kerasx import _files, _paths
+from kerasx._secrets import hidden
 from kerasx._types import Arguments
 
 LOCK = "kerasx.lock"
@@ -22,11 +23,35 @@ def at(path: str) -> "Store":
     return RemoteStore(path) if _paths.is_url(path) else Store(path)
 
 
+def opened(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """The file at a path or URL, for reading."""
+    folder, name = os.path.split(path)
+    return at(folder).open(name)
+
+
+def existing(template: str) -> dict[str, int | None]:
+    """The paths that `template` can give and that may exist, each with the epoch in its name."""
+    found: dict[tuple[str, ...], int | None] = {(): None}
+    for pattern in _paths.patterns(template):
+        found = {
+            (*names, match[0]): int(match.groupdict().get("epoch", 0)) or epoch
+            for names, epoch in found.items()
+            for name in at(_paths.below(template, names) or ".").names()
+            if (match := pattern.fullmatch(name))
+        }
+    return {_paths.below(template, names): epoch for names, epoch in found.items()}
+
+
 class Store:
-    """A folder on a local or mounted file system."""
+    """A folder on a local or mounted file system.
+
+    Attributes:
+        path: Its path or URL.
+        shown: The same for messages, without the secrets of a URL.
+    """
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path, self.shown = path, hidden(path)
 
     def join(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -34,8 +59,10 @@ class Store:
     def names(self) -> list[str]:
         return os.listdir(self.path) if os.path.isdir(self.path) else []
 
-    def open(self, name: str) -> IO[bytes]:
-        return open(self.join(name), "rb")
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        with open(self.join(name), "rb") as file:
+            yield file
 
     def read(self, name: str) -> bytes:
         """The file's content, which is empty if there is no such file."""
@@ -96,15 +123,17 @@ class RemoteStore(Store):
         return _paths.join(self.path, name)
 
     def names(self) -> list[str]:
-        system, path = _paths.file_system(self.path)
-        with contextlib.suppress(FileNotFoundError):
+        with (
+            contextlib.suppress(FileNotFoundError),
+            _paths.file_system(self.path) as (system, path),
+        ):
             return [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)]
         return []
 
-    def open(self, name: str) -> IO[bytes]:
-        system, path = _paths.file_system(self.join(name))
-        file: IO[bytes] = system.open(path, "rb")
-        return file
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        with _paths.file_system(self.join(name)) as (system, path), system.open(path, "rb") as file:
+            yield file
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Any]:
@@ -114,8 +143,8 @@ class RemoteStore(Store):
             self.check_claim()
 
     def delete(self, name: str) -> None:
-        system, path = _paths.file_system(self.join(name))
-        system.rm_file(path)
+        with _paths.file_system(self.join(name)) as (system, path):
+            system.rm_file(path)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -127,6 +156,6 @@ class RemoteStore(Store):
     def check_claim(self) -> None:
         if self.read(LOCK) != self._token:
             raise RuntimeError(
-                f"Another run has taken over the folder {self.path}, so this one saves nothing "
+                f"Another run has taken over the folder {self.shown}, so this one saves nothing "
                 "more. Give each run a folder of its own."
             )

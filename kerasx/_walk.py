@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 import re
 import sys
 import types
@@ -22,6 +23,15 @@ def is_users(value: Any) -> bool:
     is_code = isinstance(value, types.FunctionType | types.MethodType)
     package = ((value if is_code else type(value)).__module__ or "").partition(".")[0]
     return package not in _LIBRARIES and package not in sys.stdlib_module_names
+
+
+def arguments_of(value: object) -> dict[str, Any]:
+    """The attributes of `value` that are named like arguments of its constructors."""
+    constructors = [cls.__init__ for cls in type(value).__mro__]  # type: ignore[misc]
+    names = {
+        n for f in filter(inspect.isfunction, constructors) for n in inspect.signature(f).parameters
+    }
+    return {name: item for name, item in getattr(value, "__dict__", {}).items() if name in names}
 
 
 def walk(

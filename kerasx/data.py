@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from kerasx import _checks
+from kerasx._seeds import Seeded
 from kerasx._types import Data, Nested
 from kerasx.backends import backend
 from kerasx.fitting.call import Call
@@ -23,7 +24,7 @@ _NO_PASS = -1  # The pass number outside training, where nothing is shuffled.
 def batches(
     arrays: Nested,
     batch_size: int,
-    seed: int = 0,
+    seed: int | None = None,
     *,
     drop_remainder: bool = False,
     shuffle: bool = True,
@@ -40,10 +41,11 @@ def batches(
 
     Args:
         arrays: `x`, `(x, y)` or `(x, y, sample_weight)`. Each part may be a list or dict of arrays,
-            so several inputs without targets are `([x1, x2],)`. The arrays are not copied, except
-            that float64 is converted to Keras's `floatx`.
+            so several inputs without targets are `([x1, x2],)`. They are read in place, also if
+            they are slices, windows or memory maps. float64 becomes `floatx`, batch by batch.
         batch_size: The number of examples in a batch, over all replicas together.
-        seed: The seed of the shuffling, an integer of at least 0.
+        seed: The seed of the shuffling, an integer of at least 0. By default it is the one given to
+            `keras.utils.set_random_seed`, or else 0.
         drop_remainder: Whether training leaves out the last, smaller batch of each pass over the
             data. Use it where shapes must be static, as on a TPU.
         shuffle: Whether to shuffle in training. False keeps the order of the arrays.
@@ -84,7 +86,7 @@ class FromArrays(keras.utils.PyDataset):
         return sum(array.nbytes for array in keras.tree.flatten(self[0]))
 
 
-class Batches(FromArrays):
+class Batches(Seeded, FromArrays):
     """The dataset that `batches` returns."""
 
     # A view belongs to one call of `fit`, `evaluate` or `predict`. The original, which a user's
@@ -94,7 +96,12 @@ class Batches(FromArrays):
     _last_order: tuple[tuple[int, int], np.ndarray] | None = None
 
     def __init__(
-        self, arrays: Nested, batch_size: int, seed: int, drop_remainder: bool, shuffle: bool = True
+        self,
+        arrays: Nested,
+        batch_size: int,
+        seed: int | None,
+        drop_remainder: bool,
+        shuffle: bool = True,
     ) -> None:
         super().__init__()
         arrays = arrays if isinstance(arrays, tuple | list) else (arrays,)
@@ -106,12 +113,12 @@ class Batches(FromArrays):
         sizes = [len(array) for array in leaves]
         if len(set(sizes)) != 1 or not sizes[0]:
             raise ValueError(f"`arrays` must all have one length above 0. Received lengths {sizes}")
-        self.arrays = to_arrays(keras.tree.lists_to_tuples(arrays))
+        self.arrays = in_place(keras.tree.lists_to_tuples(arrays))
         self.size = sizes[0]
         self.drop_remainder = _checks.boolean("drop_remainder", drop_remainder)
         self.batch_size = batch_size
         self._check_size()
-        self.seed = _checks.integer("seed", seed, at_most=2**63 - 1)
+        self._choose_seed(seed, at_most=2**63 - 1)
         self.shuffle = _checks.boolean("shuffle", shuffle)
         self.epoch = 0
 
@@ -128,9 +135,9 @@ class Batches(FromArrays):
     def view(self, call: Call, steps: int | None) -> tuple[Data, int | None]:
         view = copy.copy(self)
         view._call = call
-        if call["class_weight"] is not None and len(self.arrays) > 1:
-            if len(self.arrays) > 2 or keras.tree.is_nested(self.arrays[1]):
-                rule = "None for data with sample weights or several targets"
+        if call["class_weight"] is not None:
+            if len(self.arrays) != 2 or keras.tree.is_nested(self.arrays[1]):
+                rule = "None for data with sample weights, several targets or none"
                 _checks.refuse("class_weight", rule, call["class_weight"])
             view.arrays = (*self.arrays, class_weights(self.arrays[1], call["class_weight"]))
         if steps is not None and 0 < steps <= (math.inf if call.name == "fit" else len(view)):
@@ -170,7 +177,7 @@ class Batches(FromArrays):
         self.batch_size = _checks.integer("batch_size", self.batch_size, at_least=1, at_most=most)
 
     def _bytes(self) -> int:
-        return sum(array[: self.batch_size].nbytes for array in keras.tree.flatten(self.arrays))
+        return sum(_narrowed(a[: self.batch_size]).nbytes for a in keras.tree.flatten(self.arrays))
 
     def _in_pass(self) -> int:
         """The number of batches in one pass over the examples."""
@@ -225,7 +232,10 @@ def take(arrays: Nested, rows: np.ndarray) -> Nested:
     """Some rows of NumPy arrays, as Keras can read them."""
 
     def of(array: np.ndarray) -> Nested:
-        part = array.take(rows, axis=0)
+        # `take` is quicker, but it first copies the whole of an array that is not in C order.
+        is_plain = array.flags.c_contiguous and array.flags.aligned
+        part = array.take(rows, axis=0) if is_plain else np.ascontiguousarray(array[rows])
+        part = _narrowed(part)
         # Keras knows no NumPy type for text, and only TensorFlow has tensors of it.
         is_text = part.dtype.kind in "OSU" and keras.backend.backend() == "tensorflow"
         return keras.ops.convert_to_tensor(part.tolist()) if is_text else part
@@ -247,9 +257,14 @@ def batch_bytes(data: Data, batch_size: int | None) -> int | None:
     return sum(to_arrays(leaf[: batch_size or DEFAULT_BATCH_SIZE]).nbytes for leaf in leaves)
 
 
-def to_arrays(arrays: Nested) -> Nested:
-    """Tensors, data frames and the like as NumPy arrays."""
+def in_place(arrays: Nested) -> Nested:
+    """Tensors, data frames and the like as NumPy arrays, which share their memory if they can."""
     return keras.tree.map_structure(_to_numpy, arrays)
+
+
+def to_arrays(arrays: Nested) -> Nested:
+    """As `in_place`, but with float64 converted as `fit` converts it."""
+    return keras.tree.map_structure(_narrowed, in_place(arrays))
 
 
 def class_weights(y: np.ndarray, class_weight: Mapping[int, float]) -> np.ndarray:
@@ -263,6 +278,16 @@ def class_weights(y: np.ndarray, class_weight: Mapping[int, float]) -> np.ndarra
 
 
 def _to_numpy(array: Any) -> np.ndarray:
-    array = keras.ops.convert_to_numpy(array) if keras.ops.is_tensor(array) else np.asarray(array)
-    # As `fit` does with arrays.
+    if keras.ops.is_tensor(array):
+        return np.asarray(keras.ops.convert_to_numpy(array))
+    found = np.asarray(array)
+    # pandas gives Python objects for a mix of booleans and numbers, and for its nullable types.
+    if found.dtype.hasobject and hasattr(array, "dtypes"):
+        dtypes = array.dtypes if array.ndim > 1 else [array.dtypes]
+        if all(dtype.kind in "biuf" for dtype in dtypes):
+            return np.asarray(array.to_numpy(keras.config.floatx(), na_value=np.nan))
+    return found
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
     return array.astype(keras.config.floatx(), copy=False) if array.dtype == float else array

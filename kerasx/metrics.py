@@ -1,5 +1,6 @@
 """Metrics that Keras lacks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -27,21 +28,22 @@ class ExpectedCalibrationError(keras.Metric):
         sum over bins of (bin's share of predictions) * abs(mean confidence - accuracy)
 
     Targets may be integer labels or one-hot. Predictions may have more axes, as for sequences,
-    with the classes last. A single output unit is read as the probability of class 1 of two. The
-    result is NaN if the predictions are not probabilities, or a label is not one of the classes.
+    with the classes last. A single output unit is the probability of the positive class. Its bins
+    are by that probability, and compare it with the share of positives, so that a wrong base rate
+    shows. The result is NaN if the predictions are not probabilities, or a label is not a class.
 
     Args:
         bins: The number of bins of equal width between 0 and 1, at most 1,000. Each bin includes
             its upper edge.
         from_logits: Whether the predictions are logits, and not probabilities.
-        multi_label: Whether each output unit is a separate binary prediction.
+        multi_label: Whether each output unit is a separate prediction, judged as a single unit is.
         ignore_class: A label to leave out of the result, such as that of padding.
         name: The metric's name in the logs.
         dtype: The dtype of the result.
 
     Attributes:
         totals: A variable of shape `(3, bins)`. Its rows hold each bin's weighted count of
-            predictions, sum of confidences, and count of correct predictions.
+            predictions, sum of confidences, and count of correct predictions or of positives.
 
     Raises:
         ValueError: If an argument has the wrong type or is out of range.
@@ -112,17 +114,19 @@ class ExpectedCalibrationError(keras.Metric):
         names = ("bins", "from_logits", "multi_label", "ignore_class")
         return super().get_config() | {name: getattr(self, name) for name in names}
 
+    def _is_binary(self, shape: Sequence[int]) -> bool:
+        return self.multi_label or len(shape) == 1 or shape[-1] == 1
+
     def _cast(self, tensor: Tensor) -> Tensor:
         return ops.cast(ops.convert_to_tensor(tensor), self.dtype)
 
     def _judge(self, y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each prediction, its confidence, whether it is right, and whether it counts."""
-        if self.multi_label or len(y_pred.shape) == 1 or y_pred.shape[-1] == 1:
+        if self._is_binary(y_pred.shape):
             p = ops.sigmoid(y_pred) if self.from_logits else y_pred
-            y_true, confidence = ops.reshape(y_true, ops.shape(p)), ops.maximum(p, 1 - p)
-            on = ops.maximum(y_true, 0)  # Hinge losses take -1 for off.
-            correct = ops.where(p > 0.5, on, 1 - on)
-            valid = ops.logical_and(confidence <= 1 + 1e-3, ops.abs(y_true) <= 1)
+            y_true, confidence = ops.reshape(y_true, ops.shape(p)), p
+            correct = ops.maximum(y_true, 0)  # Hinge losses take -1 for off.
+            valid = ops.logical_and(ops.abs(p - 0.5) <= 0.5 + 1e-3, ops.abs(y_true) <= 1)
         else:
             p = ops.softmax(y_pred) if self.from_logits else y_pred
             confidence, chosen = ops.max(p, axis=-1), ops.argmax(p, axis=-1)

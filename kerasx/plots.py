@@ -188,7 +188,8 @@ def plot_reliability(
     """Plots a reliability diagram: a classifier's accuracy against its confidence.
 
     Predictions are grouped into bins by confidence, and a marker's area shows how many its bin
-    holds. A calibrated classifier lies on the diagonal, and an overconfident one below it.
+    holds. A calibrated classifier lies on the diagonal, and an overconfident one below it. For a
+    single output unit, it plots the share of positives against their predicted probability.
 
     Args:
         y_true: The true classes, as integer labels or one-hot rows.
@@ -227,7 +228,10 @@ def plot_reliability(
     points = confidence / counts, correct / counts
     (line,) = ax.plot(*points, label=f"{label} (calibration error {error:.3f})".strip())
     ax.scatter(*points, s=4 + 200 * counts / counts.sum(), color=line.get_color(), clip_on=False)
-    ax.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1))
+    axes = ("confidence", "accuracy")
+    if metric._is_binary(np.shape(y_pred)):
+        axes = ("predicted probability", "share of positives")
+    ax.set(xlabel=axes[0], ylabel=axes[1], xlim=(0, 1), ylim=(0, 1))
     ax.legend()
     return ax
 

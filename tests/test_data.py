@@ -1,5 +1,8 @@
+import tracemalloc
+
 import keras
 import numpy as np
+import pandas
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -106,3 +109,27 @@ def test_text(dtype):
     model = keras.Sequential([keras.Input((), dtype="string"), counting])
     predicted = model.predict(batches(words, 2), verbose=0)
     assert predicted[:, 1:].tolist() == [[1, 0], [0, 2], [1, 1]]
+
+
+def in_place_inputs(tmp_path):
+    table = np.random.default_rng(0).normal(size=(50_000, 9))
+    np.save(tmp_path / "a.npy", table)
+    windows = np.lib.stride_tricks.sliding_window_view(table[:, 0], 8)
+    on_disk = np.load(tmp_path / "a.npy", mmap_mode="r")
+    return [pandas.DataFrame(table), table[:, :-1].astype("float32")[::2], windows, on_disk[:, 1:]]
+
+
+def test_a_batch_copies_only_its_own_rows(tmp_path):
+    for x in in_place_inputs(tmp_path):
+        tracemalloc.start()
+        data = batches(x, 32, shuffle=False)
+        (batch,) = data[3]
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 50_000 and batch.dtype == "float32" and batch.flags.c_contiguous
+        np.testing.assert_allclose(batch, np.asarray(x)[96:128], 1e-6)
+
+
+def test_a_data_frame_of_mixed_types_is_numbers():
+    frame = pandas.DataFrame({"a": [True, False], "b": [1.5, 2], "c": pandas.array([3, 4])})
+    np.testing.assert_equal(batches(frame, 2, shuffle=False)[0][0], [[1, 1.5, 3], [0, 2, 4]])

@@ -9,7 +9,7 @@ import pytest
 import kerasx
 from kerasx import callbacks
 from kerasx._renamed import former_names
-from kerasx.state import settings
+from kerasx._walk import arguments_of
 from tests.helpers import count, counter, mlp, regression, w
 from tests.test_public import ARGUMENTS
 
@@ -95,7 +95,7 @@ def test_a_released_subclass_may_use_the_present_names_for_its_own_ends():
 
 
 def test_saves_hold_the_former_names():
-    described = settings.arguments_of(callbacks.StochasticWeightAveraging(2, every_steps=3))
+    described = arguments_of(callbacks.StochasticWeightAveraging(2, every_steps=3))
     assert (described["start"], described["period"], described["save_freq"]) == (2, 3, 1)
 
 

@@ -43,7 +43,8 @@ PRIVATE_NAMES = {
     *("_flat_losses", "_direction", "_flatten_layers", "_keras_history", "_losses", "_value"),
     *("_get_state_sharding_spec", "_maybe_symbolic_build", "_symbolic_build"),
     *("_distributed_dataset", "_epoch", "_value_specs", "_model_variables_moving_average"),
-    "_use_weight_decay",
+    *("_use_weight_decay", "_iterations", "_get_variable_index", "_parallel_update_step"),
+    *("_u_product", "_inbound_nodes", "_initial_epoch"),
 }
 
 
@@ -82,13 +83,15 @@ def foreign_names(inside):
 def test_private_names_are_few_and_in_one_package():
     assert foreign_names(inside=True) == PRIVATE_NAMES
     assert not foreign_names(inside=False)
-    assert len(PRIVATE_NAMES) <= 27
+    assert len(PRIVATE_NAMES) <= 33
 
 
 def test_no_frame_is_read_and_no_module_is_searched_for():
     for path in SOURCES:
         text = path.read_text()
-        assert not re.search(r"_getframe|currentframe|f_locals|inspect\.stack|sys\.modules", text)
+        assert not re.search(
+            r"_getframe|currentframe|f_locals|walk_stack|inspect\.stack|sys\.modules", text
+        )
         assert path.parent.name == "_keras" or not re.search(r"keras\.src|tensorflow\.python", text)
 
 

@@ -14,7 +14,8 @@ from tests.helpers import mlp, regression, seeded, values
 
 
 def by_hand(p, y, weights=1, bins=15):
-    confidence, correct = p.max(-1), p.argmax(-1) == y
+    """`p` has the classes last, or is the probability that `y` is 1."""
+    confidence, correct = (p, y) if p.shape == y.shape else (p.max(-1), p.argmax(-1) == y)
     weights, gap = np.broadcast_to(weights, y.shape), 0
     for low in range(bins):
         inside = (confidence > low / bins) & (confidence <= (low + 1) / bins)
@@ -41,11 +42,11 @@ def test_each_form_of_the_data_agrees_with_numpy(seed, shape, bins):
     assert error(y[..., None], z, weights, bins=bins, from_logits=True) == expected
     assert error(np.eye(3)[y], p, each, bins=bins) == expected
     assert error(y, p, ignore_class=1) == pytest.approx(by_hand(p, y, y != 1), abs=1e-5)
-    both, labels = np.stack([special.expit(-z), special.expit(z)], -1), np.eye(3)[y]
+    on, labels = special.expit(z), np.eye(3)[y]
     found = error(labels, z, from_logits=True, multi_label=True)
-    assert found == pytest.approx(by_hand(both, labels), abs=1e-5)
-    found = error(labels[..., 0], both[..., :1, 1])
-    assert found == pytest.approx(by_hand(both[..., 0, :], labels[..., 0]), abs=1e-5)
+    assert found == pytest.approx(by_hand(on, labels), abs=1e-5)
+    found = error(labels[..., 0], on[..., :1])
+    assert found == pytest.approx(by_hand(on[..., 0], labels[..., 0]), abs=1e-5)
 
 
 def test_targets_of_a_hinge_loss_count_and_unknown_classes_give_nan():

@@ -1,7 +1,5 @@
 """kerasx inside tuners, trackers and exporters gives what it gives in a plain `fit`."""
 
-import shutil
-
 import keras
 import numpy as np
 import pytest
@@ -34,16 +32,9 @@ def expected():
 
 def test_a_loop_over_settings_in_one_folder_is_stopped(tmp_path):
     first = score(0.01, callbacks.Resume(tmp_path))
-    for _ in range(2):  # The same change again is no search.
-        with pytest.warns(UserWarning, match="is finished, despite"):
-            score(0.02, callbacks.Resume(tmp_path))
-    with pytest.raises(ValueError, match=r"was 0\.01 and is 0\.03.*a folder of its own"):
-        score(0.03, callbacks.Resume(tmp_path))
+    with pytest.raises(ValueError, match=r"was 0\.01 and is 0\.02.*a folder of its own"):
+        score(0.02, callbacks.Resume(tmp_path))
     assert score(0.01, callbacks.Resume(tmp_path)) == first
-    shutil.rmtree(tmp_path)
-    score(0.01, callbacks.Resume(tmp_path))
-    with pytest.warns(UserWarning, match="is finished, despite"):
-        score(0.03, callbacks.Resume(tmp_path))
 
 
 def test_optuna(expected, tmp_path):
@@ -59,24 +50,8 @@ def test_optuna(expected, tmp_path):
         return [t.value for t in sorted(study.trials, key=lambda t: t.params["rate"])]
 
     assert search("{}") == expected
-    with pytest.raises(ValueError, match="trial of a search"):
+    with pytest.raises(ValueError, match="another experiment"):
         search("shared")
-
-
-def test_a_trial_may_train_on_but_is_told_if_it_trains_nothing(tmp_path):
-    import optuna
-
-    def trial(epochs):
-        rate, resume = schedules.WarmupDecay(0.1), callbacks.Resume(tmp_path)
-        optuna.create_study().optimize(lambda _: score(rate, resume, epochs=epochs), n_trials=1)
-
-    trial(1)
-    with pytest.warns(UserWarning, match=r"total_steps was 3 and is 6\. For a new run"):
-        trial(2)
-    with pytest.warns(UserWarning, match="This trial trains nothing"):
-        trial(2)
-    with pytest.raises(ValueError, match="epochs was at least 2 and is 1"):
-        trial(1)
 
 
 def test_keras_tuner(expected, tmp_path):
@@ -95,7 +70,7 @@ def test_keras_tuner(expected, tmp_path):
     assert tuner.get_best_models()[0].evaluate(X, Y, verbose=0) == expected[1]
     _, (first, second) = search("shared", callbacks.Resume(tmp_path / "resume"))
     assert (first.score, second.status) == (expected[0], "FAILED")
-    assert "trial of a search" in second.message
+    assert "another experiment" in second.message
 
 
 def test_grid_search(expected, tmp_path):
@@ -111,7 +86,7 @@ def test_grid_search(expected, tmp_path):
 
     assert search(1) == expected  # One callback object for all fits.
     assert search(2) == expected
-    with pytest.raises(ValueError, match="trial of a search"):
+    with pytest.raises(ValueError, match="another experiment"):
         search(1, callbacks.Resume(tmp_path))
 
 

@@ -18,7 +18,7 @@ from keras.optimizers import SGD, Adam
 
 import kerasx
 from kerasx import callbacks, optimizers, schedules
-from tests import jobs
+from tests import jobs, stored_defaults
 from tests.ensemble.test_combining import Scaled
 from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, counter, mlp, values, w
 from tests.jobs import X, Y
@@ -69,8 +69,7 @@ def stacked():
     model.compile(jobs.sgd, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     model.make_folds(X, groups=np.arange(len(X)) // 3)
     model.fit(X, Y.argmax(-1), 8, 2, 0)
-    with pytest.warns(UserWarning, match="at its limit"):
-        model.calibrate(X[:9], np.arange(9) % 2)
+    model.calibrate(X[:9], np.arange(9) % 2)
     return model
 
 
@@ -276,10 +275,11 @@ def test_a_stored_optimizer_has_all_its_state():
 def test_a_stored_ensemble_has_its_folds_combiner_and_temperature():
     # It was written on torch, where Keras stores the path of an SGD that needs torch.
     loaded, made = keras.saving.load_model(STORED / "stacked.keras", {"SGD": SGD}), stacked()
-    assert loaded.temperature == pytest.approx(made.temperature, rel=0.02) != 1
-    for method in ("predict", "predict_out_of_fold"):
-        found, expected = (getattr(model, method)(X, verbose=0) for model in (loaded, made))
-        np.testing.assert_allclose(found, expected, rtol=0.02, atol=0.02)
+    assert (loaded.temperature, loaded.logit_bias) == (100, 0)
+    found, expected = (model.predict_out_of_fold(X, verbose=0) for model in (loaded, made))
+    np.testing.assert_allclose(found, expected, rtol=0.02, atol=0.02)
+    expected = values([made.combining_layers[0](made.predict_members(X, verbose=0))])[0]
+    np.testing.assert_allclose(100 * loaded.predict(X, verbose=0), expected, rtol=0.02, atol=0.02)
 
 
 @pytest.mark.skipif(OLD_KERAS, reason="Keras 3.16 wrote it, and earlier ones cannot read it")
@@ -306,6 +306,20 @@ def test_a_stream_that_version_1_had_no_position_for_goes_on_after_its_epochs(tm
     assert w(model) == sum(range(1, 10))
 
 
+@pytest.mark.compiled("tuned")
+@pytest.mark.parametrize("script", stored_defaults.SCRIPTS)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_stored_run_keeps_its_defaults_and_its_files(script, tmp_path):
+    folder = shutil.copytree(STORED / "resume_2_defaults", tmp_path / "now")
+    expected = json.loads((folder / "expected.json").read_text())[script.__name__]
+    for epochs in (2, 3, 4):
+        model = script(folder, epochs)
+    assert_same_weights(model, expected, 1e-4)
+    if script is stored_defaults.tuned:
+        assert model.best_paths == [f"{folder}/best/{n}.weights.h5" for n in ("1-1", "3-2")]
+        assert sorted(map(str, folder.glob("best/*"))) == model.best_paths
+
+
 def averaged_afterwards(folder):
     compiled(SGD(0.05)).fit(X, Y, 8, 2, 0, [callbacks.PostHocAveraging(folder)], shuffle=False)
 
@@ -330,6 +344,8 @@ def test_stored_configs_give_the_same_objects():
         loaded = keras.saving.deserialize_keras_object(config)
         assert type(loaded) is type(made[name])
         ours, theirs = (x.get_config() | {"name": ""} for x in (loaded, made[name]))
+        if "warmup" in config["config"]:  # It keeps the default that it was made with.
+            theirs["warmup"] = config["config"]["warmup"]
         assert json.dumps(ours) == json.dumps(theirs)
 
 

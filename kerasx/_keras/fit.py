@@ -80,6 +80,11 @@ def around_placing_batches(around: Function) -> Context:
     return patched(library, distribute_data_input=functools.partial(around, stock))
 
 
+def restored_epoch(model: keras.Model) -> int:
+    """The epoch at which `BackupAndRestore` has this fit begin, or 0."""
+    return int(read(model, "_initial_epoch", "follow BackupAndRestore") or 0)
+
+
 def counters(callback: keras.callbacks.Callback) -> dict[str, int]:
     """The batch counters of a Keras callback, which would restart from 0 unless restored."""
     own = vars(callback).items()

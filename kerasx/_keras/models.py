@@ -13,6 +13,7 @@ from kerasx._patching import patched
 from kerasx._types import Context, Function, Nested, Tensor, Variables
 
 _RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze")
+_UNSEEDED = 87654321  # What TensorFlow gives for a global seed that was never set.
 
 try:  # Keras exports no name for the class of `keras.Model(inputs, outputs)`.
     Functional: Any = type(keras.Model.__new__(keras.Model, None, None))
@@ -54,11 +55,55 @@ def _last_activation(tensor: keras.KerasTensor) -> str:
     return found[min(index, len(found) - 1)]
 
 
+def calls_between(inputs: Nested, outputs: Nested) -> list[tuple[Any, Nested, Nested]]:
+    """The symbolic calls that lead to `outputs`, in order: operation, `(args, kwargs)`, results."""
+    feature = "follow a model's forward pass"
+    known, calls = set(map(id, keras.tree.flatten(inputs))), []
+    waiting = [x for x in keras.tree.flatten(outputs) if isinstance(x, keras.KerasTensor)]
+    while waiting:  # Without recursion, which a deep network would exhaust.
+        if id(tensor := waiting[-1]) in known or not hasattr(tensor, "_keras_history"):
+            known.add(id(waiting.pop()))
+            continue
+        operation, index, _ = tensor._keras_history
+        node = read(operation, "_inbound_nodes", feature)[index]
+        if missing := [x for x in node.input_tensors if id(x) not in known]:
+            waiting += missing
+        else:
+            calls.append((operation, (node.arguments.args, node.arguments.kwargs), node.outputs))
+            known.update(map(id, [tensor, *node.outputs]))
+    return calls
+
+
+@contextlib.contextmanager
+def leaving_no_trace(model: keras.Layer) -> Iterator[None]:
+    """A context whose symbolic calls do not stay in the layers, where `summary` would show them."""
+    lists = [read(x, "_inbound_nodes", "follow a model's forward pass") for x in all_layers(model)]
+    lengths = list(map(len, lists))
+    try:
+        with keras.StatelessScope():
+            yield
+    finally:
+        for nodes, length in zip(lists, lengths, strict=True):
+            del nodes[length:]
+
+
 def global_seed_state() -> keras.Variable:
     """The state behind `keras.random` functions that are given no seed."""
     feature = "keep the global seed"
     seeds = module("keras.src.random.seed_generator", feature)
     return read(seeds, "global_seed_generator", feature)().state
+
+
+def global_seed() -> int | None:
+    """The number that was last given to `keras.utils.set_random_seed`, if it can be told."""
+    feature = "follow the global seed"
+    utilities = module("keras.src.utils.rng_utils", feature)
+    seed: int | None = getattr(utilities, "get_random_seed", lambda: None)()
+    # Older Keras does not keep the seed, and `clear_session` forgets it. TensorFlow was given it.
+    lazy = read(module("keras.src.utils.module_utils", feature), "tensorflow", feature)
+    if seed is None and (tf := read(lazy, "module", feature)) is not None:
+        seed = tf.compat.v1.get_seed(1)[0]
+    return None if seed == _UNSEEDED else seed
 
 
 def tensorflow_generator() -> Any:

@@ -1,6 +1,8 @@
 """The inside of a stock optimizer."""
 
+import collections
 import contextlib
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,7 @@ from kerasx._keras.guard import changed, module, read
 from kerasx._patching import patched, together
 from kerasx._types import Context, Function, Tensor
 
+_FIRST_STEPS, _OWN_STEPS = "kerasx_first_steps", "count the steps of an unfrozen weight"
 _COMMUNICATING = (
     "_apply_weight_decay",
     "_backend_increment_gradient_accumulators",
@@ -79,6 +82,60 @@ def _around(optimizer: keras.Optimizer, name: str, around: Function, feature: st
             raise changed(feature, f"`apply` no longer calls `{name}`")
 
     return patched(optimizer, apply=checked, **{name: counted})
+
+
+def first_steps(optimizer: keras.Optimizer) -> dict[int, int]:
+    """By its place among the trained variables, the step at which each late weight joined."""
+    return dict(vars(optimizer).get(_FIRST_STEPS, {}))
+
+
+def set_first_steps(optimizer: keras.Optimizer, steps: dict[int, int]) -> None:
+    """Has the update rule see, for those weights, only the steps since they joined.
+
+    Rules such as Adam's correct their moments by the step count, which would be too high for these.
+    """
+    own = vars(optimizer)
+    own[_FIRST_STEPS] = {place: step for place, step in steps.items() if step}
+    if own[_FIRST_STEPS] and "update_step" not in own:
+        own["update_step"] = functools.partial(_update_one, optimizer)
+        if hasattr(optimizer, "_parallel_update_step"):  # On torch it stands in for `update_step`.
+            own["_parallel_update_step"] = functools.partial(_update_groups, optimizer)
+
+
+def first_step(optimizer: keras.Optimizer, variable: Any) -> int:
+    """The step at which a weight joined the optimizer."""
+    if not (steps := vars(optimizer).get(_FIRST_STEPS)):
+        return 0
+    return int(steps.get(read(optimizer, "_get_variable_index", _OWN_STEPS)(variable), 0))
+
+
+def counting_from(optimizer: keras.Optimizer, step: int) -> Context:
+    """A context in which `iterations` counts the updates since `step`."""
+    if not step:
+        return contextlib.nullcontext()
+    batches = keras.ops.convert_to_tensor(read(optimizer, "_iterations", _OWN_STEPS))
+    since = batches - step * (optimizer.gradient_accumulation_steps or 1)
+    return patched(optimizer, _iterations=keras.ops.maximum(since, 0))
+
+
+def _update_one(optimizer: keras.Optimizer, gradient: Tensor, variable: Any, rate: Tensor) -> None:
+    with counting_from(optimizer, first_step(optimizer, variable)):
+        type(optimizer).update_step(optimizer, gradient, variable, rate)
+
+
+def _update_groups(optimizer: keras.Optimizer, grads: Any, variables: Any, rate: Tensor) -> None:
+    groups = collections.defaultdict(list)
+    for grad, variable in zip(grads, variables, strict=True):
+        groups[first_step(optimizer, variable)].append((grad, variable))
+    for step, pairs in sorted(groups.items(), reverse=True):
+        # Nadam advances this product in each call, and must do so once in a step.
+        product = vars(optimizer).get("_u_product") if step > min(groups) else None
+        before = None if product is None else keras.ops.copy(product.value)
+        with counting_from(optimizer, step):
+            update = type(optimizer)._parallel_update_step
+            update(optimizer, *map(list, zip(*pairs, strict=True)), rate)
+        if product is not None:
+            product.assign(before)
 
 
 def summing(optimizer: keras.Optimizer) -> Function:

@@ -1,4 +1,4 @@
-"""What is random in a `tf.data` pipeline.
+"""What is random in a `tf.data` pipeline, and what it holds.
 
 Its graph would tell, but holds a copy of all data in memory. So this looks through the attributes
 of the datasets, by their type, and knows the datasets by the names of their classes.
@@ -20,6 +20,9 @@ RANDOM_OPERATIONS = re.compile(
 _SHUFFLES = re.compile("Shuffle|Random")
 # These make further iterators of their input as they are read, or keep what it gave.
 _REREADS = re.compile("Repeat|Cache|Snapshot|Concatenate|DirectedInterleave")
+_FOR_SPEED = re.compile("Cache|Snapshot|Prefetch|parallel")
+# Under a global seed, TensorFlow makes up a new and large seed for each shuffle that has none.
+_MADE_UP_SEEDS = 2**20
 _UPDATES = re.compile("Assign.*VariableOp|RngReadAndSkip")
 
 
@@ -70,6 +73,29 @@ def inspect(dataset: Data) -> Facts:
                 _add_function(facts, function.graph.as_graph_def(), "Parallel" in name)
     facts.draws_on &= facts.doubt is None  # With a doubt, a replay cannot restore the order.
     return facts
+
+
+def version() -> str:
+    return f"TensorFlow {module('tensorflow', 'follow a `tf.data` pipeline').__version__}"
+
+
+def constants(dataset: Data) -> Iterator[Any]:
+    """The tensors and arrays that decide which examples a dataset gives, and in which batches."""
+    tf = module("tensorflow", "follow a `tf.data` pipeline")
+    parts = _parts(tf, dataset, False, set()) if isinstance(dataset, tf.data.Dataset) else ()
+    for part in (part for part, _ in parts if not _FOR_SPEED.search(type(part).__name__)):
+        for name, value in vars(part).items():
+            held = keras.tree.flatten(value) if isinstance(value, list | tuple | dict) else [value]
+            function = getattr(value, "function", None)
+            if isinstance(function, tf.types.experimental.ConcreteFunction):
+                held = function.captured_inputs
+                nodes = [n for n in nodes_of(function.graph.as_graph_def()) if n.op == "Const"]
+                arrays = (tf.make_ndarray(node.attr["value"].tensor) for node in nodes)
+                yield from (array for array in arrays if not array.dtype.hasobject)
+            for tensor in () if _FOR_SPEED.search(name) else held:
+                is_data = isinstance(tensor, tf.Tensor) and tensor.dtype.is_numpy_compatible
+                if is_data and not ("seed" in name and int(tensor) >= _MADE_UP_SEEDS):
+                    yield tensor
 
 
 def _parts(tf: Any, dataset: Data, reread: bool, seen: set[Any]) -> Iterator[tuple[Data, bool]]:

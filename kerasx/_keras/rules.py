@@ -1,6 +1,7 @@
 """The base classes of optimizers that override private methods of Keras's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 import keras
 
@@ -34,3 +35,9 @@ class OwnDecay:
 
     def _apply_weight_decay(self, variables: Variables) -> None:
         pass
+
+
+class OwnRates:
+    """For an optimizer whose rule must know the multiplier of each weight's learning rate."""
+
+    _rate_factors: Mapping[int, float] = MappingProxyType({})  # By the weight's `id`.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from kerasx import _checks
+from kerasx import _checks, _seeds
 from kerasx._types import Context, Data
 
 # Whether every worker reads the whole of each batch of this call, and is to take its own rows.
@@ -166,4 +166,4 @@ def agree_on_seed(workers: Workers) -> None:
     """
     marks = workers.numbers(zlib.crc32(repr(random.getstate()).encode()))
     if len(set(marks)) > 1:
-        keras.utils.set_random_seed(marks[0] % 2**31)
+        _seeds.set_made_up_seed(marks[0] % 2**31)

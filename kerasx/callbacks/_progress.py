@@ -72,6 +72,8 @@ class Progress:
         elif not run.is_chief:
             state = state | unseal(np.asarray(others[run.workers.index - 1]))
         run.inventory.restore(state)
+        if "reductions" not in state:  # Before format 3, only the callbacks held them.
+            run.reduce_by_cuts()
         if "data" not in state:
             self._position.assume(len(run.history))
         for history in (c for c in run.callbacks if isinstance(c, keras.callbacks.History)):

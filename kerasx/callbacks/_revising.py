@@ -7,7 +7,6 @@ import warnings
 from typing import Any
 
 from kerasx._types import State
-from kerasx.callbacks._searches import check_is_no_trial
 from kerasx.control import direction
 from kerasx.fitting import order
 from kerasx.fitting.call import Call
@@ -27,34 +26,26 @@ def revise(state: State, call: Call, reopen: bool) -> list[str]:
     return revision.changes
 
 
-def warn_of_changes(
-    directory: str, state: State, call: Call, now: settings.Settings, of_callbacks: list[str]
-) -> None:
+def changed_settings(state: State, call: Call, now: settings.Settings) -> list[str]:
     pair = state["settings"], now
     if "last_epoch" not in state:
         pair = settings.in_first_format(*pair, call.complete())
-    changed = [*settings.changes(*pair), *of_callbacks]
-    if len(changed) > _MOST_CHANGES:
-        changed[_MOST_CHANGES:] = [f"and {len(changed) - _MOST_CHANGES} more"]
-    has_more = call["epochs"] < state["epochs"]
-    if state["stopped"] or state["epochs"] >= call["epochs"]:
-        fewer = [f"epochs was at least {state['epochs']} and is {call['epochs']}"]
-        check_is_no_trial(directory, changed, fewer * has_more)
-    if changed:
-        rate = any(re.search(r"learning_rate was \d", change) for change in changed)
-        fate = "stays stopped, despite" if state["stopped"] else "goes on with"
-        fate = "is finished, despite" if state["epochs"] >= call["epochs"] else fate
+    return settings.changes(*pair)
+
+
+def listed(changes: list[str]) -> str:
+    more = [f"and {len(changes) - _MOST_CHANGES} more"] * (len(changes) > _MOST_CHANGES)
+    return "; ".join([*changes[:_MOST_CHANGES], *more])
+
+
+def warn_of_changes(directory: str, changes: list[str]) -> None:
+    """For a run that has epochs left to train."""
+    if changes:
+        rate = any(re.search(r"learning_rate was \d", change) for change in changes)
         warnings.warn(
-            f"The run in {directory} {fate} other settings: {'; '.join(changed)}. "
+            f"The run in {directory} goes on with other settings: {listed(changes)}. "
             + "A float learning rate is part of the state, and is restored. " * rate
-            + "To go on after a stop, pass `reopen=True`. " * state["stopped"]
             + "For a new run, use another folder.",
-            stacklevel=2,
-        )
-    if has_more:
-        warnings.warn(
-            f"The run in {directory} has {state['epochs']} epochs complete, more than "
-            f"epochs={call['epochs']}. The model gets the weights after {state['epochs']}.",
             stacklevel=2,
         )
 

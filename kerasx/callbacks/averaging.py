@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import keras
 
-from kerasx import _checks, _files, _optimizers, _paths, _variables
+from kerasx import _checks, _optimizers, _paths, _variables
 from kerasx._config import register
 from kerasx._renamed import formerly
 from kerasx._types import Context, Data, Logs, State
@@ -15,6 +15,7 @@ from kerasx.backends.base import StepHook
 from kerasx.callbacks import _averaged
 from kerasx.fitting.call import with_split_made
 from kerasx.fitting.callback import Callback
+from kerasx.fitting.files import Files
 from kerasx.fitting.order import Later, Stage, is_users
 from kerasx.optimizers.averaged import Averaged
 from kerasx.state import batch_norm
@@ -39,9 +40,10 @@ class _Averaging(Callback):
 
     _stage = Stage.WEIGHTS
     _takes_constants = True
-    _TRANSIENT = (*Callback._TRANSIENT, "_average", "_marks")
+    _TRANSIENT = (*Callback._TRANSIENT, "_average", "_files", "_marks")
     _marks: Sequence[tuple[keras.Variable, int]] = ()
     _average: average.Average
+    _files: Files
     period: int | None = 1
 
     def __init__(
@@ -52,6 +54,7 @@ class _Averaging(Callback):
         log_raw: bool,
         batch_norm_data: Data,
         layer: str | keras.Layer | None,
+        overwrite: bool,
     ) -> None:
         super().__init__()
         self.start = _checks.integer("start_epoch", start_epoch)
@@ -64,6 +67,7 @@ class _Averaging(Callback):
             batch_norm.check_data("batch_norm_data", batch_norm_data)
         self.batch_norm_data = batch_norm_data
         self.layer = _averaged.check_layer(layer)
+        self.overwrite = _checks.boolean("overwrite", overwrite)
         self._training = self._shown = False
 
     def averaged_weights(self) -> Context:
@@ -153,7 +157,7 @@ class _Averaging(Callback):
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._average.show(True)  # A loop of the user's own may have no epochs.
-        if self._run.latest[1] or not _paths.fields(self.save_path or ""):
+        if self.save_path is not None and self._run.is_chief and self._lacks_last_file():
             self._save()
 
     def _weighting(self) -> average.Weighting:
@@ -201,8 +205,17 @@ class _Averaging(Callback):
     def _save(self) -> None:
         if self.save_path is not None and not self._average.empty:
             path = self._run.path("filepath", self.save_path, *self._run.latest)
-            if self._run.is_chief:
-                _files.save_model(self.model, path)
+            self._files.save_model(self.model, path)
+
+    def _lacks_last_file(self) -> bool:
+        """Whether `filepath` is to be written once more as `fit` ends."""
+        run, template = self._run, self.save_path or ""
+        if not _paths.fields(template) and self._trains:
+            return True
+        # A name with fields stands for the weights at the end of its epoch.
+        if _paths.fields(template) and (self._training or not run.latest[1]):
+            return False
+        return self._files.own_stamp(run.path("filepath", template, *run.latest)) is None
 
     def _parts(self) -> Sequence[keras.Layer]:
         return _averaged.parts(self.model, self.layer)
@@ -247,14 +260,14 @@ class _Averaging(Callback):
     def _check(self) -> None:
         name, run = type(self).__name__, self._run
         self._training, self._marks = False, ()
+        self._trains = run.call.has_epochs_left
         self._leave_out()
         run.root.defer(self._leave_out)  # Again, once every `Anneal` has named its variable.
         if self.log_raw and not run.call.has_validation:
             raise ValueError(f"{name} has log_raw=True, but `fit` has no validation data.")
         if self.save_path is not None:
             _variables.check_whole(f"The `filepath` of {name}", self.model.weights)
-            if run.is_chief:
-                _paths.check_writable("filepath", self.save_path)
+            self._files = Files(self, "filepath", self.save_path, "average")
         if any(isinstance(other, keras.callbacks.BackupAndRestore) for other in run.callbacks):
             raise ValueError(
                 f"BackupAndRestore would save the average of {name} in place of the weights being "
@@ -307,6 +320,8 @@ class PolyakAveraging(_Averaging):
             statistics are averaged like weights.
         layer: The part of the model to average, as a layer or by name, such as `"generator"`.
             Only the steps that update it count. By default the whole model is averaged.
+        overwrite: Whether `filepath` may replace the file of another run, or of an earlier `fit`
+            that this one does not continue. By default `fit` refuses that before it trains.
 
     Raises:
         ValueError: If an argument is out of range. In `fit`, if there is nothing to average, if
@@ -338,8 +353,11 @@ class PolyakAveraging(_Averaging):
         log_raw: bool = False,
         batch_norm_data: Data = None,
         layer: str | keras.Layer | None = None,
+        overwrite: bool = False,
     ) -> None:
-        super().__init__(start_epoch, filepath, save_every_epochs, log_raw, batch_norm_data, layer)
+        super().__init__(
+            start_epoch, filepath, save_every_epochs, log_raw, batch_norm_data, layer, overwrite
+        )
 
 
 @register
@@ -348,9 +366,11 @@ class ExponentialMovingAverage(_Averaging):
     """Keeps an exponential moving average (EMA) of the weights.
 
     It forgets old weights, so it can run from the start of training, as is usual for generative
-    models. It begins as the weights after the first averaged step, and each later step sets
+    models. It begins as the weights after the first averaged step. Once `n` steps have been
+    averaged, the next one sets
 
-        average = decay * average + (1 - decay) * weights
+        d = min(decay, (1 + n) / (10 + n))
+        average = d * average + (1 - d) * weights
 
     Training always uses the raw weights, which are those that the optimizer updates. The average
     is swapped into the model at the end of each epoch, so validation, checkpoints and every
@@ -361,8 +381,8 @@ class ExponentialMovingAverage(_Averaging):
         decay: The share of the average that each step keeps, at least 0 and below 1. The average
             spans about the last `1 / (1 - decay)` steps.
         start_epoch: How many epochs to train before averaging begins. With 0, it begins at once.
-        warmup: Whether to use the decay `min(decay, (1 + n) / (10 + n))` once `n` steps have been
-            averaged, so that the earliest weights are soon forgotten.
+        warmup: Whether the decay begins low, as above, so that the untrained first weights are
+            soon forgotten. By default it does. With False, `d` is always `decay`.
         filepath: Where to save the averaged model: a path or fsspec URL that ends in `.keras` or
             `.weights.h5`. It may hold fields such as `{epoch:03d}`, counted from 1, and
             `{val_loss:.3f}`. By default nothing is saved.
@@ -375,6 +395,8 @@ class ExponentialMovingAverage(_Averaging):
             statistics are averaged like weights.
         layer: The part of the model to average, as a layer or by name, such as `"generator"`.
             Only the steps that update it count. By default the whole model is averaged.
+        overwrite: Whether `filepath` may replace the file of another run, or of an earlier `fit`
+            that this one does not continue. By default `fit` refuses that before it trains.
 
     Raises:
         ValueError: If an argument is out of range. In `fit`, if there is nothing to average, if
@@ -388,7 +410,7 @@ class ExponentialMovingAverage(_Averaging):
         >>> model = keras.Sequential([keras.Input((1,)), layer])
         >>> model.compile(keras.optimizers.SGD(1.0), "mae")
         >>> x = np.ones((1, 1))
-        >>> average = kerasx.callbacks.ExponentialMovingAverage(decay=0.5)
+        >>> average = kerasx.callbacks.ExponentialMovingAverage(decay=0.5, warmup=False)
         >>> history = model.fit(x, 9 * x, epochs=3, callbacks=[average], verbose=0)
         >>> round(model.get_weights()[0].item(), 4)
         2.25
@@ -399,16 +421,23 @@ class ExponentialMovingAverage(_Averaging):
         decay: float = 0.999,
         start_epoch: int = 0,
         *,
-        warmup: bool = False,
+        warmup: bool | None = None,
         filepath: Path = None,
         save_every_epochs: int = 1,
         log_raw: bool = False,
         batch_norm_data: Data = None,
         layer: str | keras.Layer | None = None,
+        overwrite: bool = False,
     ) -> None:
-        super().__init__(start_epoch, filepath, save_every_epochs, log_raw, batch_norm_data, layer)
+        super().__init__(
+            start_epoch, filepath, save_every_epochs, log_raw, batch_norm_data, layer, overwrite
+        )
         self.decay = _checks.number("decay", decay, at_least=0, below=1)
-        self.warmup = _checks.boolean("warmup", warmup)
+        self._has_default_warmup = warmup is None
+        self.warmup = True if warmup is None else _checks.boolean("warmup", warmup)
+
+    def _use_former_defaults(self) -> None:
+        self.warmup &= not self._has_default_warmup
 
     def _weighting(self) -> average.Weighting:
         return average.exponential(self.decay, self.warmup)
@@ -448,6 +477,8 @@ class StochasticWeightAveraging(_Averaging):
             statistics are averaged like weights.
         layer: The part of the model to average, as a layer or by name, such as `"generator"`.
             Only the steps that update it count. By default the whole model is averaged.
+        overwrite: Whether `filepath` may replace the file of another run, or of an earlier `fit`
+            that this one does not continue. By default `fit` refuses that before it trains.
 
     Raises:
         ValueError: If an argument is out of range. In `fit`, if there is nothing to average, if
@@ -476,8 +507,11 @@ class StochasticWeightAveraging(_Averaging):
         log_raw: bool = False,
         batch_norm_data: Data = None,
         layer: str | keras.Layer | None = None,
+        overwrite: bool = False,
     ) -> None:
-        super().__init__(start_epoch, filepath, save_every_epochs, log_raw, batch_norm_data, layer)
+        super().__init__(
+            start_epoch, filepath, save_every_epochs, log_raw, batch_norm_data, layer, overwrite
+        )
         self.period = (
             None if every_steps is None else _checks.integer("every_steps", every_steps, at_least=1)
         )

@@ -67,7 +67,7 @@ class _Controller(Monitoring):
             new = min(max(old * factor, min(old, self.min_lr)), self.max_lr)
             # A schedule that is passing through zero must still take the change.
             if old == 0 or abs(new - old) > epsilon:
-                cut.multiply(new / old if old else factor)
+                self._run.steering.rates.multiply(cut, new / old if old else factor)
                 self._say(epoch, f"changes the rate from {old:.4g} to {new:.4g}")
                 changed = True
         return changed

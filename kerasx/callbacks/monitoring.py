@@ -1,6 +1,7 @@
 """The base of callbacks that act on a metric."""
 
 from kerasx import _checks
+from kerasx._secrets import hidden
 from kerasx._types import Logs, State
 from kerasx.control.monitor import Monitor
 from kerasx.fitting import order
@@ -62,4 +63,4 @@ class Monitoring(Callback):
 
     def _say(self, epoch: int, message: str) -> None:
         if self.verbose:
-            self._run.say(f"\nEpoch {epoch + 1}: {type(self).__name__} {message}.")
+            self._run.say(f"\nEpoch {epoch + 1}: {type(self).__name__} {hidden(message)}.")

@@ -19,7 +19,8 @@ from kerasx.callbacks import _averaged
 from kerasx.control.monitor import Monitor
 from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import Stage
+from kerasx.fitting.files import Files
+from kerasx.fitting.order import Later, Stage
 from kerasx.state import batch_norm, profiles
 from kerasx.step import power
 from kerasx.step.average import Average
@@ -49,14 +50,15 @@ class PostHocAveraging(Callback):
     width of 0.05 covers about the last eighth of the run, and 0.28 is nearly the plain mean.
 
     Args:
-        directory: A local folder for the snapshots. A new run replaces the folder's index, after
-            which the snapshots of an earlier run are no longer used.
+        directory: A local folder for the snapshots of this run.
         widths: The widths of the 1 to 8 averages that are kept during the run, each from 0.005 to
             0.288. Each takes two copies of the weights in memory, and one on disk per snapshot.
         every_epochs: The number of epochs between snapshots. One is also taken when `fit` ends.
             Ten snapshots or more give close approximations, and at most 2000 are allowed.
         layer: The part of the model to average, as a layer or by name, such as `"generator"`. By
             default the whole model is averaged, apart from frozen layers.
+        overwrite: Whether it may replace the snapshots of another run, or of an earlier `fit` that
+            this callback does not continue. By default `fit` refuses that before it trains.
 
     Attributes:
         scores: A dict from each width that the last call of `choose` tried to its metric's value.
@@ -82,8 +84,9 @@ class PostHocAveraging(Callback):
     """
 
     _stage = Stage.MEASURE
-    _TRANSIENT = (*Callback._TRANSIENT, "_averages")
+    _TRANSIENT = (*Callback._TRANSIENT, "_averages", "_files")
     _averages: list[Average]
+    _files: Files
 
     def __init__(
         self,
@@ -92,6 +95,7 @@ class PostHocAveraging(Callback):
         every_epochs: int = 1,
         *,
         layer: str | keras.Layer | None = None,
+        overwrite: bool = False,
     ) -> None:
         super().__init__()
         self.directory = _paths.local("directory", directory)
@@ -99,7 +103,10 @@ class PostHocAveraging(Callback):
         self.every = _checks.integer("every_epochs", every_epochs, at_least=1)
         self.layer = _averaged.check_layer(layer)
         self.scores: dict[float, float] = {}
+        self.overwrite = _checks.boolean("overwrite", overwrite)
         self._steps: list[int] = []
+        # How often the averages have started over, and the `initial_epoch` at which they began.
+        self._series = self._began = 0
 
     def rebuild(
         self,
@@ -223,16 +230,18 @@ class PostHocAveraging(Callback):
 
     def get_state(self) -> State:
         state = {"steps": list(self._steps), "kept": list(self.widths), "weights": self._places()}
-        return state | {"variables": self._state()}
+        return state | {"series": self._series, "began": self._began, "variables": self._state()}
 
     def set_state(self, state: State) -> None:
         with backend.scope(self.model):
             for average in self._averages:
                 average.cover([self.model.weights[place] for place in state["weights"]])
-        self._reset()
-        if tuple(state["kept"]) == self.widths:  # With other widths, the averages start over.
+        self._steps, self._series = list(state["steps"]), state.get("series", 0)
+        self._began = state.get("began", self._began)
+        if tuple(state["kept"]) == self.widths:
             _variables.assign(self._state(), state["variables"])
-            self._steps = list(state["steps"])
+        else:
+            self._start_over()
         self._hooks = self._make_hooks()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
@@ -255,19 +264,34 @@ class PostHocAveraging(Callback):
         if not step or self._steps[-1:] == [step]:
             return
         if self._run.is_chief:
-            if not self._steps:  # The index of another run must not name this one's files.
-                self._write_index([])
+            self._write_index(self._steps)  # No file is replaced while the index names it.
             for which, average in enumerate(self._averages):
-                profiles.write(self.directory, step, which, average.arrays())
+                profiles.write(self.directory, self._series, step, which, average.arrays())
             self._write_index([*self._steps, step])
         self._steps.append(step)
 
     def _write_index(self, steps: list[int]) -> None:
         shapes = [list(weight.shape) for weight in self._averages[0].weights]
         exponents = list(map(power.exponent, self.widths))
-        profiles.write_index(
-            self.directory, profiles.Index(steps, exponents, self._places(), shapes)
-        )
+        index = profiles.Index(steps, exponents, self._places(), shapes, self._series)
+        path = os.path.join(self.directory, profiles.INDEX)
+        self._files.write(path, lambda to: profiles.write_index(to, index), began=self._began)
+
+    def _may_replace(self, stamp: State, same_fit: bool) -> bool:
+        return same_fit and stamp.get("began", self._began) == self._began
+
+    def _take_stock(self) -> None:
+        """Has the index name this run's snapshots, without those that have been lost."""
+        found = profiles.present(self.directory, self._series, self._steps, len(self.widths))
+        if lost := len(self._steps) - len(found):
+            warnings.warn(
+                f"{lost} of this run's {len(self._steps)} snapshots are not in {self.directory}. "
+                "Averages are rebuilt from the others.",
+                stacklevel=2,
+            )
+        self._steps = found
+        if lost or not profiles.is_listed(self.directory, self._series, found):
+            self._write_index(found)
 
     def _places(self) -> list[int]:
         return _averaged.places(self.model, self._averages[0].weights)
@@ -284,7 +308,7 @@ class PostHocAveraging(Callback):
             self._averages = [
                 Average(weights, power.weighting(power.exponent(width))) for width in self.widths
             ]
-            self._reset()
+            self._start_over() if keep else self._reset()
         return self._make_hooks()
 
     def _make_hooks(self) -> list[StepHook]:
@@ -297,7 +321,12 @@ class PostHocAveraging(Callback):
         return [AfterStep(self._state(), clocks, update, last=True)]
 
     def _reset(self) -> None:
-        self._steps = []
+        self._steps, self._series, self._began = [], 0, self._run.call["initial_epoch"]
+        self._start_over()
+
+    def _start_over(self) -> None:
+        # Under new file names, since a checkpoint of `Resume` may still need the old files.
+        self._steps, self._series = [], self._series + bool(self._steps)
         for average in self._averages:
             average.reset()
             average.active.assign(1)
@@ -305,17 +334,15 @@ class PostHocAveraging(Callback):
     def _check(self) -> None:
         run = self._run
         _variables.check_whole("PostHocAveraging", self._averages[0].weights)
-        for other in run.joined[:-1]:
-            same = isinstance(other, PostHocAveraging) and os.path.realpath(other.directory)
-            if same == os.path.realpath(self.directory):
-                _checks.refuse("directory", "another for each PostHocAveraging", self.directory)
+        index = _paths.escaped(os.path.join(self.directory, profiles.INDEX))
+        self._files = Files(self, "directory", index, "post hoc", self._may_replace)
         if run.is_chief:
-            _paths.check_writable("directory", os.path.join(self.directory, profiles.INDEX))
+            run.root.defer(self._take_stock, Later.SAVE)
         if (epochs := run.call["epochs"] or 0) // self.every > _MOST_SNAPSHOTS:
             rule = f"so large that {epochs} epochs give at most {_MOST_SNAPSHOTS} snapshots"
             _checks.refuse("every_epochs", rule, self.every)
         for inventory in _variables.unique([run.inventory, run.root.inventory]):
-            inventory.followers.append(self._reset)
+            inventory.followers.append(self._start_over)
 
 
 def _check_width(name: str, width: Any) -> float:

@@ -1,5 +1,6 @@
 """Exact resume."""
 
+import functools
 import inspect
 import math
 import os
@@ -9,22 +10,24 @@ from collections.abc import Sequence
 
 import keras
 
-from kerasx import _checks, _variables, _walk
+from kerasx import _checks, _optimizers, _paths, _variables, _walk
 from kerasx._config import register
 from kerasx._keras.models import all_layers
 from kerasx._patching import patched
 from kerasx._renamed import former_names, formerly
+from kerasx._secrets import hidden
+from kerasx._seeds import Seeded
 from kerasx._types import Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
+from kerasx.callbacks import _finished
 from kerasx.callbacks._progress import Progress
-from kerasx.callbacks._revising import revise, warn_of_changes
-from kerasx.callbacks._searches import note_new_run
+from kerasx.callbacks._revising import changed_settings, revise, warn_of_changes
 from kerasx.fitting import order, sigterm
 from kerasx.fitting.call import Call
 from kerasx.fitting.callback import Callback
 from kerasx.reading import sources
-from kerasx.state import identity, optimizers, settings, shards, untracked
+from kerasx.state import experiment, identity, optimizers, owners, settings, shards, untracked
 from kerasx.state.callbacks import CallbackStates, can_keep, configs_of
 from kerasx.state.encoding import storable
 from kerasx.state.folder import MEMBER, Folder, choose_directory
@@ -40,7 +43,8 @@ class Resume(order.BringsCallbacks, Callback):
 
     Pass it to `fit`. If `directory` holds a checkpoint, training continues from there, and ends
     with the same weights and History as a run that was never interrupted. A finished run trains no
-    further unless you raise `epochs`. Give each experiment, trial or fold a folder of its own.
+    further unless you raise `epochs`, and is returned only to the experiment that it was. So give
+    each experiment, trial or fold a folder of its own.
 
     A checkpoint holds the weights, the optimizers, the random generators, the position in the
     data, the History, and the state of the other callbacks: those of kerasx, Keras's
@@ -66,7 +70,7 @@ class Resume(order.BringsCallbacks, Callback):
 
     Raises:
         ValueError: For a bad argument. From `fit`, if the folder holds a run of another model,
-            optimizer or set of callbacks, or if different trials of a search share it.
+            optimizer or set of callbacks, or a finished run with other settings, seeds or data.
         SystemExit: From `fit`, with code 143, when the process has received SIGTERM and a last
             checkpoint is written.
 
@@ -89,6 +93,7 @@ class Resume(order.BringsCallbacks, Callback):
     _only_watches = True
     _call: Call | None = None
     _saved: State | None = None
+    _validated: int | None = None  # A checksum of the weights that were last validated.
     _folder: Folder
     _progress: Progress
     _source: sources.Source
@@ -123,6 +128,11 @@ class Resume(order.BringsCallbacks, Callback):
         self.verbose = _checks.boolean("verbose", verbose)
         self.reopen = _checks.boolean("reopen", reopen)
         self._sigterm = sigterm.Notice()
+        self._seeds: dict[str, int] = {}
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        if self._call is not None and _finished.validates_on_dataset(self._call):
+            self._validated = _variables.fingerprint(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._run.defer(lambda: self._end_epoch(epoch, logs or {}), order.Later.SAVE)
@@ -131,13 +141,29 @@ class Resume(order.BringsCallbacks, Callback):
         self._folder.wait()
         self._sigterm.exit_if_received()
 
+    @property
+    def _shown(self) -> str:
+        return hidden(self.directory)
+
+    def _details(self) -> State:
+        return {}
+
+    def _keep_seeds(self, model: keras.Model, data: object) -> None:
+        """Has the model and the data take the default seeds of the saved run, if there is one."""
+        holders = {"model": model, "data": data}
+        seeded = {n: x for n, x in holders.items() if isinstance(x, Seeded) and x._has_default_seed}
+        saved = Folder(self.directory).seeds() if seeded else {}
+        for name, holder in seeded.items():
+            holder._restore_seed(saved.get(name, holder.seed))
+            self._seeds[name] = holder.seed
+
     def _period(self) -> int | None:
         return self.every_steps
 
     def _for_member(self, index: int) -> "Resume":
         """The callback for one member of an ensemble that is trained in sequence."""
         if (folder := Folder(self.directory)).saves():
-            raise ValueError(f"{self.directory} holds a run of `fit`, not of one member at a time.")
+            raise ValueError(f"{self._shown} holds a run of `fit`, not of one member at a time.")
         names = inspect.signature(Resume).parameters.keys() - former_names(Resume).keys()
         same = {name: getattr(self, name) for name in names}
         same["directory"] = folder.store.join(f"{MEMBER}{index}")
@@ -149,7 +175,7 @@ class Resume(order.BringsCallbacks, Callback):
     def _before_fit(self, call: Call) -> None:
         """Takes the folder, and has `fit` begin after the newest save."""
         if (folder := Folder(self.directory)).has_members():
-            raise ValueError(f"{self.directory} holds a run of `fit_sequentially`, not of `fit`.")
+            raise ValueError(f"{self._shown} holds a run of `fit_sequentially`, not of `fit`.")
         for other in order.flatten(call["callbacks"]):
             if isinstance(other, Resume | keras.callbacks.BackupAndRestore) and other is not self:
                 raise ValueError(
@@ -163,25 +189,45 @@ class Resume(order.BringsCallbacks, Callback):
         code = [*layers, *keras.tree.flatten(loss), *(getattr(x, "function", 0) for x in layers)]
         if any(map(_walk.is_users, code)):
             call.cleanup.enter_context(backend.noticing_lost_randomness(call.model, _warn_of_noise))
+        self._keep_seeds(call.model, call["x"])
         source = sources.of(call["x"], bool(call["shuffle"]))
         own = patched(self, _call=call, _folder=folder, _source=source, _progress=None, _saved=None)
         call.cleanup.enter_context(own)
         saved = self._saved = folder.read_newest()
-        call.configs, call.data = configs_of(call.callbacks), source.data
+        self._choose_owner(call, saved)
+        self._former_defaults = bool(saved and saved["former_defaults"])
+        if self._former_defaults:
+            use_former_defaults([*call.callbacks, *_optimizers.all_optimizers(call.model)])
+        call.configs, call.data = configs_of(call.callbacks, call.model), source.data
+        self._compared = experiment.details(call.model, call.complete(), call.callbacks)
         epochs, batches = (saved["epochs"], saved["batches"]) if saved else (0, None)
         for unit, count in ("epochs", epochs), ("further batches", batches or 0):
             if len(set(found := backend.workers(call.model).numbers(count))) > 1:
                 raise ValueError(
-                    f"The workers found saves of {found} {unit} in {self.directory}. It must be "
+                    f"The workers found saves of {found} {unit} in {self._shown}. It must be "
                     "one folder that all of them can read."
                 )
         if saved:
             if epochs < call["initial_epoch"]:
-                rule = f"at most the {epochs} epochs saved in {self.directory}"
+                rule = f"at most the {epochs} epochs saved in {self._shown}"
                 _checks.refuse("initial_epoch", rule, call["initial_epoch"])
             self._changes = revise(saved, call, self.reopen)
             call.epoch = max(epochs, call["epochs"]) if saved["stopped"] else epochs
             call.begun, call.must_restore = epochs + (batches is not None), True
+
+    def _choose_owner(self, call: Call, saved: State | None) -> None:
+        """Has the run's files belong to the run in the folder, in whichever process."""
+        folders = owners.past_of(call.model).folders
+        place = (
+            self.directory if _paths.is_url(self.directory) else os.path.realpath(self.directory)
+        )
+        self._has_run_here = place in folders
+        folders.add(place)
+        if known := owners.Owner(*saved["owner"]) if saved else self._folder.new_run():
+            call.set_owner(known)
+        else:
+            note = functools.cache(self._folder.note_new_run)
+            call.before_writing = lambda: note(call.owner())
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         self._run.build()
@@ -213,7 +259,7 @@ class Resume(order.BringsCallbacks, Callback):
         tied = "first_identity" not in state and len(state["model"]) == len(self.model.variables)
         if found := identity.difference(state[key], self._describe(), tied):
             raise ValueError(
-                f"{self.directory} holds a run with a different {found}. Use another folder."
+                f"{self._shown} holds a run with a different {found}. Use another folder."
             )
 
     def _describe(self) -> dict[str, list[str]]:
@@ -277,6 +323,9 @@ class Resume(order.BringsCallbacks, Callback):
             about: State = {"identity": self._describe(), "first_identity": self._first_identity}
             about |= {"settings": self._settings | settings.frozen(model)}
             about |= {"trained": optimizers.get_trained(model), "last_epoch": run.call["epochs"]}
+            about |= {"start": self._start, "details": self._compared, "validated": self._validated}
+            about |= {"owner": run.call.owner(), "seeds": self._seeds}
+            about |= {"former_defaults": self._former_defaults}
             state, frozen = run.inventory.save() | about | place, model.non_trainable_weights
             self._folder.write(state, frozen, self.keep, self.background, run.workers)
         self._note_save()
@@ -286,24 +335,41 @@ class Resume(order.BringsCallbacks, Callback):
 
     def _restore(self) -> None:
         run, state, self._saved = self._run, self._saved, None
-        if state is None:
-            note_new_run(self.directory)
-        else:
+        self._start = experiment.start(self.model, run.call.complete(), self._has_run_here)
+        self._validated = None
+        if state is not None:
             optimizers.build_as(self.model, state.get("trained"))
             untracked.fill_in(state, self.model)
         self._settings = settings.of_run(self.model, run.call.complete(), run.callbacks)
         if state is not None:
             self._check_same(state, "identity")
-            warn_of_changes(self.directory, state, run.call, self._settings, self._changes)
-            self._progress.restore(state)
+            self._restore_unless_refused(state)
+            self._start = state["start"]
             self.model.stop_training = state["stopped"]
             if self._talks():
                 place = f" and {state['batches']} batches" if state["batches"] else ""
-                left = "" if run.call.epoch < run.call["epochs"] else " Nothing is left to train."
-                run.say(
-                    f"Resuming from {self.directory} after epoch {state['epochs']}{place}.{left}"
-                )
+                left = "" if run.call.has_epochs_left else " Nothing is left to train."
+                run.say(f"Resuming from {self._shown} after epoch {state['epochs']}{place}.{left}")
         self._note_save()
+
+    def _restore_unless_refused(self, state: State) -> None:
+        call = self._run.call
+        changes = [*changed_settings(state, call, self._settings), *self._changes]
+        if call.has_epochs_left:
+            warn_of_changes(self._shown, changes)
+            self._progress.restore(state)
+            return
+        changes += _finished.other_length(state, call)
+        changes += settings.changes(state["start"] | state["details"], self._start | self._compared)
+        _finished.refuse_changes(self._shown, state, changes)
+        with _finished.checking_score(self._run, self._shown, state):
+            self._progress.restore(state)
+
+
+def use_former_defaults(parts: Sequence[object]) -> None:
+    """Has callbacks and optimizers do by default what they did when a stored run began."""
+    for part in parts:
+        getattr(part, "_use_former_defaults", lambda: None)()
 
 
 def _warn_of_noise(operations: list[str]) -> None:

@@ -43,8 +43,9 @@ class Rollback(Callback):
         every_steps: The number of batches between two checks, counted from the start of the run
             and over all epochs. Batches that only accumulate gradients count too.
         spike: The loss has spiked if its mean since the last check is more than `spike` times the
-            largest magnitude among the ten such means before it. Must be above 1. With None, only
-            NaN and infinity count. Pass None if the loss is meant to jump.
+            usual loss, which is the median magnitude at the last ten checks. A check of fewer
+            examples, as at the end of an epoch, needs a mean that is higher in proportion. Must be
+            above 1. Pass None if the loss is meant to jump: only NaN and infinity then count.
         factor: Each rollback multiplies the learning rate by this, for the rest of the run. Must
             be above 0 and at most 1.
         max_in_a_row: How many rollbacks may follow each other with no passing check in between.
@@ -78,6 +79,7 @@ class Rollback(Callback):
     _stage = Stage.GUARD
     _takes_constants = True
     _only_watches = True  # So that it can be added to a run that has diverged.
+    _changes_results = True
     _TRANSIENT = (*Callback._TRANSIENT, "_cuts", "_good", "_tracked", "_parts")
     _cuts: Sequence[Cut] = ()
     _good: State | None = None  # The snapshot of the last check that passed, within an epoch.
@@ -227,7 +229,7 @@ class Rollback(Callback):
         if self.factor < 1:
             lowered = f", and multiplies the learning rate by {self.factor}"
             for cut in self._cuts:
-                cut.multiply(self.factor)
+                self._run.steering.rates.multiply(cut, self.factor)
         self._good = self._snapshot() | {"logs": good["logs"]}
         if self._run.is_chief:
             warnings.warn(
@@ -252,11 +254,11 @@ class Rollback(Callback):
         for name, (total, count) in now["losses"].items():
             total_before, count_before = good["losses"].get(name, (0, 0))
             if count > count_before:
-                means[name] = (total - total_before) / (count - count_before)
+                means[name] = (total - total_before) / (count - count_before), count - count_before
         if not means and "loss" in (now["logs"] or {}):  # A `train_step` that keeps no mean.
-            means["loss"] = float(np.mean(_variables.to_numpy(now["logs"]["loss"])))
+            means["loss"] = float(np.mean(_variables.to_numpy(now["logs"]["loss"]))), 1
         name = self._rule.update(means)
-        return name and f"a {name} of {means[name]:.4g}"
+        return name and f"a {name} of {means[name][0]:.4g}"
 
     def _restore(self, good: State) -> None:
         _variables.assign(self._tracked or (), good["variables"])

@@ -1,13 +1,30 @@
 """A checkpoint of the best epoch."""
 
+import contextlib
 import math
 import os
+import shutil
+import warnings
+import zlib
+from pathlib import Path
+from typing import NamedTuple
 
-from kerasx import _checks, _files, _paths, _variables
+from kerasx import _checks, _paths, _stamps, _variables
 from kerasx._config import register
+from kerasx._secrets import hidden
 from kerasx._types import State
 from kerasx.callbacks.monitoring import Monitoring
-from kerasx.control import rules
+from kerasx.fitting.files import Files
+from kerasx.fitting.order import Later
+from kerasx.state import encoding, settings
+
+
+class _Saved(NamedTuple):
+    """One file, and the epoch that it holds. The epoch counts from 1, and is 0 if unknown."""
+
+    cost: float
+    epoch: int
+    path: str
 
 
 @register
@@ -19,6 +36,9 @@ class SaveBest(Monitoring):
     without a value of the metric is never saved, and NaN and infinity are never the best. With
     an averaging callback in the list, the checkpoint holds the averaged weights.
 
+    Each file records its run and its score. So a resumed run, or a second `fit` of the same model,
+    replaces a file only by a better one, and the file of another run is never replaced or deleted.
+
     Args:
         filepath: A path or fsspec URL that ends in `.keras`, or in `.weights.h5` for the weights
             alone. It may hold fields such as `{epoch:03d}`, counted from 1, and `{val_loss:.3f}`.
@@ -27,9 +47,10 @@ class SaveBest(Monitoring):
         mode: `"min"` if lower values are better, `"max"` if higher ones are, or `"auto"` to
             infer that from the metric or its name.
         keep: Keeps the checkpoints of this many best epochs, and deletes the others that this
-            callback has written. Above 1, `filepath` needs a field, so that the names differ. By
+            run has written. Above 1, `filepath` needs a field, so that the names differ. By
             default each new best is saved, and nothing is deleted.
         verbose: 1 prints a line for each checkpoint, and 0 prints nothing.
+        overwrite: Whether it may replace the file of another run.
 
     Attributes:
         best_epoch: The epoch of the best value, counted from 1, or None if there is none yet.
@@ -37,7 +58,9 @@ class SaveBest(Monitoring):
     Raises:
         ValueError: If an argument is out of range. During `fit`, if `monitor` is not logged or
             is not one number, or if `mode="auto"` cannot infer its direction.
-            Also if `filepath` has another ending, or lacks the field that `keep` needs.
+            Also if `filepath` has another ending, or lacks the field that `keep` needs. From
+            `fit`, before training, if `filepath` names the file of another run, or if a finished
+            run's best file is gone.
 
     Examples:
         The validation loss is lowest in epoch 2, and next lowest in epoch 3.
@@ -54,8 +77,9 @@ class SaveBest(Monitoring):
         ['epoch-2.keras', 'epoch-3.keras']
     """
 
-    best_epoch: int | None
-    _kept: list[tuple[float, str]]
+    _TRANSIENT = (*Monitoring._TRANSIENT, "_files")
+    _files: Files
+    _kept: list[_Saved]
 
     def __init__(
         self,
@@ -65,6 +89,7 @@ class SaveBest(Monitoring):
         mode: str = "auto",
         keep: int | None = None,
         verbose: int = 0,
+        overwrite: bool = False,
     ) -> None:
         super().__init__(monitor, mode, verbose)
         self.filepath = _paths.template("filepath", filepath, _paths.MODEL_SUFFIXES)
@@ -72,50 +97,120 @@ class SaveBest(Monitoring):
         if (self.keep or 1) > 1 and not _paths.fields(self.filepath):
             rule = f"a path with a field such as {{epoch}}, to keep {keep} files"
             _checks.refuse("filepath", rule, filepath)
+        self.overwrite = _checks.boolean("overwrite", overwrite)
         self._reset()
 
     @property
     def best_paths(self) -> list[str]:
         """The paths of the kept checkpoints, best first. Without `keep`, only the best one."""
-        return [path for _, path in self._kept]
+        return [saved.path for saved in self._kept]
+
+    @property
+    def best_epoch(self) -> int | None:
+        return (self._kept[0].epoch or None) if self._kept else None
 
     def get_state(self) -> State:
-        return {"rule": self._rule.get_state(), "best_epoch": self.best_epoch, "kept": self._kept}
+        return {"files": [saved._replace(path=hidden(saved.path)) for saved in self._kept]}
 
     def set_state(self, state: State) -> None:
-        self._rule.set_state(state["rule"])
-        self.best_epoch, self._kept = state["best_epoch"], state.get("kept", [])
+        if "files" not in state:  # Before format 3, only the best file's epoch was kept.
+            kept = state.get("kept", [(state["rule"]["best"], "")] if state["best_epoch"] else [])
+            epochs = [state["best_epoch"], *[0] * len(kept)]
+            state = {"files": [(c, e, path) for (c, path), e in zip(kept, epochs, strict=False)]}
+        self._kept = [_Saved(*saved) for saved in state["files"]]
 
     def _reset(self) -> None:
-        self._rule = rules.Best()
-        self.best_epoch = None
         self._kept = []
 
     def _check(self) -> None:
         super()._check()
         _variables.check_whole("SaveBest", self.model.weights)
-        if self._run.is_chief:
-            _paths.check_writable("filepath", self.filepath)
+        self._files = Files(self, "filepath", self.filepath, "best", self._may_replace)
+        self._run.root.defer(self._take_stock, Later.SAVE)
 
     def _needed_logs(self) -> set[str]:
         return {self.monitor, *_paths.fields(self.filepath)}
 
     def _on_cost(self, cost: float, epoch: int, logs: State) -> None:
         path = self._run.path("filepath", self.filepath, epoch, logs)
-        if self._rule.improves(cost):
-            self.best_epoch = epoch + 1
-        elif not self._is_among_best(cost, path):
+        ahead = [saved.path for saved in self._kept if saved.cost <= cost]
+        if math.isnan(cost) or len(ahead) >= (self.keep or 1) or path in ahead:
             return
-        others = [entry for entry in self._kept if entry[1] != path]
-        ranked = sorted([*others, (cost, path)], key=lambda entry: entry[0])
-        self._kept = ranked[: self.keep or 1]
-        if self._run.is_chief:
-            _files.save_model(self.model, path)
-            for _, old in ranked[self.keep :] if self.keep else ():
-                _files.delete(old)
+        new = _Saved(cost, epoch + 1, path)
+        self._files.save_model(self.model, path, **self._facts(new))
+        self._rank([new, *(saved for saved in self._kept if saved.path != path)])
         self._say(epoch, f"saves {self.monitor}={logs[self.monitor]:.5g} to {path}")
 
-    def _is_among_best(self, cost: float, path: str) -> bool:
-        """Whether a runner-up earns a place, without overwriting a file that is no worse."""
-        ahead = [name for other, name in self._kept if other <= cost]
-        return not math.isnan(cost) and 0 < len(ahead) < (self.keep or 1) and path not in ahead
+    def _rank(self, files: list[_Saved]) -> None:
+        ranked = sorted(files)
+        self._kept = ranked[: self.keep or 1]
+        for saved in ranked[self.keep :] if self.keep and self._run.call.has_epochs_left else ():
+            self._files.delete(saved.path)
+
+    def _facts(self, saved: _Saved) -> State:
+        return {"epoch": saved.epoch, "cost": saved.cost, "measure": self._measure()}
+
+    def _measure(self) -> list[object]:
+        """What must be the same for two costs to be compared."""
+        model, sign = self.model, None
+        with contextlib.suppress(ValueError):  # It is raised with the first value.
+            sign = self._monitor.sign(model)
+        loss = settings.of_loss(model) if "loss" in self.monitor else None
+        return [self.monitor, sign, zlib.crc32(ascii(loss).encode())]
+
+    def _may_replace(self, stamp: State, same_fit: bool) -> bool:
+        return same_fit or stamp.get("measure") == self._measure()
+
+    def _take_stock(self) -> None:
+        """Goes by the files on disk. They may be ahead of a checkpoint, moved, or lost."""
+        if self._run.is_chief:
+            self._find_files()
+        if (workers := self._run.workers).count > 1:
+            chiefs = encoding.unseal(workers.bytes_of(encoding.seal(self._kept))[0])
+            self._kept = [_Saved(*saved) for saved in chiefs]
+
+    def _find_files(self) -> None:
+        stamps, measure = self._files.own(), self._measure()
+        found = {
+            path: _Saved(stamp["cost"], stamp["epoch"], path)
+            for path, stamp in stamps.items()
+            if stamp.get("measure") == measure
+        }
+        for saved in self._kept:
+            path = self._present_path(saved)
+            if path is None or path in found:
+                continue
+            if _holds(stamps.get(path), saved) or (path not in stamps and self._fetch(saved, path)):
+                found[path] = saved._replace(path=path)
+        if self._kept and all(saved.cost > self._kept[0].cost for saved in found.values()):
+            self._report_loss(self._kept[0])
+        self._rank(list(found.values()))
+
+    def _present_path(self, saved: _Saved) -> str | None:
+        if saved.epoch and _paths.fields(self.filepath) <= {"epoch"}:
+            return _paths.filled("filepath", self.filepath, {"epoch": saved.epoch})
+        return _paths.moved(saved.path, self.filepath)
+
+    def _fetch(self, saved: _Saved, path: str) -> bool:
+        """Copies a file that is still where an earlier `filepath` put it. Returns whether it is."""
+        if not os.path.isfile(saved.path) or Path(saved.path).suffix != Path(path).suffix:
+            return False
+        stamp = _stamps.read(saved.path)
+        if stamp is None or not (self._files.is_of_run(stamp) and _holds(stamp, saved)):
+            return False
+        self._files.write(path, lambda to: shutil.copyfile(saved.path, to), **self._facts(saved))
+        return True
+
+    def _report_loss(self, best: _Saved) -> None:
+        path = hidden(self._present_path(best) or self.filepath)
+        lost = f"The best model of this run, that of epoch {best.epoch}, is not at {path}"
+        if not self._run.call.has_epochs_left:
+            raise ValueError(
+                f"{lost}, and no epoch is left to train. Put the file there, or train further."
+            )
+        warnings.warn(f"{lost}. SaveBest keeps the best of those that remain.", stacklevel=2)
+
+
+def _holds(stamp: State | None, saved: _Saved) -> bool:
+    """Whether a file is the one that was saved. That of an earlier release cannot deny it."""
+    return stamp is not None and stamp.get("cost", saved.cost) == saved.cost

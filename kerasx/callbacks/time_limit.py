@@ -82,6 +82,9 @@ class TimeLimit(Callback):
         with patched(self, _spans_fits=True):
             yield
 
+    def _details(self) -> State:
+        return {}  # With `Resume`, it only pauses.
+
     def _start_clock(self) -> None:
         self._began, self._earlier, self.reached = time.monotonic(), 0.0, False
 

@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import re
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 
-from kerasx import _checks, _optimizers
+from kerasx import _checks, _optimizers, _variables
 from kerasx._config import register
+from kerasx._keras import optimizers as private
 from kerasx._keras.models import all_layers
 from kerasx._keras.optimizers import trained_variables
 from kerasx._types import Logs, State, Variables
@@ -21,6 +23,9 @@ from kerasx.fitting.planned import Planned
 from kerasx.optimizers import rebuilding
 from kerasx.optimizers.multipliers import Multipliers
 
+# The models whose optimizers have seen their stages, and so know when each weight joined.
+_thawed_here = weakref.WeakSet[keras.Model]()
+
 
 @register
 class Unfreeze(Callback):
@@ -29,7 +34,8 @@ class Unfreeze(Callback):
     In plain Keras, each stage needs a `compile` and a `fit` of its own. This callback keeps the
     optimizer's state, the place in the learning rate schedule, weight averages and best scores
     from one stage to the next. The stage depends on the epoch alone, so `Resume` and
-    `initial_epoch` continue in the right one.
+    `initial_epoch` continue in the right one. A weight that is unfrozen starts as under a new
+    optimizer, with its own step count for Adam's bias correction.
 
     Whatever `stages` lists is frozen until its epoch, even if you left it trainable, and is
     trainable from then on. Everything else stays as you set it. A layer with LoRA trains its
@@ -144,6 +150,21 @@ class Unfreeze(Callback):
             for optimizer in _shares(model, ()):
                 rebuilding.check(optimizer)
         self._enter(model, epoch)
+        if call.epoch and not call.must_restore and model not in _thawed_here:
+            self._infer_first_steps(model, call.epoch)
+        _thawed_here.add(model)
+
+    def _infer_first_steps(self, model: keras.Model, epoch: int) -> None:
+        """For an optimizer from a `.keras` file, which does not hold when each weight joined."""
+        plan = self._plan(model)
+        stages = sorted((first for first in {0, *self.stages} if first <= epoch), reverse=True)
+        joined = {id(weight): first for first in stages for weight in plan.trained(first)}
+        for leaf in filter(_optimizers.is_leaf, _optimizers.all_optimizers(model)):
+            count, known = _variables.to_numpy(leaf.iterations).item(), private.first_steps(leaf)
+            if leaf.built and count:
+                weights = enumerate(trained_variables(leaf))
+                found = {place: count * joined[id(w)] // epoch for place, w in weights}
+                private.set_first_steps(leaf, found | known)
 
     def _enter(self, model: keras.Model, epoch: int) -> None:
         """Sets what is trainable in `epoch`, and rebuilds the optimizers for those weights."""

@@ -30,7 +30,7 @@ class Monitor:
                     f"`monitor` must name a metric that is one number, but {self.name!r} is "
                     f"{value!r}. For F1Score and the like, set `average`."
                 )
-        cost = self._sign(model) * float(value)
+        cost = self.sign(model) * float(value)
         return cost if math.isfinite(cost) else math.nan
 
     def missing(self, logs: Mapping[str, Any]) -> ValueError:
@@ -40,7 +40,8 @@ class Monitor:
             f"Received: monitor={self.name!r}"
         )
 
-    def _sign(self, model: keras.Model) -> int:
+    def sign(self, model: keras.Model) -> int:
+        """The factor that turns a value into a cost."""
         if self.mode != "auto":
             return 1 if self.mode == "min" else -1
         higher = direction.is_better_when_higher(self.name, model)

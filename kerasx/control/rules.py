@@ -112,18 +112,41 @@ class Trend(Rule):
 
 @dataclasses.dataclass
 class Spike(Rule):
-    """Detects a loss that is not finite, or is above `ratio` times the largest of the last ten."""
+    """Detects a loss that is not finite, or is above `ratio` times the median of the last ten.
 
-    STATE = ("sizes",)
+    The mean of a few examples varies more than that of many. So a window that is smaller than the
+    largest of the ten is filled up with examples at the median, and then compared.
+    """
+
+    STATE = ("sizes", "counts")
 
     ratio: float
     sizes: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    counts: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
-    def update(self, losses: dict[str, float]) -> str | None:
-        """Returns the name of such a loss. If there is none, it records them all."""
-        for name, loss in losses.items():
-            limit = self.ratio * (max(self.sizes.get(name, ()), default=0) or math.inf)
-            if not math.isfinite(loss) or loss > limit:
+    def update(self, losses: dict[str, tuple[float, float]]) -> str | None:
+        """Takes each loss's mean and count. Returns the name of a bad one, or else records all."""
+        for name, (loss, count) in losses.items():
+            windows = self._windows(name, count)
+            level, share = _median(windows), count / max(count, *(n for _, n in windows), 0)
+            if not math.isfinite(loss) or (
+                level and level + share * (loss - level) > self.ratio * level
+            ):
                 return name
-        self.sizes |= {n: [*self.sizes.get(n, ())[-9:], abs(loss)] for n, loss in losses.items()}
+        for name, (loss, count) in losses.items():
+            sizes, counts = zip(*self._windows(name, count)[-9:], (abs(loss), count), strict=True)
+            self.sizes, self.counts = self.sizes | {name: [*sizes]}, self.counts | {name: [*counts]}
         return None
+
+    def _windows(self, name: str, usual: float) -> list[tuple[float, float]]:
+        sizes = self.sizes.get(name, [])  # A stored run may have no counts.
+        return list(zip(sizes, self.counts.get(name, [usual] * len(sizes)), strict=True))
+
+
+def _median(windows: list[tuple[float, float]]) -> float:
+    """The lower median of the sizes, each weighted by its count. It is 0 if there are none."""
+    half, below = sum(count for _, count in windows) / 2, 0.0
+    for size, count in sorted(windows):
+        if (below := below + count) >= half:
+            return size
+    return 0.0

@@ -1,21 +1,41 @@
 """Combining the members' outputs, one head at a time."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _checks, _variables
+from kerasx import _checks, _models, _variables
 from kerasx._keras import models
 from kerasx._types import Nested, Tensor
-from kerasx.ensemble import heads
+from kerasx.ensemble import heads, logits
 from kerasx.ensemble.heads import Head
 from kerasx.ensemble.members import shares
 from kerasx.ensemble.stacking import Stacking
 
 _OF_CLASSIFIERS = ("probabilities", "vote")
+_LEAST_LOGIT = -1e30  # In place of the minus infinity of a masked class.
+
+
+class Calibration(NamedTuple):
+    """Turns one head's logits into `logits / temperature + bias`. No bias is an empty list."""
+
+    temperature: float = 1.0
+    bias: Sequence[float] = ()
+
+    def apply(self, logits: Tensor, head: Head) -> Tensor:
+        if not self.bias:
+            return logits / self.temperature
+        shape = [1] * len(logits.shape)
+        shape[head.axis if head.kind == "classes" else -1] = len(self.bias)
+        bias = np.reshape(self.bias, shape)
+        is_array = isinstance(logits, np.ndarray)
+        return logits / self.temperature + (
+            bias if is_array else ops.convert_to_tensor(bias, logits.dtype)
+        )
 
 
 def stack(outputs: Sequence[Nested], axis: int = 0) -> Nested:
@@ -34,7 +54,7 @@ class Combiner:
         weights: The user's `member_weights`.
         shares: Those, scaled to a sum of 1.
         layers: The layers in `how`.
-        temperatures: By the head's name, in the heads' order, or None before calibration.
+        calibrations: By the head's name, in the heads' order, or None before calibration.
     """
 
     def __init__(
@@ -51,34 +71,50 @@ class Combiner:
         self.shares = shares("member_weights", weights, len(members))
         self.weights = None if weights is None else list(map(float, weights))
         self.layers = _variables.unique(x for x in _values(self.how) if isinstance(x, keras.Layer))
-        self.temperatures: dict[str, float] | None = None
+        self.calibrations: dict[str, Calibration] | None = None
         self._known: tuple[list[Any], list[Head]] | None = None
         if how == "probabilities" and all(models.last_activations(members[0])):
             rule = "'mean' for members that end in a softmax or sigmoid and so give no logits"
             _checks.refuse("combine", rule, how)
 
-    def __call__(self, outputs: Sequence[Nested], as_members: bool = False) -> Nested:
+    def __call__(
+        self, outputs: Sequence[Nested], as_members: bool = False, exact: Nested = None
+    ) -> Nested:
         """The ensemble's output.
 
         Args:
             outputs: The output of each member.
             as_members: Whether to give logits where the members do, so that the loss and metrics
                 that suit them suit the result.
+            exact: For each member, the logits that `call_member` gave.
         """
         first, combined = outputs[0], []
         stacks, ways = keras.tree.flatten(stack(outputs)), self._ways(first)
         for index, (own, way) in enumerate(zip(keras.tree.flatten(first), ways, strict=True)):
-            temperature = self.temperature(index)
-            if temperature == 1 and way not in _OF_CLASSIFIERS and not isinstance(way, Stacking):
-                result = self._plain(way, stacks[index])
+            calibration, stacked = self.calibration(index), stacks[index]
+            if calibration == Calibration() and not _needs_kind(way):
+                result = self._plain(way, stacked)
             else:
                 head = self.heads(first)[index]
-                result = self._by_kind(way, stacks[index], head, temperature, as_members)
+                own_logits = [each[index] for each in exact or ()]
+                result = self._by_kind(way, stacked, own_logits, head, calibration, as_members)
             combined.append(models.with_mask(result, models.mask_of(own)))
         return keras.tree.pack_sequence_as(first, combined)
 
-    def temperature(self, head: int) -> float:
-        return list(self.temperatures.values())[head] if self.temperatures else 1.0
+    def call_member(self, member: keras.Model, x: Nested, training: bool) -> tuple[Nested, Nested]:
+        """A member's output, and the logits of each head where a calibration needs them."""
+        if self.calibrations:
+            return logits.call(member, x, training)
+        output = _models.call(member, x, training)
+        return output, [None] * len(keras.tree.flatten(output))
+
+    def logits(self, outputs: Sequence[Nested], exact: Nested, index: int, head: Head) -> Tensor:
+        """The combined logits of one head, before any calibration."""
+        way, stacked = self._ways(outputs[0])[index], keras.tree.flatten(stack(outputs))[index]
+        return self._logits(way, stacked, [each[index] for each in exact], head)
+
+    def calibration(self, head: int) -> Calibration:
+        return list(self.calibrations.values())[head] if self.calibrations else Calibration()
 
     def heads(self, output: Nested) -> list[Head]:
         """What the heads of a member's `output` are, by the losses that the members have now."""
@@ -110,23 +146,59 @@ class Combiner:
         return ops.sum(stacked * ops.convert_to_tensor(each, stacked.dtype), axis=0)
 
     def _by_kind(
-        self, way: Any, stacked: Tensor, head: Head, temperature: float, as_members: bool
+        self,
+        way: Any,
+        stacked: Tensor,
+        exact: Sequence[Tensor | None],
+        head: Head,
+        calibration: Calibration,
+        as_members: bool,
     ) -> Tensor:
-        if way in _OF_CLASSIFIERS or head.normalized or temperature != 1:
+        is_calibrated = calibration != Calibration()
+        if way in _OF_CLASSIFIERS or head.normalized or is_calibrated:
             head = head.guessed(stacked.shape[1:])
-        wants_probabilities = head.normalized or (way in _OF_CLASSIFIERS and not as_members)
         if way in _OF_CLASSIFIERS:
             _check_classifies(head, way)
-            each = [_contribution(way, own, head) for own in ops.unstack(stacked)]
-            result, normalized = self._plain(way, ops.stack(each)), True
-        elif isinstance(way, Stacking):
-            result, normalized = way(head.logits(stacked) if head.normalized else stacked), False
-        else:
-            result, normalized = self._plain(way, stacked), head.normalized
-        if temperature == 1 and normalized == wants_probabilities:
-            return result
-        logits = (head.logits(result, way == "vote") if normalized else result) / temperature
-        return head.probabilities(logits) if wants_probabilities else logits
+        wants_probabilities = head.normalized or (way in _OF_CLASSIFIERS and not as_members)
+        if way in _OF_CLASSIFIERS and wants_probabilities and not is_calibrated:
+            return self._shares(way, stacked, head)
+        result = self._logits(way, stacked, exact, head)
+        result = calibration.apply(result, head) if is_calibrated else result
+        return head.probabilities(result) if wants_probabilities else result
+
+    def _shares(self, way: str, stacked: Tensor, head: Head) -> Tensor:
+        return self._plain(
+            way, ops.stack([_contribution(way, x, head) for x in ops.unstack(stacked)])
+        )
+
+    def _logits(
+        self, way: Any, stacked: Tensor, exact: Sequence[Tensor | None], head: Head
+    ) -> Tensor:
+        if way == "vote":
+            return head.logits(self._shares(way, stacked, head), are_votes=True)
+        if isinstance(way, Stacking):
+            return way(head.logits(stacked) if head.normalized else stacked)
+        if callable(way) or (way == "mean" and not head.normalized):
+            result = self._plain(way, stacked)
+            return head.logits(result) if head.normalized else result
+        each = ops.unstack(stacked)
+        if head.normalized:
+            pairs = zip(each, exact or [None] * len(each), strict=True)
+            each = [head.logits(own) if known is None else known for own, known in pairs]
+        if head.kind == "labels":
+            on, off = ([-ops.softplus(sign * own) for own in each] for sign in (-1, 1))
+            return self._log_of_mean(on) - self._log_of_mean(off)
+        return self._log_of_mean([ops.log_softmax(own, head.axis) for own in each])
+
+    def _log_of_mean(self, logarithms: Sequence[Tensor]) -> Tensor:
+        """The logarithm of the members' mean probability, which itself may round to 0 or 1."""
+        pairs = zip(logarithms, self.shares, strict=True)
+        terms = [ops.maximum(x, _LEAST_LOGIT) + math.log(share) for x, share in pairs if share]
+        return ops.logsumexp(ops.stack(terms), axis=0)
+
+
+def _needs_kind(way: Any) -> bool:
+    return way in _OF_CLASSIFIERS or isinstance(way, Stacking)
 
 
 def _contribution(way: str, own: Tensor, head: Head) -> Tensor:

@@ -12,9 +12,10 @@ from kerasx import _variables
 from kerasx._keras import models
 from kerasx._types import Arguments, Tensor
 from kerasx.backends import backend
-from kerasx.data import DEFAULT_BATCH_SIZE, Batches, is_arrays
+from kerasx.data import DEFAULT_BATCH_SIZE, Batches
 from kerasx.ensemble import descent
 from kerasx.ensemble.held_out import Chunk, tensors
+from kerasx.ensemble.stacking import Stacking
 from kerasx.fitting.call import with_split_made
 from kerasx.training import losses
 
@@ -33,25 +34,28 @@ class _Objective(keras.Model):
         losses.weigh_whole_examples(self)
 
 
+def check_held_out(ensemble: keras.Model, arguments: Arguments) -> None:
+    """Refuses a fit after which the combiner could only learn from what the members have seen."""
+    layers = [layer for layer in ensemble._combiner.layers if layer.trainable]
+    will_learn = trainable_weights(ensemble) or any(isinstance(x, Stacking) for x in layers)
+    validates = arguments.get("validation_data") is not None or arguments.get("validation_split")
+    if will_learn and not (ensemble._folds or validates):
+        raise ValueError(
+            "`combine` has weights, but this fit holds no examples out to train them on. Give "
+            "`validation_data` or `validation_split`, or make the ensemble with `folds`."
+        )
+
+
 def after_training(ensemble: keras.Model, arguments: Arguments) -> None:
     """Trains the combiner, if it has weights, on the best data that a `fit` was given."""
     if not trainable_weights(ensemble):
         return
+    check_held_out(ensemble, arguments)  # A layer may have made its weights since.
     arguments = with_split_made(arguments)
     data, steps = tuple(map(arguments.get, ("x", "y", "sample_weight"))), None
-    if not ensemble._folds and arguments.get("validation_data") is not None:
+    if not ensemble._folds:
         data = keras.utils.unpack_x_y_sample_weight(arguments["validation_data"])
         steps = arguments.get("validation_steps")
-    elif not ensemble._folds:
-        can_read = isinstance(data[0], Batches) or is_arrays(data[0])
-        done = "learns from the members' own training data" if can_read else "is not trained"
-        warnings.warn(
-            f"`combine` has weights, but this fit holds no examples out, so it {done}. Give "
-            "`validation_data`, use `folds`, or call `fit_combiner` with other data.",
-            stacklevel=3,
-        )
-        if not can_read:
-            return
     own_size = data[0].batch_size if isinstance(data[0], Batches) else DEFAULT_BATCH_SIZE
     size = arguments.get("validation_batch_size") or arguments.get("batch_size") or own_size
     try:

@@ -1,8 +1,8 @@
 """Which examples each member leaves out."""
 
-import warnings
+import functools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -13,6 +13,7 @@ from kerasx._types import Nested
 from kerasx.data import permutation, to_arrays
 
 _ROWS_AT_ONCE, _ROWS_SAMPLED = 4096, 1024
+_BY_CHANCE = 0.01  # The share of rows whose checksums may be those of other rows.
 T = TypeVar("T")
 
 
@@ -23,7 +24,9 @@ class Folds:
         count: How many folds there are.
         of_example: The fold of each training example, once they are made.
         checksum: Of the training inputs, to recognize them later.
-        sample: The `row_checksums` of some inputs, to recognize them in any order or form.
+        sample: The `row_checksums` of the inputs, to recognize them in any order or form. A file of
+            an earlier release has those of evenly spaced rows only.
+        are_given: Whether the user chose each example's fold.
         used: Whether members may have been trained on these folds.
     """
 
@@ -33,34 +36,72 @@ class Folds:
             rule = f"True with two or more members, or a divisor of their number, {members}"
             _checks.refuse("folds", rule, given)
         self.seed, self.checksum, self.used = seed, 0, False
-        self.sample = np.zeros(0, "int64")
+        self.sample = np.zeros(0, "uint32")
         self.of_example: np.ndarray | None = None
+        self.are_given = False
+        self._remake: Callable[[int], np.ndarray] | None = None
 
-    def make(self, x: Nested, stratify: Any = None, groups: Any = None) -> np.ndarray:
-        size = _size(x)
-        classes = np.zeros(size, int) if stratify is None else _numbered("stratify", stratify, size)
-        groups = np.arange(size) if groups is None else _numbered("groups", groups, size)
-        if groups.max() + 1 < self.count:
-            raise ValueError(
-                f"{self.count} folds need at least as many examples or groups. There are "
-                f"{groups.max() + 1}."
-            )
-        order = permutation([self.seed, 2**32 - 1], groups.max() + 1)  # No epoch's order.
-        if len(order) == size:
-            made = np.empty(size, "int32")
-            made[order[np.argsort(classes[order], kind="stable")]] = np.arange(size) % self.count
+    def make(
+        self, x: Nested, stratify: Any = None, groups: Any = None, given: Any = None
+    ) -> np.ndarray:
+        size, remake = _size(x), None
+        if given is not None:
+            if stratify is not None or groups is not None:
+                _checks.refuse("folds", "None with `stratify` or `groups`", given)
+            made = _numbered("folds", given, size).astype("int32")
+            if made.max() + 1 != self.count:
+                rule = f"made of {self.count} different numbers, one for each fold of the ensemble"
+                _checks.refuse("folds", rule, np.unique(given))
         else:
-            made = _by_group(groups, classes, order, self.count)
-        if self.used and not (self.is_for(x) and (made == self.of_example).all()):
-            warnings.warn(
-                "The members were trained on other folds. Of the examples that those held too, "
-                "they have seen some that they now leave out, so out-of-fold scores are too good.",
-                stacklevel=3,
+            classes = (
+                np.zeros(size, int) if stratify is None else _numbered("stratify", stratify, size)
             )
-        self.of_example, self.checksum = made, _checksum(x)
-        step = size // _ROWS_SAMPLED + 1
-        self.sample = row_checksums(keras.tree.map_structure(lambda array: array[::step], x))
+            groups = np.arange(size) if groups is None else _numbered("groups", groups, size)
+            remake = functools.partial(_drawn, classes, groups, self.count)
+            made = remake(self.seed)
+        rows = row_checksums(x)
+        before = self.finder()(rows) if self.used else made
+        if ((before >= 0) & (before != made)).sum() > _BY_CHANCE * min(size, len(self.sample)):
+            raise ValueError(
+                "The members were trained on other folds, and have seen examples that they would "
+                "now leave out. Make a new ensemble, or pass `folds` to keep each example's fold."
+            )
+        self.of_example, self.checksum, self.sample = made, _checksum(x), rows
+        self._remake, self.are_given = remake, given is not None
         return made.copy()
+
+    def follow_seed(self, seed: int) -> None:
+        """Takes the seed of a saved run, and makes the folds that it gave."""
+        self.seed = seed
+        if self._remake is not None and not self.used:
+            self.of_example = self._remake(seed)
+
+    def finder(self) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from `row_checksums` to their folds: -1 for a new row, or one in several."""
+        if self.of_example is None or not len(self.sample):
+            return lambda rows: np.full(len(rows), -1)
+        folds = self.of_example[:: self._spacing()]
+        known, first, inverse = np.unique(self.sample, return_index=True, return_inverse=True)
+        found = folds[first]
+        found[inverse[folds != found[inverse]]] = -1
+
+        def find(rows: np.ndarray) -> np.ndarray:
+            places = np.searchsorted(known, rows).clip(max=len(known) - 1)
+            return np.where(known[places] == rows, found[places], -1)
+
+        return find
+
+    def check_recognized(self, recognized: int, size: int) -> None:
+        """Raises if `size` rows, of which `finder` knew some, hold training rows that it missed."""
+        if recognized * (self._spacing() - 1) > size / 10:
+            raise ValueError(
+                "`x` holds training examples, which the members have seen. This ensemble's file "
+                "can tell their folds only if you give those arrays whole and in their order."
+            )
+
+    def _spacing(self) -> int:
+        size = 0 if self.of_example is None else len(self.of_example)
+        return 1 if len(self.sample) == size else size // _ROWS_SAMPLED + 1
 
     def is_for(self, x: Nested) -> bool:
         """Whether `x` is what the folds were made of."""
@@ -77,15 +118,6 @@ class Folds:
                 "`make_folds` first."
             )
 
-    def warn_if_among(self, rows: np.ndarray) -> None:
-        """Warns if `rows`, the `row_checksums` of supposedly new data, hold the training data."""
-        if self.sample.size and np.isin(self.sample, rows).mean() > 0.5:
-            warnings.warn(
-                "`x` seems to hold the training examples, so members predict what they have seen. "
-                "For out-of-fold predictions, give the training arrays whole and in their order.",
-                stacklevel=4,
-            )
-
     def left_out(self, member: int) -> np.ndarray:
         """For each example, whether the member never trains on it."""
         assert self.of_example is not None
@@ -95,6 +127,20 @@ class Folds:
         """Each fold's rows, with the entries of `per_member` for the members that leave it out."""
         for fold in range(self.count):
             yield np.flatnonzero(self.left_out(fold)), per_member[fold :: self.count]
+
+
+def _drawn(classes: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Random folds that keep groups together, and share out each class evenly."""
+    if groups.max() + 1 < count:
+        raise ValueError(
+            f"{count} folds need at least as many examples or groups. There are {groups.max() + 1}."
+        )
+    order = permutation([seed, 2**32 - 1], groups.max() + 1)  # No epoch's order.
+    if len(order) < len(groups):
+        return _by_group(groups, classes, order, count)
+    made = np.empty(len(groups), "int32")
+    made[order[np.argsort(classes[order], kind="stable")]] = np.arange(len(groups)) % count
+    return made
 
 
 def _by_group(groups: np.ndarray, classes: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
@@ -127,12 +173,13 @@ def _size(x: Nested) -> int:
 
 
 def row_checksums(x: Nested) -> np.ndarray:
-    found = [0] * _size(x)
+    found = np.zeros(_size(x), "uint32")
     for array in keras.tree.flatten(x):
-        rows = _comparable(array)
-        each = [ascii(row).encode() for row in rows] if isinstance(rows, list) else rows
-        found = [zlib.crc32(row, start) for row, start in zip(each, found, strict=True)]
-    return np.array(found, "int64")
+        for start in range(0, len(found), _ROWS_AT_ONCE):
+            rows, so_far = _comparable(array[start : start + _ROWS_AT_ONCE]), found[start:]
+            each = [ascii(row).encode() for row in rows] if isinstance(rows, list) else rows
+            so_far[: len(each)] = list(map(zlib.crc32, each, so_far[: len(each)].tolist()))
+    return found
 
 
 def _checksum(x: Nested) -> int:

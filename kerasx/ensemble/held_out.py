@@ -8,11 +8,12 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from kerasx import _checks, _models
+from kerasx import _checks
 from kerasx._keras import models
 from kerasx._patching import setting
 from kerasx._types import Arguments, Data, Nested
-from kerasx.data import Batches, class_weights, is_arrays, take, to_arrays
+from kerasx.data import Batches, class_weights, in_place, is_arrays, take, to_arrays
+from kerasx.ensemble import logits
 from kerasx.ensemble.folds import Folds, row_checksums
 from kerasx.fitting.call import is_by_kerasx
 from kerasx.state import batch_norm
@@ -22,12 +23,16 @@ _CHUNK_BYTES = 2**24
 
 
 class Chunk(NamedTuple):
-    """Arrays for many examples: each member's outputs, the heads' masks, targets and weights."""
+    """Arrays for many examples: each member's outputs, the heads' masks, targets and weights.
+
+    `logits` has what `logits.call` found for each member.
+    """
 
     outputs: list[Nested]
     masks: list[np.ndarray | None]
     y: Nested
     weights: Nested
+    logits: list[list[np.ndarray | None]]
 
     def masked_outputs(self) -> list[Nested]:
         """The outputs as tensors that carry their masks."""
@@ -64,15 +69,8 @@ def predictions(
     """
     batch_size = _checks.integer("batch_size", batch_size, at_least=1)
     steps = None if steps is None else _checks.integer("steps", steps, at_least=1)
-    found, taken_for_new = [], []
     with Inventory(ensemble).undisturbed():
-        for stand_ins, batch in _batches(ensemble, data, batch_size, steps):
-            found.append(_chunk(stand_ins or list(ensemble.members), batch))
-            if ensemble._folds and not stand_ins:
-                x = keras.utils.unpack_x_y_sample_weight(batch)[0]
-                taken_for_new.append(row_checksums(x))
-    if taken_for_new:
-        ensemble._folds.warn_if_among(np.concatenate(taken_for_new))
+        found = list(itertools.starmap(_chunk, _unseen(ensemble, data, batch_size, steps)))
     if not found:
         _checks.refuse("x", "data with at least one example", data[0])
     chunks = []
@@ -95,7 +93,7 @@ def out_of_fold(
     This needs no masks or targets, so the members' compiled `predict` runs, with `arguments`.
     """
     folds.check(x)
-    x, order, parts = to_arrays(x), [], []
+    x, order, parts = in_place(x), [], []
     for rows, pairs in folds.parts(list(zip(members, shares, strict=True))):
         own = take(x, rows)
         with setting(is_by_kerasx, True):
@@ -112,11 +110,45 @@ def _mean(shares: Sequence[float], *same: np.ndarray) -> np.ndarray:
     return np.average(np.array(same, wide), 0, shares if any(shares) else None).astype(wide)
 
 
-def _batches(
+def _unseen(
     ensemble: keras.Model, data: tuple[Data, Nested, Nested], batch_size: int, steps: int | None
 ) -> Iterator[tuple[Sequence[keras.Model], Nested]]:
-    """Each batch, and if it is of one fold, the model to predict it in each member's place."""
-    members, folds, (x, y, weights) = list(ensemble.members), ensemble._folds, data
+    """Batches, each with the model that is to predict it in each member's place.
+
+    For a training example, that is the member of the same set that has left it out.
+    """
+    members, folds, data = list(ensemble.members), ensemble._folds, _as_dataset(data, batch_size)
+    if folds is None or folds.of_example is None:
+        yield from ((members, batch) for batch in _batches(data, batch_size, steps))
+        return
+    parts = list(folds.parts(members))
+    stand_ins = [[m for m in unseen_by for _ in range(folds.count)] for _, unseen_by in parts]
+    if isinstance(data, Batches) and folds.is_for(data.arrays[0]):
+        for own, (rows, _) in zip(stand_ins, parts, strict=True):
+            for start in range(0, len(rows), batch_size):
+                yield own, take(data.arrays, rows[start : start + batch_size])
+        return
+    find, recognized, size = folds.finder(), 0, 0
+    for batch in _batches(data, batch_size, steps):
+        batch = tuple(in_place(part) for part in _parts_of(batch))
+        found = find(row_checksums(batch[0]))
+        recognized, size = recognized + (found >= 0).sum(), size + len(found)
+        for fold in np.unique(found):
+            yield (
+                stand_ins[fold] if fold >= 0 else members,
+                take(batch, np.flatnonzero(found == fold)),
+            )
+    folds.check_recognized(recognized, size)
+
+
+def _parts_of(batch: Nested) -> tuple[Nested, ...]:
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    _check_targets(y)
+    return (x, y) if weights is None else (x, y, weights)
+
+
+def _as_dataset(data: tuple[Data, Nested, Nested], batch_size: int) -> Data:
+    x, y, weights = data
     if isinstance(x, tuple) and y is None and weights is None:  # As `validation_data` is given.
         x, y, weights = keras.utils.unpack_x_y_sample_weight(x)
     if not isinstance(x, Batches) and is_arrays(x):
@@ -126,22 +158,17 @@ def _batches(
         for name, given in ("y", y), ("sample_weight", weights):
             if given is not None:
                 _checks.refuse(name, "None when `x` is a dataset, which must hold it", given)
-    if not isinstance(x, Batches):
-        dataset = batch_norm.check_data("x", x) if steps is None else x
-        yield from (([], batch) for batch in itertools.islice(dataset, steps))
+    return x
+
+
+def _batches(data: Data, batch_size: int, steps: int | None) -> Iterator[Nested]:
+    if not isinstance(data, Batches):
+        dataset = batch_norm.check_data("x", data) if steps is None else data
+        yield from itertools.islice(dataset, steps)
         return
-    parts: list[tuple[list[keras.Model], np.ndarray]] = [
-        ([], np.arange(x.size)[: steps and steps * batch_size])
-    ]
-    if folds and folds.is_for(x.arrays[0]):
-        # A member that left the fold out predicts it for all `count` members of its set.
-        parts = [
-            ([member for member in unseen_by for _ in range(folds.count)], rows)
-            for rows, unseen_by in folds.parts(members)
-        ]
-    for stand_ins, rows in parts:
-        for start in range(0, len(rows), batch_size):
-            yield stand_ins, take(x.arrays, rows[start : start + batch_size])
+    rows = np.arange(data.size)[: steps and steps * batch_size]
+    for start in range(0, len(rows), batch_size):
+        yield take(data.arrays, rows[start : start + batch_size])
 
 
 def _check_targets(y: Nested) -> None:
@@ -154,15 +181,17 @@ def _chunk(members: Sequence[keras.Model], batch: Nested) -> Chunk:
     _check_targets(y)
     x, y, weights = (a if a is None else to_arrays(a) for a in (x, y, weights))
     x = take(x, np.arange(len(keras.tree.flatten(x)[0])))  # Text becomes tensors again.
-    outputs, masks = {}, None
+    outputs, before, masks = {}, {}, None
     for member in members:
         if id(member) not in outputs:
-            output = _models.call(member, tensors(x), training=False)
+            output, own = logits.call(member, tensors(x), training=False)
+            before[id(member)] = [z if z is None else to_arrays(z) for z in own]
             masks = masks or [models.mask_of(head) for head in keras.tree.flatten(output)]
             wide = keras.tree.map_structure(lambda h: keras.ops.cast(h, "float32"), output)
             outputs[id(member)] = to_arrays(wide)
     masks = [mask if mask is None else to_arrays(mask) for mask in masks or ()]
-    return Chunk([outputs[id(member)] for member in members], masks, y, weights)
+    each, each_before = ([known[id(member)] for member in members] for known in (outputs, before))
+    return Chunk(each, masks, y, weights, each_before)
 
 
 def _leaves(chunk: Chunk) -> list[np.ndarray | None]:

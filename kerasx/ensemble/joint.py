@@ -74,14 +74,16 @@ def test(ensemble: keras.Model, data: Nested) -> dict[str, Tensor]:
     each, present = member_batches.unpack(data)
     if not each:
         batch = plain_batch(data)
-        outputs = [_test_one(member, batch) for member in ensemble.members]
-        return _score(ensemble, batch, ensemble._combiner(outputs, as_members=True), False)
+        outputs, exact = zip(
+            *(_test_one(ensemble, m, batch) for m in ensemble.members), strict=True
+        )
+        return _score(ensemble, batch, ensemble._combiner(outputs, True, exact), False)
     theirs = [variable for member in ensemble.members for variable in member.metrics_variables]
     ours = _variables.without(ensemble.metrics_variables, theirs)
     for index, member in enumerate(ensemble.members):
         batch = keras.utils.unpack_x_y_sample_weight(each[index])
         with _undone_unless(ops.sum(present[:, index]) > 0, [*member.metrics_variables, *ours]):
-            _score(ensemble, batch, _test_one(member, batch), False)
+            _score(ensemble, batch, _test_one(ensemble, member, batch)[0], False)
     return ensemble.get_metrics_result()
 
 
@@ -94,13 +96,13 @@ def _score(
     return compute_metrics(ensemble, x, y, output, weights)
 
 
-def _test_one(member: keras.Model, batch: Nested) -> Nested:
+def _test_one(ensemble: keras.Model, member: keras.Model, batch: Nested) -> tuple[Nested, Nested]:
     x, y, weights = batch
-    output = _models.call(member, x, training=False)
+    output, exact = ensemble._combiner.call_member(member, x, training=False)
     loss = _models.compute_loss(member, x, y, output, weights, training=False)
     _models.loss_tracker(member).update_state(loss, sample_weight=examples_in(x))
     compute_metrics(member, x, y, output, weights)
-    return output
+    return output, exact
 
 
 def _train_one(member: keras.Model, batch: Nested, enabled: Tensor) -> Nested:

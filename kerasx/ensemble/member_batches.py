@@ -17,7 +17,7 @@ from keras import ops
 from kerasx._types import Data, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.backends.base import WHOLE
-from kerasx.data import Batches, FromArrays, permutation, take
+from kerasx.data import Batches, FromArrays, permutation, take, to_arrays
 from kerasx.ensemble.bagging import weighted
 from kerasx.fitting.call import Call
 
@@ -85,7 +85,7 @@ class MemberBatches(Batches):
         numbers = copy.copy(self)
         numbers.arrays = (np.arange(len(self._selections[0].kept), dtype="int32"), *rest)
         data, steps = Batches.view(numbers, call, steps)
-        return backend.with_whole(data, x), steps
+        return backend.with_whole(data, to_arrays(x)), steps
 
     def _bytes(self) -> int:
         return super()._bytes() * len(self._selections)

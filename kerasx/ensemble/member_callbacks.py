@@ -7,10 +7,11 @@ import keras
 
 from kerasx import _checks, _constants, _models, _variables
 from kerasx._patching import patched
+from kerasx._secrets import hidden
 from kerasx._types import Context, Function, Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
-from kerasx.callbacks.resume import Resume
+from kerasx.callbacks.resume import Resume, use_former_defaults
 from kerasx.ensemble.members import call_factory
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.dispatcher import Dispatcher
@@ -53,8 +54,9 @@ def check_own_files(per_member: Sequence[Callbacks]) -> None:
                 path = getattr(callback, attribute, None)
                 if path is not None and writers.setdefault(str(path), index) != index:
                     raise ValueError(
-                        f"Members {writers[str(path)]} and {index} would both write {path}. Make "
-                        f"their {type(callback).__name__} in a function of the member's index."
+                        f"Members {writers[str(path)]} and {index} would both write "
+                        f"{hidden(str(path))}. Make their {type(callback).__name__} in a function "
+                        "of the member's index."
                     )
 
 
@@ -147,6 +149,9 @@ class Members(Callback):
     def on_train_end(self, logs: Logs = None) -> None:
         for dispatcher in self._dispatchers:
             dispatcher.on_train_end()
+
+    def _use_former_defaults(self) -> None:
+        use_former_defaults([callback for own in self.callbacks for callback in own])
 
     def _identity(self) -> Iterator[str]:
         for index, dispatcher in enumerate(self._dispatchers):

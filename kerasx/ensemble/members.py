@@ -2,7 +2,6 @@
 
 import inspect
 import random
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,10 +49,13 @@ def call_factory(factory: Function, index: int) -> Any:
     return factory()
 
 
-def gather(members: Any, count: int | None, seed: int | None) -> list[keras.Model]:
+def gather(
+    members: Any, count: int | None, seed: int | None, shared_start: bool, differ_in_data: bool
+) -> list[keras.Model]:
     """The members, from a list or from a builder and a count."""
+    random_states = None
     if callable(members) and not isinstance(members, keras.Layer):
-        members = _build(members, _checks.integer("count", count, at_least=1), seed)
+        members, random_states = _build(members, _checks.integer("count", count, at_least=1), seed)
     elif count is not None:
         _checks.refuse("count", "None unless `members` is a function that builds one", count)
     if not isinstance(members, list | tuple) or not members:
@@ -71,6 +73,8 @@ def gather(members: Any, count: int | None, seed: int | None) -> list[keras.Mode
                 )
     if all(hasattr(member, "inputs") for member in members):
         check_outputs(members, [_models.graph(member)[1] for member in members])
+    if random_states is not None and not shared_start:
+        _check_differ(members, random_states, differ_in_data)
     return list(members)
 
 
@@ -148,24 +152,38 @@ def _fresh_metrics(metrics: Any) -> Any:
     )
 
 
-def _build(builder: Function, count: int, seed: int | None) -> list[Any]:
+def _build(builder: Function, count: int, seed: int | None) -> tuple[list[Any], list[int]]:
+    """The members, and a hash of the state in which each call left Python's generator."""
     # Keras draws the seeds of initializers and dropout from Python's generator.
     seed = random.getrandbits(64) if seed is None else seed
-    state, built = random.getstate(), []
+    state, built, left = random.getstate(), [], []
     try:
         for index in range(count):
             random.seed(f"{seed}/{index}")
             built.append(call_factory(builder, index))
+            left.append(hash(random.getstate()[1]))
     finally:
         random.setstate(state)
-    ready = [member for member in built if isinstance(member, keras.Model) and member.weights]
-    if len(set(map(_variables.fingerprint, ready))) < len(_variables.unique(ready)):
-        warnings.warn(
-            "The builder gave members with equal weights, as it does if it sets a seed itself. "
-            "Unless dropout or bagging tells them apart, they will stay equal.",
-            stacklevel=4,
+    return built, left
+
+
+def _check_differ(
+    members: Sequence[keras.Model], random_states: list[int], differ_in_data: bool
+) -> None:
+    """Refuses members that were seeded alike, and equal ones that nothing will tell apart."""
+    weights = list(map(_variables.fingerprint, members))
+    is_seeded = len(set(zip(weights, random_states, strict=True))) < len(members)
+    starts = [
+        (mark, *(_variables.to_numpy(state).tobytes() for state in _models.seed_states(member)))
+        for mark, member in zip(weights, members, strict=True)
+        if member.weights
+    ]
+    if is_seeded or (len(set(starts)) < len(starts) and not differ_in_data):
+        raise ValueError(
+            "The builder gives members with equal weights, as it does if it sets a seed itself. "
+            "Leave the seeding to `Ensemble(..., seed=...)`. If they are meant to start alike, "
+            "pass `shared_start=True`."
         )
-    return built
 
 
 def _unwrap(output: Nested) -> Nested:

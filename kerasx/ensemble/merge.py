@@ -1,6 +1,5 @@
 """Merging the weights of several models into one."""
 
-import warnings
 from collections.abc import Sequence
 
 import keras
@@ -26,6 +25,7 @@ def merge_models(
     base: keras.Model | None = None,
     density: float | None = None,
     scale: float = 1.0,
+    force: bool = False,
 ) -> keras.Model:
     """Merges the weights of several models of one architecture into a new model.
 
@@ -43,8 +43,6 @@ def merge_models(
 
     A LoRA adapter counts as part of its kernel. Statistics, such as those of `BatchNormalization`,
     get a weighted mean under every method. Weights that are not floats are the first model's.
-    It warns if the models do not seem to share a starting point, which means that their kernels
-    have a correlation below 0.3, or if layers differ in a setting that changes predictions.
 
     Args:
         models: A list of built models, exactly two for `"slerp"`. They are not changed.
@@ -57,13 +55,16 @@ def merge_models(
         density: For `"ties"` only, the fraction of each tensor's differences to keep, above 0 and
             at most 1. By default 0.2.
         scale: A factor on the merged difference from `base`. It must be 1 without a base.
+        force: Whether to accept models that do not seem to share a starting point, which means
+            that their kernels have a correlation below 0.3.
 
     Returns:
         A new, uncompiled model.
 
     Raises:
         ValueError: If an argument does not suit `method`; if the models differ in architecture,
-            vocabularies or bins; or if a quantized layer differs between them or has an adapter.
+            vocabularies, bins or a setting that changes predictions; if a quantized layer differs
+            between them or has an adapter; or, without `force`, if they share no starting point.
 
     Examples:
         >>> def linear(a, b):
@@ -88,9 +89,11 @@ def merge_models(
     everyone, names = list(named.values()), [f"{n} ('{m.name}')" for n, m in named.items()]
     mergeable.check_same_architecture(everyone, names)
     mergeable.check_same_tables(everyone, names)
-    mergeable.warn_of_other_settings(everyone, names)
-    if message := mergeable.unrelated_message(everyone, names):
-        warnings.warn(message, stacklevel=2)
+    mergeable.check_same_settings(everyone, names)
+    if not _checks.boolean("force", force) and (
+        message := mergeable.unrelated_message(everyone, names)
+    ):
+        raise ValueError(f"{message} Fine-tune them from one model, or pass `force=True`.")
     merged = Inventory(models[0] if base is None else base).blank_copy()
     merge_into([merged], models, rule, base)
     return merged

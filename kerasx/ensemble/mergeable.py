@@ -1,7 +1,6 @@
 """Whether models are alike enough for their weights to be merged."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,8 +36,8 @@ def check_same_architecture(layers: Sequence[keras.Layer], labels: Sequence[str]
     check_same(labels, list(map(effective.shapes, layers)), "architecture")
 
 
-def warn_of_other_settings(networks: Sequence[keras.Model], labels: Sequence[str]) -> None:
-    """Warns if activations, scalings or the like differ. A merged model has one model's."""
+def check_same_settings(networks: Sequence[keras.Model], labels: Sequence[str]) -> None:
+    """Refuses other activations, scalings or the like. A merged model has one model's."""
 
     def lines(network: keras.Model) -> list[str]:
         return [
@@ -49,8 +48,7 @@ def warn_of_other_settings(networks: Sequence[keras.Model], labels: Sequence[str
             if not any(word in name for word in _IDLE_SETTINGS)
         ]
 
-    if found := _difference(labels, list(map(lines, networks)), "settings"):
-        warnings.warn(f"{found} The merged model can have only one of the two.", stacklevel=3)
+    check_same(labels, list(map(lines, networks)), "settings")
 
 
 def check_same_tables(layers: Sequence[keras.Layer], labels: Sequence[str]) -> None:

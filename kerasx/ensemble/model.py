@@ -15,7 +15,9 @@ from kerasx._keras import optimizers as private_optimizers
 from kerasx._patching import patched, together
 from kerasx._types import Arguments, Nested, Tensor
 from kerasx.backends import backend
+from kerasx.callbacks.resume import Resume
 from kerasx.callbacks.time_limit import TimeLimit
+from kerasx.data import is_arrays
 from kerasx.ensemble import alike, combiner_fit, joint, member_callbacks, merge, scoring
 from kerasx.ensemble import members as making
 from kerasx.ensemble.combine import Combiner
@@ -24,9 +26,9 @@ from kerasx.ensemble.folds import Folds
 from kerasx.ensemble.predictor import allow_missing_weights
 from kerasx.ensemble.soup import SoupMaker
 from kerasx.fitting.call import named_arguments
-from kerasx.fitting.order import watches_batches
+from kerasx.fitting.order import flatten, watches_batches
 from kerasx.state import learned
-from kerasx.training import losses, steps
+from kerasx.training import losses, steps, untargeted
 from kerasx.training.group_model import scaled_if_needed
 
 Way = str | Callable[[Tensor], Tensor]
@@ -63,8 +65,9 @@ class Ensemble(SoupMaker):
         shared_start: Whether to copy the first member's weights and vocabularies to the others,
             as `uniform_soup` and `greedy_soup` need. The members must be built.
         seed: Seeds the initial weights of members built by a function, the bootstrap samples, the
-            folds, and the order in which `own_order` and `folds` read arrays. With None, the
-            initial weights come from Python's `random`, and the rest uses seed 0.
+            folds, and the order in which `own_order` and `folds` read arrays. With None, all of
+            these follow `keras.utils.set_random_seed`. Without that too, the initial weights are
+            random, and the rest uses seed 0.
         own_order: Whether each member sees the examples in its own order, new in each epoch.
             This usually makes the ensemble more accurate.
         folds: Cross-validation. True splits the training data into one fold per member: member
@@ -81,7 +84,8 @@ class Ensemble(SoupMaker):
 
     Raises:
         ValueError: If an argument is invalid, if members share trainable weights or differ in
-            their outputs, or if they differ in architecture under `shared_start`.
+            their outputs, if they differ in architecture under `shared_start`, or if a function
+            builds members that would stay equal, as it does if it sets a seed itself.
 
     Examples:
         >>> def build():
@@ -116,13 +120,15 @@ class Ensemble(SoupMaker):
         **kwargs: Any,
     ) -> None:
         seed = None if seed is None else _checks.integer("seed", seed)
-        members = making.gather(members, count, seed)
+        differ_in_data = bool(bagging or own_order or folds)
+        members = making.gather(members, count, seed, bool(shared_start), differ_in_data)
         with backend.scope(members[0]):
             super().__init__(**kwargs)
-        self.members, self.seed = members, seed
+        self.members = members
+        self._choose_seed(seed)
         self.bagging = _checks.boolean("bagging", bagging)
         self.own_order = _checks.boolean("own_order", own_order)
-        self._folds = None if folds is False else Folds(folds, len(members), seed or 0)
+        self._folds = None if folds is False else Folds(folds, len(members), self.seed)
         self.folds = self._folds.count if self._folds and folds is not True else folds
         self._combiner = Combiner(combine, head_kinds, member_weights, members)
         if self._combiner.layers:
@@ -204,8 +210,7 @@ class Ensemble(SoupMaker):
 
         This is the fastest way to train them. Afterwards it calls `merge_sub_models`, and trains
         the layers in `combine`, if they have weights. Those learn from out-of-fold predictions
-        with `folds`, otherwise from the validation data, and otherwise, with a warning, from the
-        training data. Training resets `temperature` to 1.
+        with `folds`, and otherwise from the validation data. Training resets the calibration.
 
         A callback in `callbacks` acts on the whole ensemble. A function in `callbacks` is called
         for each member, with its index if it requires an argument, and returns new callbacks for
@@ -223,8 +228,9 @@ class Ensemble(SoupMaker):
 
         Raises:
             ValueError: If a member overrides `train_step` or was compiled again after the
-                ensemble; if two members' callbacks would write the same file; or if the data does
-                not suit `bagging`, `own_order` or `folds`.
+                ensemble; if two members' callbacks would write the same file; if the data does
+                not suit `bagging`, `own_order` or `folds`; or if `combine` has weights to train,
+                and no examples are held out.
         """
         arguments = named_arguments(keras.Model.fit, args, kwargs)
         for index, member in enumerate(self.members):
@@ -233,6 +239,7 @@ class Ensemble(SoupMaker):
                     f"{making.label(self.members, index)} has a `train_step` of its own, which "
                     "joint training cannot run. Use `fit_sequentially`."
                 )
+        combiner_fit.check_held_out(self, arguments)
         shared, factories = member_callbacks.split(arguments.get("callbacks"))
         kept = self._kept
         if factories != kept.factories or (factories and not arguments.get("initial_epoch")):
@@ -274,6 +281,7 @@ class Ensemble(SoupMaker):
         arguments = named_arguments(keras.Model.fit, args, kwargs)
         if isinstance(arguments.get("x"), Iterator):
             _checks.refuse("x", "data that can be read once for each member", arguments["x"])
+        combiner_fit.check_held_out(self, arguments)
         own = [
             member_callbacks.in_turn(arguments.get("callbacks"), i)
             for i in range(len(self.members))
@@ -318,6 +326,9 @@ class Ensemble(SoupMaker):
         """
         index = _checks.integer("index", index, at_most=len(self.members) - 1)
         arguments = named_arguments(keras.Model.fit, args, kwargs)
+        if self._folds and self._has_default_seed and self.seed and not self._folds.are_given:
+            rule = "given with `folds` and `fit_member`, so that all processes make the same folds"
+            _checks.refuse("seed", rule, None)
         callbacks = member_callbacks.in_turn(arguments.get("callbacks"), index)
         return self._fit_one(index, arguments | {"callbacks": callbacks})
 
@@ -366,6 +377,7 @@ class Ensemble(SoupMaker):
         """Returns the constructor's arguments, with the members, in serialized form."""
         names = ("merge_layers", "bagging", "seed", "name", "own_order", "folds")
         config = {name: getattr(self, name) for name in names}
+        config |= {"seed": None} if self._has_default_seed else {}
         config |= {"head_kinds": self._combiner.kinds}
         config |= {"combine": self._combiner.how, "member_weights": self._combiner.weights}
         return keras.saving.serialize_keras_object(config | {"members": list(self.members)})
@@ -409,14 +421,24 @@ class Ensemble(SoupMaker):
 
     def _fed(self, arguments: Arguments, member: int | None = None) -> Arguments:
         """Prepares for training, and returns the arguments of `fit` with the members' data."""
-        how = self.seed or 0, self.bagging, self.own_order, self._folds
+        untargeted.refuse_weights(arguments)
+        if self.bagging and arguments.get("y") is None and is_arrays(arguments.get("x")):
+            _checks.refuse("y", "given for bagging, since Keras drops weights without it", None)
+        for callback in flatten(arguments.get("callbacks")):
+            if isinstance(callback, Resume):
+                callback._keep_seeds(self, arguments.get("x"))
+        how = self.seed, self.bagging, self.own_order, self._folds
         fed = Feeder(len(self.members), *how).feed(arguments, member)
         for name in self.merge_layers:
             _variables.check_whole(
                 "`merge_layers`", merge.named_layers(self.members, name)[0].weights
             )
-        self._set_temperatures(None)  # Training invalidates the calibration.
+        self._set_calibration(None)  # Training invalidates the calibration.
         return fed
+
+    def _follow_seed(self) -> None:
+        if self._folds:
+            self._folds.follow_seed(self.seed)
 
     def _fit_one(self, index: int, arguments: Arguments) -> History:
         if not self.compiled:

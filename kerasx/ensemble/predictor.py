@@ -13,14 +13,14 @@ import numpy as np
 from kerasx import _checks, _models
 from kerasx._keras import models
 from kerasx._patching import patched
-from kerasx._types import Data, Nested
-from kerasx.ensemble import combiner_fit, held_out, uncertainty
-from kerasx.ensemble.combine import Combiner, stack
+from kerasx._types import Data, Nested, T
+from kerasx.ensemble import calibrating, combiner_fit, held_out, uncertainty
+from kerasx.ensemble.combine import Calibration, Combiner, stack
 from kerasx.ensemble.feeding import inputs_of
 from kerasx.ensemble.folds import Folds
 from kerasx.training.group_model import GroupModel
 
-_STORED = ("temperatures", "example_folds", "folds_checksum", "folds_sample")
+_STORED = ("temperatures", "biases", "example_folds", "folds_checksum", "folds_sample")
 
 
 class Predictor(GroupModel):
@@ -35,8 +35,14 @@ class Predictor(GroupModel):
     @property
     def temperature(self) -> float | dict[str, float]:
         """The temperature from `calibrate`, or 1 before it. A dict by name for several outputs."""
-        found = self._combiner.temperatures or {"": 1.0}
-        return dict(found) if len(found) > 1 else next(iter(found.values()))
+        return _by_name({name: own.temperature for name, own in self._calibrations().items()})
+
+    @property
+    def logit_bias(self) -> np.ndarray | dict[str, np.ndarray]:
+        """What `calibrate` adds to each logit, or 0. By name for several outputs."""
+        return _by_name(
+            {name: np.array(own.bias or 0.0) for name, own in self._calibrations().items()}
+        )
 
     @property
     def example_folds(self) -> np.ndarray | None:
@@ -52,13 +58,14 @@ class Predictor(GroupModel):
             training: Whether the members run in training mode.
 
         Returns:
-            The combined output, in the structure of one member's, with `temperature` applied.
+            The combined output, in the structure of one member's, with any calibration applied.
         """
-        outputs = [_models.call(member, inputs, training) for member in self.members]
-        return stack(outputs, axis=1) if self._apart else self._combiner(outputs)
+        each = [self._combiner.call_member(member, inputs, training) for member in self.members]
+        outputs, exact = zip(*each, strict=True)
+        return stack(outputs, axis=1) if self._apart else self._combiner(outputs, exact=exact)
 
     def predict_members(self, x: Nested, **kwargs: Any) -> Nested:
-        """Predicts with every member, without combining the outputs or applying `temperature`.
+        """Predicts with every member, without combining or calibrating the outputs.
 
         Args:
             x: The inputs, as for `keras.Model.predict`.
@@ -95,8 +102,8 @@ class Predictor(GroupModel):
     def predict_entropy(self, x: Nested, **kwargs: Any) -> Nested:
         """Measures a classifier's total uncertainty: the entropy of the members' mean prediction.
 
-        This is `H(mean(p_i))`, where `p_i` are member `i`'s probabilities after its logits are
-        divided by `temperature`. The mean is weighted by `member_weights`; `combine` is not used.
+        This is `H(mean(p_i))`, where `p_i` are member `i`'s probabilities after any calibration of
+        its logits. The mean is weighted by `member_weights`; `combine` is not used.
 
         Args:
             x: The inputs, as for `keras.Model.predict`.
@@ -116,7 +123,7 @@ class Predictor(GroupModel):
 
         It tends to be high on inputs unlike the training data. The formula is
         `H(mean(p_i)) - mean(H(p_i))`, where `H` is the entropy, and `p_i` are member `i`'s
-        probabilities after its logits are divided by `temperature`. Means are weighted by
+        probabilities after any calibration of its logits. Means are weighted by
         `member_weights`; `combine` is not used.
 
         Args:
@@ -132,34 +139,38 @@ class Predictor(GroupModel):
         """
         return uncertainty.entropies(self._combiner, self.predict_members(x, **kwargs))[1]
 
-    def make_folds(self, x: Data, *, stratify: Any = None, groups: Any = None) -> np.ndarray:
+    def make_folds(
+        self, x: Data, *, stratify: Any = None, groups: Any = None, folds: Any = None
+    ) -> np.ndarray:
         """Assigns each training example to a fold.
 
-        Call it before training for stratified or grouped folds; otherwise the first training makes
-        random ones. Call it again to train on other examples. It warns if the members were already
-        trained on other folds, since they may have seen examples that they now leave out.
+        Call it before training for stratified or grouped folds, or to give your own; otherwise the
+        first training makes random ones. Call it again to train on other examples.
 
         Args:
             x: The training inputs as arrays, or `kerasx.data.batches` of the training data.
             stratify: Each example's class, as a whole number, a name or a one-hot row. Every fold
                 gets an even share of each class, as far as `groups` allows.
             groups: Each example's group, such as its patient. A group stays in one fold.
+            folds: Each example's fold, if you have them already. There must be as many different
+                numbers as the ensemble has folds, and the lowest becomes fold 0.
 
         Returns:
             An integer array with the fold of each example, from 0.
 
         Raises:
             ValueError: If the ensemble was made without `folds`, if there are fewer examples or
-                groups than folds, or if `stratify` or `groups` is not one label for each example.
+                groups than folds, or if an argument is not one label for each example. Also if
+                members would now leave out examples that they have been trained on.
         """
-        return self._own_folds().make(inputs_of(x), stratify, groups)
+        return self._own_folds().make(inputs_of(x), stratify, groups, folds)
 
     def predict_out_of_fold(self, x: Data, **kwargs: Any) -> Nested:
         """Predicts each training example with the member that was never trained on it.
 
         Scoring the result estimates a member's error on new data. Where several members left an
         example out, their outputs are averaged by `member_weights`. Neither `combine` nor
-        `temperature` is applied.
+        a calibration is applied.
 
         Args:
             x: The training inputs in their original order, as arrays or `kerasx.data.batches`.
@@ -189,12 +200,11 @@ class Predictor(GroupModel):
 
         `fit` and `fit_sequentially` call it at their end. Call it yourself after `fit_member`, or
         to use other data. It minimizes the compiled loss plus the layers' regularizers by L-BFGS,
-        with all predictions in memory. The members do not change, and `temperature` is reset to 1.
+        with all predictions in memory. The members do not change, and any calibration is reset.
 
         Args:
             x: Held-out inputs as arrays, or a dataset of batches with their targets. With
-                `folds` it may be the whole training data in its original order, and out-of-fold
-                predictions are then used.
+                `folds` it may hold training examples, which are then predicted out of fold.
             y: The targets, if `x` is arrays.
             sample_weight: The weight of each example, if `x` is arrays.
             class_weight: A dict from class index to the weight of that class's examples.
@@ -215,9 +225,9 @@ class Predictor(GroupModel):
         chunks = held_out.predictions(self, (x, y, sample_weight), batch_size, steps)
         if class_weight:
             chunks = [chunk.weighted_by_class(class_weight) for chunk in chunks]
-        with patched(self._combiner, temperatures=None):
+        with patched(self._combiner, calibrations=None):
             loss = combiner_fit.minimize(self, chunks, iterations)
-        self._set_temperatures(None)
+        self._set_calibration(None)
         return loss
 
     def calibrate(
@@ -229,18 +239,18 @@ class Predictor(GroupModel):
         batch_size: int = 32,
         steps: int | None = None,
     ) -> float | dict[str, float]:
-        """Scales the ensemble's confidence to match its accuracy, by temperature scaling.
+        """Makes the predicted probabilities match how often each class or label is true.
 
-        It finds the temperature `T`, from 0.01 to 100, at which `logits / T` has the lowest log
-        loss (Guo et al. 2017), and warns if `T` is at either limit. From then on the combined
-        logits are divided by `T`, which changes no predicted class. Training the members or the
-        combiner resets `T` to 1, so calibrate last.
+        It finds the `temperature` and the `logit_bias` at which `logits / temperature + logit_bias`
+        has the lowest log loss, and applies them from then on. The bias corrects a shifted base
+        rate, as after `class_weight` or resampling, and may change predicted classes. It is 0
+        unless it lowers the summed loss by more than 1 for each of its free numbers. Training the
+        members or the combiner resets both, so calibrate last.
 
         Args:
             x: Held-out inputs as arrays, or a dataset of batches with their targets. With
-                `folds` it may be the whole training data in its original order, and out-of-fold
-                predictions are then used. They come from fewer members than the combined output,
-                so their temperature tends to be too high for it.
+                `folds` it may hold training examples, which are then predicted out of fold. That is
+                by fewer members than the combined output has, so the temperature tends to be high.
             y: The targets, if `x` is arrays.
             sample_weight: The weight of each example, if `x` is arrays.
             batch_size: How many examples of arrays or `kerasx.data.batches` to predict at once.
@@ -255,29 +265,31 @@ class Predictor(GroupModel):
                 match the outputs, or if the predictions are not finite.
         """
         chunks = held_out.predictions(self, (x, y, sample_weight), batch_size, steps)
-        with patched(self._combiner, temperatures=None):
-            found = uncertainty.temperatures(self._combiner, chunks)
+        found = calibrating.calibrations(self._combiner, chunks)
         names = [head.name for head in self._combiner.heads(chunks[0].outputs[0])]
-        self._set_temperatures(dict(zip(names, found, strict=True)))
+        self._set_calibration(dict(zip(names, found, strict=True)))
         return self.temperature
 
     def save_own_variables(self, store: Any) -> None:
-        """Writes the temperature and the folds. Keras calls it when saving.
+        """Writes the calibration and the folds. Keras calls it when saving.
 
         Args:
             store: The dict-like part of the file that belongs to the ensemble.
         """
         # These are not weights, so that files and `Resume` folders without them still load.
         super().save_own_variables(store)
-        if found := self._combiner.temperatures:
-            store["temperatures"] = np.frombuffer(json.dumps(found).encode(), "uint8")
+        if found := self._combiner.calibrations:
+            store["temperatures"] = _as_bytes(
+                {name: own.temperature for name, own in found.items()}
+            )
+            store["biases"] = _as_bytes({name: own.bias for name, own in found.items()})
         if self._folds and self._folds.of_example is not None:
             store["example_folds"] = self._folds.of_example
             store["folds_checksum"] = np.array([self._folds.checksum], "int64")
             store["folds_sample"] = self._folds.sample
 
     def load_own_variables(self, store: Any) -> None:
-        """Reads the temperature and the folds, if the file has them. Keras calls it when loading.
+        """Reads the calibration and the folds, if the file has them. Keras calls it when loading.
 
         Args:
             store: The dict-like part of the file that belongs to the ensemble.
@@ -285,8 +297,15 @@ class Predictor(GroupModel):
         found = {key: store[key] for key in list(store.keys())}
         own = {key: np.array(found.pop(key)) for key in _STORED if key in found}
         super().load_own_variables(found)
-        text = own.get("temperatures")
-        self._set_temperatures(None if text is None else json.loads(text.tobytes()))
+        temperatures: dict[str, float]
+        biases: dict[str, list[float]]
+        temperatures, biases = (
+            json.loads(own[k].tobytes()) if k in own else {} for k in _STORED[:2]
+        )
+        found = {
+            name: Calibration(t, tuple(biases.get(name, ()))) for name, t in temperatures.items()
+        }
+        self._set_calibration(found or None)
         if self._folds and "example_folds" in own:
             self._folds.of_example = own["example_folds"]
             self._folds.checksum = int(own["folds_checksum"][0])
@@ -300,11 +319,22 @@ class Predictor(GroupModel):
             _checks.refuse("folds", "True or a number in the ensemble's constructor", False)
         return self._folds
 
-    def _set_temperatures(self, by_name: dict[str, float] | None) -> None:
-        if by_name or self._combiner.temperatures:
-            self._combiner.temperatures = by_name
-            # A temperature is a constant of the traced steps.
+    def _calibrations(self) -> dict[str, Calibration]:
+        return self._combiner.calibrations or {"": Calibration()}
+
+    def _set_calibration(self, by_name: dict[str, Calibration] | None) -> None:
+        if by_name or self._combiner.calibrations:
+            self._combiner.calibrations = by_name
+            # A calibration is a constant of the traced steps.
             self.train_function = self.test_function = self.predict_function = None
+
+
+def _by_name(found: dict[str, T]) -> T | dict[str, T]:
+    return found if len(found) > 1 else next(iter(found.values()))
+
+
+def _as_bytes(value: object) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), "uint8")
 
 
 def allow_missing_weights(layers: Sequence[keras.Layer]) -> None:

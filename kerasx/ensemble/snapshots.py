@@ -17,7 +17,8 @@ class Snapshots(Callback):
 
     Use this callback with a cyclic learning rate, such as `kerasx.schedules.CosineWarmRestartsLR`.
     It copies the model's weights into memory at the end of each cycle, where the learning rate is
-    lowest. Afterwards, `Ensemble(snapshots.members())` combines the copies.
+    lowest. Afterwards, `Ensemble(snapshots.members())` combines the copies. A second
+    `fit` of the same model adds to them.
 
     Args:
         every_epochs: The length of a cycle, in epochs. Snapshots are taken after epochs
@@ -77,6 +78,9 @@ class Snapshots(Callback):
             latest = slice(-(self.keep or 0), None)
             self.epochs = [*self.epochs, epoch + 1][latest]
             self._weights = [*self._weights, self._run.inventory.snapshot()][latest]
+
+    def _continues(self) -> bool:
+        return self._host is self._run.model or super()._continues()
 
     def _reset(self) -> None:
         self.epochs, self._weights = [], []

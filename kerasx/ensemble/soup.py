@@ -107,7 +107,7 @@ class Soup:
         if not force:
             mergeable.check_shared_start(self.members, names)
         mergeable.check_same_tables(self.members, names)
-        mergeable.warn_of_other_settings(self.members, names)
+        mergeable.check_same_settings(self.members, names)
         self.batch_norm_data, self.model = batch_norm_data, Inventory(self.members[0]).blank_copy()
         if batch_norm_data is not None:
             batch_norm.check_data("batch_norm_data", batch_norm_data)

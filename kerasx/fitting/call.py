@@ -13,6 +13,7 @@ from kerasx._keras.guard import changed
 from kerasx._patching import patched, setting
 from kerasx._types import Arguments, Data, Function, Nested
 from kerasx.reading.cursor import Cursor
+from kerasx.state import owners
 from kerasx.state.inventory import Inventory
 
 _current: contextvars.ContextVar["Call | None"] = contextvars.ContextVar("call", default=None)
@@ -60,6 +61,8 @@ class Call:
         data: What Keras is to read in place of `x`, if `Resume` has to watch that.
         has_global_batches: False if each worker reads batches of its own from `x`.
         end_training: The `on_train_end` of its callbacks.
+        is_new_run: Whether `owner` has made up all its tokens.
+        before_writing: Is called before a callback writes a file.
         cleanup: An exit stack that is closed when the call ends, in whichever way.
     """
 
@@ -71,6 +74,9 @@ class Call:
         self.data: Data = None
         self.has_global_batches = True
         self.end_training: Callable[[], None] = _nothing
+        self.before_writing: Callable[[], None] = _nothing
+        self.is_new_run = False
+        self._owner: owners.Owner | None = None
         self.callbacks: list[keras.callbacks.Callback] = []
         self.configs: dict[int, dict[str, str]] = {}
         self.cleanup = contextlib.ExitStack()
@@ -83,6 +89,23 @@ class Call:
     def complete(self) -> Arguments:
         """All arguments of `fit`, with `validation_split` turned into `validation_data`."""
         return with_split_made(_DEFAULTS | self.arguments)
+
+    @property
+    def has_epochs_left(self) -> bool:
+        return self["epochs"] is None or self.epoch < self["epochs"]
+
+    def owner(self) -> owners.Owner:
+        """Whose files this call writes."""
+        if self._owner is None:
+            last = owners.past_of(self.model).owner
+            self.set_owner(owners.after(last, bool(self["initial_epoch"])))
+            self.is_new_run = last is None
+        assert self._owner is not None
+        return self._owner
+
+    def set_owner(self, owner: owners.Owner) -> None:
+        self._owner = owners.past_of(self.model).owner = owner
+        self.is_new_run = False
 
     @staticmethod
     def current() -> "Call | None":
@@ -100,7 +123,7 @@ class Call:
         """Drops all references: TensorFlow may keep the data's view, and so this call, forever."""
         self.callbacks, self.configs, self.arguments = [], {}, {}
         self.cursor = self.data = self._first_build = None
-        self.end_training = _nothing
+        self.end_training = self.before_writing = _nothing
 
     def watch_build(self, peek: bool = False) -> None:
         """Catches the iterator of the data, which Keras shows only when it builds the model.

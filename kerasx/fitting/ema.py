@@ -4,7 +4,6 @@ The stock callback swaps by adding and subtracting on TensorFlow, which changes 
 looks through one wrapper at most, and leaves the average in the model while `Resume` saves.
 """
 
-import warnings
 from collections.abc import Iterable
 
 import keras
@@ -21,15 +20,16 @@ from kerasx.fitting.order import HOOKS, Callbacks, Later, Stage, overrides, stag
 
 def with_exact_swaps(callbacks: Iterable[keras.callbacks.Callback]) -> Callbacks:
     found: Callbacks = []
+    callbacks = list(callbacks)
     for callback in callbacks:
         if not isinstance(callback, SwapEMAWeights):
             found.append(callback)
         elif overrides(callback, HOOKS, SwapEMAWeights):
-            warnings.warn(
-                f"{type(callback).__name__} swaps the weights in a way that kerasx cannot follow, "
-                "so best weights and resumed runs may be wrong. Use `SwapEMAWeights` itself.",
-                stacklevel=2,
-            )
+            if any(isinstance(x, Callback) for x in callbacks):
+                raise ValueError(
+                    f"{type(callback).__name__} swaps the weights in a way that kerasx cannot "
+                    "follow, so callbacks would get the wrong ones. Use `SwapEMAWeights` itself."
+                )
             found.append(callback)
         elif not any(isinstance(other, Swap) for other in found):
             found.append(Swap(callback.swap_on_epoch))
@@ -49,7 +49,7 @@ class Swap(Callback):
     """Shows the average to validation and to kerasx's callbacks. With `swap_on_epoch`, to all."""
 
     _stage = Stage.WEIGHTS
-    _only_watches = True
+    _only_watches = _changes_results = True
     _swapped = False
 
     def __init__(self, swap_on_epoch: bool) -> None:

@@ -88,13 +88,13 @@ def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> 
     with Call("fit", model, given).running() as call:
         shared = sharing.begin(call, bool(ours) or is_ours)
         is_silent = _is_silent(model, bool(shared))
-        arguments = given | ({"verbose": 0} if is_silent else {}) | _views(call)
         call.callbacks, peek = unique([*listed, *ours]), vars(model).pop(BUILT_EARLY, False)
         if peek or isinstance(model, Driven) or not all(map(order.is_stock, listed)):
             call.watch_build(peek)
         # `Resume` first, so that the others know where the run begins.
         for callback in sorted(ours, key=lambda callback: callback._stage != order.Stage.LAST):
             callback._before_fit(call)
+        arguments = given | ({"verbose": 0} if is_silent else {}) | _views(call)
         if call.data is not None and call.data is not call["x"]:
             arguments["x"] = call.data
         # A user's dataset may have `Batches` inside it.

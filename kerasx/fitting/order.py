@@ -31,6 +31,7 @@ class Later(enum.Enum):
     LOOK = enum.auto()  # Still sees the weights that earned the epoch's score.
     CHANGE = enum.auto()
     SWAP_BACK = enum.auto()
+    REFUSE = enum.auto()  # The last moment at which nothing has been written.
     SAVE = enum.auto()
 
 

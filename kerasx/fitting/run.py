@@ -20,10 +20,12 @@ from kerasx.fitting.call import Call
 from kerasx.fitting.order import Callbacks, Later
 from kerasx.fitting.planned import Planned
 from kerasx.reading.cursor import Cursor
+from kerasx.state import optimizers as optimizer_state
 from kerasx.state.callbacks import CallbackStates, Counters
 from kerasx.state.encoding import Journal
 from kerasx.state.inventory import Inventory
 from kerasx.step.average import Average
+from kerasx.step.rates import Cut
 from kerasx.step.steering import Steering
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ _DROPPED_ON_CLOSE = (
     "inventory",
     "states",
     "stoppers",
+    "writers",
     "_deferred",
 )
 
@@ -57,6 +60,7 @@ class Run:
         driven: In the outermost run, the variables that a callback holds to a schedule.
         stoppers: The callbacks that have stopped the training.
         journal: The folder of `Resume`, in which the rows appended to a CSV file are noted.
+        writers: In the outermost run, the callback that writes to each path.
         save_now: Has `Resume` write a checkpoint between two steps, and waits for that.
         latest: The last epoch that has ended, and its logs.
         optional_logs: Prefixes of log names that some epochs rightly lack.
@@ -81,6 +85,7 @@ class Run:
         self.history, self.counters = Journal(), Counters(callbacks)
         self.driven: list[keras.Variable] = []
         self.stoppers: list[object] = []
+        self.writers: dict[str, Callback] = {}
         self.journal: Store | None = None
         self.save_now: Callable[[], None] | None = None
         self.latest: tuple[int, State] = (call.epoch - 1, {})
@@ -251,6 +256,15 @@ class Run:
         once &= not isinstance(self.model, Planned) or self.model._updates_once()
         with backend.scope(self.model):
             self._steerings = same[:1] or [Steering(hooks, optimizers, once)]
+        self.steering.rates.read_factors()
+
+    def reduce_by_cuts(self) -> None:
+        """Sets the reduction of each schedule to the product of the callbacks' cuts."""
+        hooks = [h for run in self._runs for c in run.joined for h in c._hooks]
+        for optimizer in self.optimizers().values():
+            cuts = [h for h in hooks if isinstance(h, Cut) and h.optimizer is optimizer]
+            factor = math.prod(_variables.to_numpy(cut.product).item() for cut in cuts)
+            optimizer_state.set_reduction(optimizer, factor)
 
     @contextlib.contextmanager
     def steered(self) -> Iterator[None]:
@@ -273,11 +287,14 @@ class Run:
             model.train_function = cursor.noting(function) if cursor else function
             plain_of[model.train_function] = plain
 
+        reductions = optimizer_state.get_reductions(model)
         try:
             with patched(model, make_train_function=make_train_function):
                 yield
         finally:
             model.train_function = plain_of.get(model.train_function, model.train_function)
+            if reductions != optimizer_state.get_reductions(model):
+                model.train_function = None  # An earlier trace has the schedule without them.
 
     def follow(self) -> None:
         """Has the callbacks bind anew, if the model is compiled anew or trains other weights."""

@@ -4,6 +4,7 @@ By itself it keeps to the columns of its first row, and appends again what a res
 """
 
 import csv
+import itertools
 import json
 import os
 from typing import Any
@@ -18,6 +19,7 @@ from kerasx.fitting.run import Run
 
 Row = dict[Any, str]
 _MOST_NOTED = 1000
+_PLACE = ""  # The key of a noted row's place in its file. An equal row before it is another run's.
 _JOURNAL = "appended-rows.json"
 
 
@@ -35,6 +37,7 @@ class Table:
         if repeated := self._repeated(rows):
             self._rewrite(header, [row for i, row in enumerate(rows) if i not in repeated])
         self._note([cells for cells in self._noted() if int(cells["epoch"]) <= run.latest[0]])
+        self._rows = len(rows) - len(repeated)
         if header[:1] == ["epoch"]:
             logger.keys = header[1:]
         if not logger.append or (self._is_ours and not rows):
@@ -56,7 +59,8 @@ class Table:
             self._rewrite(["epoch", *logger.keys], self._read()[1])
         if self._journal is not None:
             cells = {name: str(value) for name, value in logs.items() if type(value) is float}
-            self._note([*self._noted(), cells | {"epoch": str(epoch)}])
+            self._note([*self._noted(), cells | {"epoch": str(epoch), _PLACE: str(self._rows)}])
+        self._rows += 1
         logger.on_epoch_end(epoch, logs)
 
     def _read(self) -> tuple[list[str], list[Row]]:
@@ -87,9 +91,11 @@ class Table:
         """The indices of the rows written after the last checkpoint, which will be repeated."""
         found: set[int] = set()
         first = self._run.latest[0] + 1
-        for cells in (cells for cells in self._noted() if int(cells["epoch"]) >= first):
-            same = [i for i, row in enumerate(rows) if cells.items() <= row.items()]
-            found.update(same[-1:])
+        # Under any path, since the folder may have been copied or moved.
+        for cells in itertools.chain.from_iterable(self._notes().values()):
+            if int(cells["epoch"]) >= first:
+                places = range(int(cells.pop(_PLACE, 0)), len(rows))
+                found.update([i for i in places if cells.items() <= rows[i].items()][:1])
         return found
 
     def _noted(self) -> list[Row]:

@@ -53,6 +53,8 @@ class Totals(Callback):
         run, optimizers = self._run, self._optimizers()
         # `Resume` has yet to restore anything, so a script that is run again counts as at first.
         first = run.latest[0] + 1 if run.started else run.call["initial_epoch"]
+        for optimizer in optimizers if first < (run.call["epochs"] or 0) else ():
+            self._forget_totals_of_others(optimizer)
         lacking = [o for o in optimizers if any(s.total_steps is None for s in _schedules(o))]
         coming = lengths.coming_epochs(run.call, first)
         if coming is None and lacking:
@@ -64,10 +66,18 @@ class Totals(Callback):
             # The counts of a model that has trained already are about to be replaced.
             if not (run.call.must_restore and any(map(lengths.batches_seen, optimizers))):
                 self._warn_if_past(counts)
-                self._warn_if_reused(counts)
         # Keras calls a schedule with micro-batches. Any `RateTerm` has it called with updates.
         stock = [] if isinstance(run.model, Driven) else optimizers
         return [RateTerm(o, lambda rate, _: rate) for o in stock if o.gradient_accumulation_steps]
+
+    def _forget_totals_of_others(self, optimizer: keras.Optimizer) -> None:
+        """Gives a new optimizer its own copy of a schedule whose length another's fit has set."""
+        if any(s._set_by_fit for s in _schedules(optimizer)) and not lengths.batches_seen(
+            optimizer
+        ):
+            optimizer.learning_rate = copy.deepcopy(schedule_of(optimizer))
+            for schedule in (s for s in _schedules(optimizer) if s._set_by_fit):
+                schedule.total_steps, schedule._set_by_fit = None, False
 
     def _set_totals(self, counts: dict[keras.Optimizer, int]) -> None:
         totals: dict[WarmupDecay, int] = {}
@@ -91,7 +101,7 @@ class Totals(Callback):
                 if before == list(map(lengths.batches_seen, counts)):
                     model.train_function = None
                     for schedule in totals:
-                        schedule.total_steps = None
+                        schedule.total_steps, schedule._set_by_fit = None, False
 
         if totals:
             self._run.cleanup.callback(forget_if_untrained)
@@ -106,19 +116,6 @@ class Totals(Callback):
                         f"total_steps={schedule.total_steps}. From there on it stays at "
                         f"end_lr={schedule.end_lr}. For a run of several fits, give `total_steps` "
                         "for them all. For a new run, compile with a new optimizer and schedule.",
-                        stacklevel=2,
-                    )
-
-    def _warn_if_reused(self, counts: dict[keras.Optimizer, int]) -> None:
-        """A new, shorter run with the schedule of an earlier one would never finish its decay."""
-        for name, optimizer in self._run.optimizers().items():
-            for schedule, steps in spanning(schedule_of(optimizer), counts.get(optimizer, 0)):
-                short = schedule._set_by_fit and steps < (schedule.total_steps or 0)
-                if short and not lengths.batches_seen(optimizer):
-                    warnings.warn(
-                        f"The WarmupDecay of '{name}' has total_steps={schedule.total_steps} from "
-                        f"the fit of another optimizer, and this fit ends at its step {steps}. "
-                        "Make a new schedule for each run.",
                         stacklevel=2,
                     )
 

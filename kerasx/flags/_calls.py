@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import keras
 
+from kerasx._secrets import hidden
 from kerasx.flags._names import STOCK_CALLBACKS
 
 _PATHS = ("backup_dir", "filename", "filepath", "log_dir")
@@ -22,7 +23,7 @@ class Call:
 
     def __repr__(self) -> str:
         keywords = [f"{name}={value!r}" for name, value in self.kwargs.items()]
-        return f"{self.cls.__name__}({', '.join([*map(repr, self.args), *keywords])})"
+        return hidden(f"{self.cls.__name__}({', '.join([*map(repr, self.args), *keywords])})")
 
     def with_rate(self, learning_rate: Any) -> Self:
         """Returns this call of an optimizer with a learning rate for the innermost one."""
@@ -53,7 +54,7 @@ def build(value: Any) -> Any:
             args, kwargs = _with_home(value.cls, args, kwargs)
         return value.cls(*args, **kwargs)
     except (ValueError, TypeError, AttributeError) as error:  # stock classes raise all three
-        raise ValueError(f"{value.cls.__name__}: {error}") from error
+        raise ValueError(hidden(f"{value.cls.__name__}: {error}")) from None
 
 
 def _with_home(cls: type, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -8,6 +8,7 @@ import keras
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import callbacks, optimizers, schedules
+from kerasx._secrets import hidden
 
 # Left out: those that need a function, or would send the logs over the network.
 STOCK_CALLBACKS = (
@@ -57,7 +58,9 @@ def find_name(what: str, typed: str, names: Collection[str]) -> str:
         return by_plain[_plain(typed)]
     nearest = difflib.get_close_matches(_plain(typed)[:100], by_plain, n=1)
     hint = f" Did you mean {by_plain[nearest[0]]!r}?" if nearest else ""
-    raise ValueError(f"Unknown {what} {typed[:100]!r}.{hint} Known: {', '.join(sorted(names))}")
+    raise ValueError(
+        f"Unknown {what} {hidden(typed)[:100]!r}.{hint} Known: {', '.join(sorted(names))}"
+    )
 
 
 def _plain(name: str) -> str:

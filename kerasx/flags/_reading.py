@@ -12,6 +12,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import _checks
 from kerasx._renamed import present_names, present_signature
+from kerasx._secrets import hidden
 from kerasx.flags import _names
 from kerasx.flags._calls import Call, build
 from kerasx.optimizers.rule import Rule
@@ -43,7 +44,7 @@ def read(text: str, kind: str) -> list[Any]:
         return [_value(one, kind, 1) for one in nodes]
     except SyntaxError as error:
         hint = "Write Python calls, with commas between and paths in quotes"
-        raise ValueError(f"Cannot read {text[:200]!r}: {error.msg}. {hint}") from None
+        raise ValueError(f"Cannot read {hidden(text)[:200]!r}: {error.msg}. {hint}") from None
     except (RecursionError, MemoryError):  # the parser's own limits
         raise ValueError(f"The text nests more than {MAX_DEPTH} deep") from None
 
@@ -88,8 +89,8 @@ def _value(node: ast.expr, kind: str, depth: int) -> Any:
         case ast.Call(ast.Name(name), args, keywords):
             return _call(_names.find_class(kind, name), args, keywords, depth)
     raise ValueError(
-        f"Cannot read {ast.unparse(node)[:200]!r}: only numbers, strings, True, False, None, "
-        "lists, dicts and calls by a plain name are allowed"
+        f"Cannot read {hidden(ast.unparse(node))[:200]!r}: only numbers, strings, True, False, "
+        "None, lists, dicts and calls by a plain name are allowed"
     )
 
 

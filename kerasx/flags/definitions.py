@@ -8,6 +8,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import distribute
 from kerasx._config import describe
+from kerasx._secrets import hidden
 from kerasx.flags import _names, parsing
 from kerasx.schedules.base import check_schedule
 
@@ -216,7 +217,14 @@ class _Syntax(flags.ArgumentParser, flags.ArgumentSerializer):
         self.syntactic_help = f"{example}; names: {', '.join(sorted(_names.CLASSES[kind]))}"
 
     def parse(self, argument: Any) -> Any:
-        return self._parse(argument)
+        try:
+            return self._parse(argument)
+        except ValueError as error:
+            if hidden(str(argument)) == str(argument):
+                raise
+            # For a ValueError, absl would quote the whole text.
+            message = f"flag {hidden(str(argument))}: {error}"
+        raise flags.IllegalFlagValueError(message)
 
     def serialize(self, value: Any) -> str:
         return describe(value)

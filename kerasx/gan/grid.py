@@ -11,11 +11,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _files, _paths
+from kerasx import _checks, _paths
 from kerasx._config import register
 from kerasx._patching import patched
 from kerasx._renamed import formerly
 from kerasx._types import Logs, Nested, State
+from kerasx.fitting.files import Files
+from kerasx.fitting.order import Later
 from kerasx.gan.sampling import Sampling
 
 
@@ -43,6 +45,8 @@ class SampleGrid(Sampling):
         every_epochs: The interval in epochs. With 2, it runs after the second epoch, the fourth and
             so on.
         output: The key or index of the images, if the generator returns a dict or a list.
+        overwrite: Whether it may replace the grids of another run, or of an earlier `fit` that
+            this one does not continue. By default `fit` refuses that before it trains.
 
     Raises:
         ValueError: At the start of `fit`, if the model is no `AlternatingGAN`, if `shape` or
@@ -60,6 +64,8 @@ class SampleGrid(Sampling):
         ['samples-0002.png', 'samples-0004.png']
     """
 
+    _TRANSIENT = (*Sampling._TRANSIENT, "_files")
+    _files: Files
     _writer: Any = None
     output: str | int | None = None
 
@@ -74,6 +80,7 @@ class SampleGrid(Sampling):
         labels: Nested = None,
         every_epochs: int = 1,
         output: str | int | None = None,
+        overwrite: bool = False,
     ) -> None:
         super().__init__(count, labels, every_epochs, at_least=1)
         self.directory = _paths.template("directory", _paths.local("directory", directory))
@@ -87,6 +94,7 @@ class SampleGrid(Sampling):
         if not isinstance(output, str | int | None):
             _checks.refuse("output", "None, a key or an index", output)
         self.output = output
+        self.overwrite = _checks.boolean("overwrite", overwrite)
 
     def _generate(self, count: int) -> np.ndarray:
         samples = super()._generate(count)
@@ -97,17 +105,22 @@ class SampleGrid(Sampling):
 
     def _check_samples(self, samples: np.ndarray) -> None:
         self._picture(samples)
-        if self._run.is_chief:
-            _paths.check_writable("directory", os.path.join(self.directory, "samples.png"))
+        self._files = Files(self, "directory", self._template(), "samples")
+
+    def _template(self) -> str:
+        return os.path.join(self.directory, "samples-{epoch:04d}.png")
 
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
         if self._run.is_chief and self.tensorboard:
-            from tensorboard.summary.writer.event_file_writer import EventFileWriter
+            self._run.defer(self._open_events, Later.SAVE)  # When nothing can be refused any more.
 
-            writer = EventFileWriter(_paths.fixed_part(self.directory))
-            self._run.cleanup.enter_context(closing(writer))
-            self._run.cleanup.enter_context(patched(self, _writer=writer))
+    def _open_events(self) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        writer = EventFileWriter(_paths.fixed_part(self.directory))
+        self._run.cleanup.enter_context(closing(writer))
+        self._run.cleanup.enter_context(patched(self, _writer=writer))
 
     def _look(self, samples: np.ndarray, epoch: int) -> Sequence[float]:
         needed, logs = _paths.fields(self.directory), self._run.latest[1]
@@ -115,13 +128,11 @@ class SampleGrid(Sampling):
         return ()
 
     def _write(self, samples: np.ndarray, epoch: int, logs: State) -> None:
-        directory = self._run.path("directory", self.directory, epoch, logs)
+        path = self._run.path("directory", self._template(), epoch, logs)
         if self._run.is_chief:
             picture, png = self._picture(samples), io.BytesIO()
             picture.save(png, "png")
-            path = os.path.join(directory, f"samples-{epoch + 1:04d}.png")
-            with _files.replacing(path) as partial:
-                partial.write_bytes(png.getvalue())
+            self._files.write(path, lambda partial: partial.write_bytes(png.getvalue()))
             if self.tensorboard:
                 from tensorboard.compat.proto.event_pb2 import Event
 

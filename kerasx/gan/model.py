@@ -19,6 +19,7 @@ from kerasx.gan.augmentation import DiffAugment
 from kerasx.gan.noise import Purpose, Stream
 from kerasx.gan.objective import Batch, Objective
 from kerasx.gan.plan import Plan, PlanKeeper
+from kerasx.training import untargeted
 from kerasx.training.networks import Networks
 from kerasx.training.plan import Phase, remainder
 from kerasx.training.step import Step
@@ -62,7 +63,8 @@ class AlternatingGAN(Trainer):
         conditional: Whether both networks get the labels of `(x, labels)` data. By default it is
             true if the generator has two inputs, or has more and `generator_inputs` is not
             overridden.
-        seed: The seed of the noise. `keras.utils.set_random_seed` has no effect on it.
+        seed: The seed of the noise. By default it is the one given to
+            `keras.utils.set_random_seed`, or else 0, and is saved with the GAN.
         augmentation: A `DiffAugment`, which alters real and generated images before the
             discriminator sees them in training.
         **kwargs: The keyword arguments of `keras.Model`, such as `name`.
@@ -91,6 +93,7 @@ class AlternatingGAN(Trainer):
 
     _plan: Plan
     _checked = ""
+    _generated = 0  # The calls of `generate` without a seed.
     _is_loading = False
     _widens_outputs = False  # The methods below get examples in the generator's own precision.
 
@@ -104,7 +107,7 @@ class AlternatingGAN(Trainer):
         *,
         noise: str = "normal",
         conditional: bool | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         augmentation: DiffAugment | None = None,
         **kwargs: Any,
     ) -> None:
@@ -298,8 +301,8 @@ class AlternatingGAN(Trainer):
             count: The number of samples.
             labels: For a conditional GAN, an array with a label for each sample, or a dict or tuple
                 of such arrays.
-            seed: The seed of the noise. By default it is the GAN's own, so every call uses the same
-                noise. Pass another to get other samples.
+            seed: The seed of the noise. Pass one to get the same noise again. By default each call
+                draws new noise, in a sequence that the GAN's own seed decides.
 
         Returns:
             A NumPy array with `count` rows, or a dict or list of them if the generator returns one.
@@ -308,17 +311,19 @@ class AlternatingGAN(Trainer):
             ValueError: If a conditional GAN does not get `count` labels, or another GAN gets any.
         """
         count = _checks.integer("count", count, at_least=1)
-        seed = self.seed if seed is None else _checks.integer("seed", seed)
+        seed = None if seed is None else _checks.integer("seed", seed)
         if not self.conditional and labels is not None:
             _checks.refuse("labels", "None, since the GAN is not conditional", labels)
         arrays = None if labels is None else structures.as_arrays(labels)
         if self.conditional and structures.count(arrays) != count:
             rule = f"an array of {count} labels, or a dict or tuple of such, for a conditional GAN"
             _checks.refuse("labels", rule, labels)
-        parts = []
+        parts, number = [], 0
+        if seed is None:
+            seed, number, self._generated = self.seed, self._generated, self._generated + 1
         for start in range(0, count, _GENERATE_AT_ONCE):
             size = min(_GENERATE_AT_ONCE, count - start)
-            noise = self.sample_noise(Stream(seed, Purpose.GENERATE, 0, start, size))
+            noise = self.sample_noise(Stream(seed, Purpose.GENERATE, number, start, size))
             some = structures.rows(arrays, slice(start, start + size))
             some = None if some is None else keras.tree.map_structure(ops.convert_to_tensor, some)
             made = self(self.generator_inputs(noise, some, False))
@@ -381,9 +386,8 @@ class AlternatingGAN(Trainer):
             super()._try_out(data)
 
     def _batch(self, data: Nested) -> Batch:
-        real, labels, weights = keras.utils.unpack_x_y_sample_weight(
-            structures.in_plain_dicts(data)
-        )
+        parts = keras.utils.unpack_x_y_sample_weight(structures.in_plain_dicts(data))
+        real, labels, weights = untargeted.restored(parts)
         if self.conditional and labels is None:
             raise ValueError("A conditional GAN needs `(x, labels)` data, and there are no labels.")
         return Batch(real, labels if self.conditional else None, weights)

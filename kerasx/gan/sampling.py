@@ -53,7 +53,7 @@ class Sampling(Callback):
         labels = structures.rows(
             self.labels, np.arange(count) % (structures.count(self.labels) or 1)
         )
-        samples = self.model.generate(count, labels)
+        samples = self.model.generate(count, labels, self.model.seed)
         return keras.tree.map_structure(lambda part: part.astype("float32"), samples)
 
     def _check_samples(self, samples: Nested) -> None:

@@ -8,7 +8,7 @@ import keras
 from kerasx import _checks, _optimizers
 from kerasx._config import register
 from kerasx._renamed import formerly
-from kerasx._types import Context, Variables
+from kerasx._types import Context, Tensor, Variables
 from kerasx.optimizers.following import Following
 from kerasx.step import average
 
@@ -35,7 +35,8 @@ class Averaged(Following):
         every_steps: The number of steps between two samples. The first sample is taken when
             `start_step + every_steps` steps are complete.
         warmup: Whether to use the decay `min(decay, (1 + n) / (10 + n))` after `n` samples, so
-            that the earliest weights are forgotten sooner. It needs a `decay`.
+            that the untrained first weights are soon forgotten. It needs a `decay`, and is then
+            the default.
         name: The optimizer's name.
 
     Attributes:
@@ -67,14 +68,15 @@ class Averaged(Following):
         decay: float | None = None,
         start_step: int = 0,
         every_steps: int = 1,
-        warmup: bool = False,
+        warmup: bool | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(optimizer, name)
         self.decay = None if decay is None else _checks.number("decay", decay, at_least=0, below=1)
         self.start = _checks.integer("start_step", start_step)
         self.period = _checks.integer("every_steps", every_steps, at_least=1)
-        self.warmup = _checks.boolean("warmup", warmup)
+        self._has_default_warmup = warmup is None
+        self.warmup = decay is not None if warmup is None else _checks.boolean("warmup", warmup)
         if self.warmup and decay is None:
             _checks.refuse("warmup", "False unless there is a `decay`", warmup)
         if any(leaf.use_ema for leaf in self._leaves()):
@@ -116,15 +118,19 @@ class Averaged(Following):
     def _extra_variables(self) -> Variables:
         return [*self._average.variables, *self._average.later_variables] if self.built else ()
 
+    def _use_former_defaults(self) -> None:
+        self.warmup &= not self._has_default_warmup
+
+    def _fraction(self, count: Tensor) -> Tensor:
+        if self.decay is None:
+            return average.uniform(count)
+        return average.exponential(self.decay, self.warmup)(count)
+
     def _build(self, variables: Variables) -> None:
-        uniform = self.decay is None
-        weighting = (
-            average.uniform if uniform else average.exponential(self.decay or 0, self.warmup)
-        )
         if "_average" in vars(self):  # It is being built anew, for other variables.
             self._average.cover(variables)
         else:
-            self._average = average.Average(variables, weighting, self.period)
+            self._average = average.Average(variables, self._fraction, self.period)
         super()._build(variables)
 
     def _updating(self, variables: Variables) -> Context:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any, cast
 
 import keras
@@ -32,7 +32,7 @@ class Forwarding(keras.Optimizer):
             or not _is_theirs(name)
         ):
             return []
-        return [leaf for leaf in self._leaves() if name in vars(leaf)]
+        return list(_outermost_with(name, _inside(self)))
 
     def __getattr__(self, name: str) -> Any:
         for holder in self._holders(name):
@@ -46,10 +46,26 @@ class Forwarding(keras.Optimizer):
             super().__setattr__(name, value)
 
 
+def _inside(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    inner = [optimizer.inner_optimizer] if hasattr(optimizer, "inner_optimizer") else []
+    return list(getattr(optimizer, "optimizers", inner))
+
+
+def _outermost_with(name: str, optimizers: list[keras.Optimizer]) -> Iterator[keras.Optimizer]:
+    """Those that use the hyperparameter `name`, or else those inside them that do."""
+    for part in optimizers:
+        if _optimizers.is_leaf(part):
+            yield from [part] if name in vars(part) else []
+        elif name in _arguments(cast(Hashable, type(part))) and hasattr(part, name):
+            yield part
+        else:
+            yield from _outermost_with(name, _inside(part))
+
+
 @functools.cache
 def _arguments(cls: Any) -> Collection[str]:
     """The wrapper's own arguments, which are not forwarded: SAM and RMSprop both have a `rho`."""
-    ours = [base for base in cls.__mro__ if issubclass(base, Forwarding) and base is not Forwarding]
+    ours = [base for base in cls.__mro__ if base not in Forwarding.__mro__]
     return {name for base in ours for name in inspect.signature(base.__init__).parameters}
 
 

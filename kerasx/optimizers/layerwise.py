@@ -1,22 +1,29 @@
 """A learning rate that falls with a layer's distance from the output."""
 
+import functools
 import itertools
 import re
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import keras
 
-from kerasx import _checks, _variables
+from kerasx import _checks, _optimizers, _variables
 from kerasx._config import register
-from kerasx._types import Variables
+from kerasx._keras.fit import intercept
+from kerasx._keras.optimizers import trained_variables
+from kerasx._types import Function, Variables
+from kerasx.optimizers import depths
 from kerasx.optimizers.multipliers import check_key, products
 from kerasx.optimizers.patterns import matches
 from kerasx.optimizers.rates import RateMultipliers
 
 # Up to the number in `conv2_block1`, `block1a`, `block_1` or `transformer_layer_0`.
 _BLOCK = r"(block|layer|expanded_conv)_?\d+[a-z]?(?=[_/])"
+# Keras leaves the number out of the first of the names that it makes, as in `transformer_block`.
+_FIRST_BLOCK = r"block(?=/)"
 # Below it, at the usual rates, an update is lost in the last bits of a float32 weight.
 _VANISHING = 1e-5
 
@@ -26,11 +33,12 @@ class LayerwiseDecay(RateMultipliers):
     """Wraps an optimizer, and gives earlier layers a lower learning rate than later ones.
 
     Use it to fine-tune a pretrained network. The variables are sorted into depths, each of which
-    is a layer or a block of layers. Depth `i` of `n`, counted from 1 at the input, trains with
-    `learning_rate * decay**(n - i)`, so the last has the full learning rate. `summary()` returns a
-    table of each variable's multiplier and learning rate.
+    is a block of layers or a layer. One that has `n` depths between it and the output trains with
+    `learning_rate * decay**n`, so the last has the full learning rate. `summary()` returns a table
+    of each variable's multiplier and learning rate.
 
-    It warns if a multiplier is below 1e-5, since such a layer hardly trains. With the `Unfreeze`
+    The order is that of the forward pass of the model that is compiled with it, so parallel towers
+    have the same depths. Without a model it is the order of the variables. With the `Unfreeze`
     callback, layers that will be unfrozen later have their depth from the start.
 
     Args:
@@ -39,14 +47,15 @@ class LayerwiseDecay(RateMultipliers):
         decay: The ratio of one depth's learning rate to that of the next. In (0, 1].
         layers: The depths from first to last, as a list of layers, nested models or patterns. A
             pattern is a regular expression that matches whole parts of `variable.path`. A model
-            stands for its `layers`. A layer with nothing to train takes no depth, and variables in
-            none of the depths keep the full learning rate. By default, each outermost layer that
-            the variables' paths tell apart is one depth.
+            stands for its blocks, or else its `layers`. A layer with nothing to train takes no
+            depth, and variables in none of the depths keep the full learning rate.
         name: The optimizer's name.
         group_by: `"block"` makes one depth of each numbered block, such as `conv2_block1` or
             `transformer_layer_0`. For other names, give a regular expression: variables whose paths
             are the same up to the end of its match are one block. What lies before, between or
             after the blocks is one depth each. With `layers`, only their variables are grouped.
+            `"layer"` makes one depth of each outermost layer that the paths tell apart. The default
+            is `"block"` if the paths name several blocks, and otherwise `"layer"`.
 
     Attributes:
         layers: The `layers` argument as a list of patterns, or None.
@@ -55,7 +64,8 @@ class LayerwiseDecay(RateMultipliers):
     Raises:
         ValueError: If an argument is invalid, or `optimizer` is `Ftrl` or `ScheduleFreeAdamW`,
             which recompute the weights from their own state. When the optimizer is built: if a
-            pattern in `layers`, or `group_by`, matches no trainable variable.
+            pattern in `layers`, or `group_by`, matches no trainable variable, or if the default
+            depths give a multiplier below 1e-5, at which a layer hardly trains.
 
     Examples:
         >>> x = inputs = keras.Input((4,))
@@ -79,26 +89,36 @@ class LayerwiseDecay(RateMultipliers):
         group_by: str | None = None,
     ) -> None:
         decay = _checks.number("decay", decay, above=0, at_most=1)
-        if isinstance(layers, keras.Model):
-            layers = layers.layers
+        whole = layers if isinstance(layers, keras.Model) else None
+        layers = layers if whole is None else whole.layers
         if not isinstance(layers, list | tuple | None):
             _checks.refuse("layers", "a model, or a list of layers or patterns", layers)
         try:
             re.compile("" if group_by is None else group_by)
         except (re.error, TypeError) as error:
-            _checks.refuse("group_by", f"None, 'block' or a regular expression ({error})", group_by)
+            _checks.refuse(
+                "group_by", f"None, 'block', 'layer' or a regular expression ({error})", group_by
+            )
         keys = [check_key(key, "layers") for key in layers or ()]
         super().__init__(optimizer, [], name)
         self.decay, self.group_by = decay, group_by
         self._keys = lambda: keys
         self._rules = lambda: self._decayed(self._trained_keys(self._expected()))
+        self._whole = lambda: whole
+        self._model: Callable[[], keras.Model | None] = lambda: None
+        self._is_former = False
+        _watch_compile()
 
     @property
     def layers(self) -> list[str] | None:
         return [pattern for pattern, _ in self.multipliers] or None
 
     def get_config(self) -> dict[str, Any]:
-        return {k: v for k, v in super().get_config().items() if k != "group_by" or v is not None}
+        config, whole = super().get_config(), self._whole()
+        # A config has patterns in place of the model, and those alone would not be grouped.
+        if self.group_by is None and whole is not None and self._groups(whole.weights, True):
+            config["group_by"] = "block"
+        return {k: v for k, v in config.items() if k != "group_by" or v is not None}
 
     def _trained_keys(self, variables: Variables) -> list[Any]:
         ids = set(map(id, variables))
@@ -113,16 +133,48 @@ class LayerwiseDecay(RateMultipliers):
     def _decayed(self, groups: Sequence[Any]) -> list[tuple[Any, float]]:
         return [(group, self.decay ** (len(groups) - 1 - i)) for i, group in enumerate(groups)]
 
+    def _follow(self, model: keras.Model) -> None:
+        self._model = functools.partial(weakref.ref(model))
+        self._resolve_again()
+
+    def _use_former_defaults(self) -> None:
+        self._is_former = True
+        self._resolve_again()
+
+    def _resolve_again(self) -> None:
+        if self.built and not self._is_loaded:
+            self._factors = None
+            self._build(trained_variables(self))
+
+    def _groups(self, variables: Variables, has_keys: bool) -> list[Hashable] | None:
+        """The group of each variable, or None if each of `layers` is one."""
+        if self.group_by == "layer":
+            return _layers(variables)
+        pattern = _BLOCK if self._is_former else f"{_BLOCK}|{_FIRST_BLOCK}"
+        if self.group_by is not None:
+            blocks = _blocks(variables, pattern if self.group_by == "block" else self.group_by)
+            if not any(blocks):
+                paths = ", ".join(variable.path for variable in variables[:20])
+                rule = f"what finds a block in a trainable variable ({paths})"
+                _checks.refuse("group_by", rule, self.group_by)
+            return blocks
+        blocks = _blocks(variables, pattern)
+        may_group = not self._is_former and (self._whole() is not None or not has_keys)
+        if may_group and len(set(blocks) - {None}) > 1:
+            return blocks
+        return None if has_keys else _layers(variables)
+
     def _resolve(self, variables: Variables) -> list[float]:
         keys = self._trained_keys(variables)
         factors = products(self._decayed(keys), variables, "layers")
         listed = _variables.unique(v for key in keys for v in variables if matches(key, v))
-        if self.group_by is not None or not keys:
-            members = listed or variables
-            owners = _layers(members) if self.group_by is None else _blocks(members, self.group_by)
-            of_owner = dict(self._decayed(list(dict.fromkeys(owners))))
-            found = {id(v): of_owner[owner] for v, owner in zip(members, owners, strict=True)}
-            factors = [found.get(id(variable), 1.0) for variable in variables]
+        members = listed or variables
+        if (groups := self._groups(members, bool(keys))) is not None:
+            model = None if self._is_former else self._whole() if keys else self._model()
+            found = dict(
+                zip(map(id, members), depths.of_weights(members, groups, model), strict=True)
+            )
+            factors = [self.decay ** found.get(id(variable), 0) for variable in variables]
         left_out = _variables.without(variables, listed) if keys else ()
         if late := [variable.path for variable in left_out if not variable.trainable]:
             warnings.warn(
@@ -130,17 +182,30 @@ class LayerwiseDecay(RateMultipliers):
                 "`layers` of LayerwiseDecay, and will train at the full rate. List them there.",
                 stacklevel=2,
             )
-        if factors and (least := min(factors)) < _VANISHING:
-            warnings.warn(
-                f"LayerwiseDecay has {len(set(factors))} depths, and multiplies the rate of "
+        is_chosen = self.group_by is not None or (keys and self._whole() is None)
+        if not (is_chosen or self._is_former) and (least := min(factors, default=1)) < _VANISHING:
+            raise ValueError(
+                f"LayerwiseDecay finds {len(set(factors))} depths, and would multiply the rate of "
                 f"{variables[factors.index(least)].path} by {least:.1g}, so that it hardly trains. "
-                "Pass `group_by='block'`, fewer `layers`, or a `decay` nearer to 1.",
-                stacklevel=2,
+                "Choose the depths with `group_by` or `layers`, or pass a `decay` nearer to 1."
             )
         return factors
 
 
-def _layers(variables: Variables) -> list[object]:
+@functools.cache
+def _watch_compile() -> None:
+    """Has `compile` tell each `LayerwiseDecay` its model. An optimizer is only given variables."""
+
+    def compile(method: Function, model: keras.Model, *args: Any, **kwargs: Any) -> None:
+        method(model, *args, **kwargs)
+        for part in _optimizers.all_optimizers(model):
+            if isinstance(part, LayerwiseDecay):
+                part._follow(model)
+
+    intercept(keras.Model, "compile", compile)
+
+
+def _layers(variables: Variables) -> list[Hashable]:
     """For each variable, the outermost layer that the paths tell apart."""
     paths = [variable.path.split("/")[:-1] for variable in variables]
     levels = map(set, zip(*paths, strict=False))
@@ -148,17 +213,7 @@ def _layers(variables: Variables) -> list[object]:
     return [tuple(path[: shared + 1]) for path in paths]
 
 
-def _blocks(variables: Variables, group_by: str) -> list[object]:
-    """For each variable, the name of its block, or else the number of blocks before it."""
-    owners: list[object] = []
-    blocks = set()
-    for variable in variables:
-        if match := re.search(_BLOCK if group_by == "block" else group_by, variable.path):
-            blocks.add(variable.path[: match.end()])
-        owners.append(variable.path[: match.end()] if match else len(blocks))
-    if not blocks:
-        paths = ", ".join(variable.path for variable in variables[:20])
-        _checks.refuse(
-            "group_by", f"what finds a block in a trainable variable ({paths})", group_by
-        )
-    return owners
+def _blocks(variables: Variables, pattern: str) -> list[Hashable]:
+    """For each variable, the name of its block, or None."""
+    found = [re.search(pattern, variable.path) for variable in variables]
+    return [match and match.string[: match.end()] for match in found]

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _checks
+from kerasx import _checks, _optimizers, _variables
 from kerasx._config import register
-from kerasx._keras.rules import OwnDecay
+from kerasx._keras.rules import OwnDecay, OwnRates
 from kerasx._types import Tensor, Variables
 from kerasx.backends import backend
 from kerasx.optimizers.rule import (
@@ -21,14 +21,18 @@ from kerasx.optimizers.rule import (
     wide_dtype,
 )
 
+# For each half type, the binary digits after its point, and the least exponent that is used.
+_PRECISION = {"bfloat16": (7, -100.0), "float16": (10, -14.0)}
+
 
 @register
-class Prodigy(OwnDecay, Rule):
+class Prodigy(OwnDecay, OwnRates, _optimizers.FollowsWeights, Rule):
     """Adam that finds its own learning rate `d`, from an estimate of the distance to the solution.
 
     Use it when you cannot afford to tune a learning rate. Its state is four copies of the weights.
-    It needs float32 variables, which mixed precision has too: its first steps are too small to
-    change a bfloat16 variable.
+    Its first steps are too small to change a bfloat16 or float16 weight, so for those the state is
+    float32, with a fifth copy that gathers what the weight cannot hold yet. Under `RateMultipliers`
+    a weight counts toward `d` by its multiplier.
 
     From Mishchenko and Defazio 2024, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner",
     with the defaults of the authors' package. For weights `w` with gradient `g` and initial values
@@ -115,18 +119,34 @@ class Prodigy(OwnDecay, Rule):
 
     def build(self, variables: Variables) -> None:
         if not self.built:
+            variables = list(variables)
             super().build(variables)
             starts = {"d": self.d0, "d_max": self.d0, "progress": 0.0, "moves": 0.0}
             self.d, self._d_max, self._progress, self._moves = (
                 self.add_variable((), keras.initializers.Constant(x), scalar_dtype(), name=name)
                 for name, x in starts.items()
             )
+            self._remainders = [
+                self.add_variable(v.shape, dtype="float32", name="remainder")
+                if _is_half(v)
+                else None
+                for v in variables
+            ]
+
+    def _later_variables(self) -> list[keras.Variable]:
+        return [remainder for remainder in self._remainders if remainder is not None]
+
+    def _restart(self, only: Variables | None = None) -> None:
+        _variables.zero(self._later_variables())
 
     def _make_slots(self, variable: keras.Variable) -> list[keras.Variable]:
-        return [
-            *super()._make_slots(variable),
-            self.add_variable((), dtype="float32", name="begun"),
-        ]
+        if _is_half(variable):
+            slots = [
+                self.add_variable(variable.shape, dtype="float32", name=n) for n in self._slots
+            ]
+        else:
+            slots = super()._make_slots(variable)
+        return [*slots, self.add_variable((), dtype="float32", name="begun")]
 
     def _update(self, grads: Sequence[Tensor], variables: Variables, rate: Tensor) -> None:
         self._note_starts(variables)
@@ -160,7 +180,20 @@ class Prodigy(OwnDecay, Rule):
             change = m / (ops.sqrt(v) + n.floor)
             if (decay := self._decay(variable)) is not None:
                 change = change + backend.dense(variable, wide_dtype(variable)) * decay
-            self.assign_sub(variable, change * n.size)
+            factor = self._rate_factors.get(id(variable), 1.0)
+            self._subtract(variable, change * (n.size if factor == 1 else n.size * factor))
+
+    def _subtract(self, variable: keras.Variable, change: Tensor) -> None:
+        if (remainder := self._remainder_of(variable)) is None:
+            self.assign_sub(variable, change)
+            return
+        before, wanted = backend.dense(variable, "float32"), backend.read(remainder) - change
+        after = _rounded(before + wanted, variable.dtype)
+        self.assign(remainder, wanted - (after - before))
+        self.assign(variable, ops.cast(after, variable.dtype))
+
+    def _remainder_of(self, variable: keras.Variable) -> keras.Variable | None:
+        return self._remainders[self._place_of(variable)]
 
     def _note_starts(self, variables: Variables) -> None:
         """Records `w0` at a variable's first update, since it may be loaded after `build`."""
@@ -182,10 +215,15 @@ class Prodigy(OwnDecay, Rule):
         grad, weight, m, v, s, start = (backend.dense(x, dtype) for x in (grad, variable, *slots))
         scaled = grad * n.d
         m, v = m + (scaled - m) * n.new_1, v + (scaled * scaled - v) * n.new_2
-        s = s * n.beta_3 + grad * n.weight
+        factor, moved = self._rate_factors.get(id(variable), 1.0), start - weight
+        # A multiplier is a part of the learning rate, which `safeguard_warmup` leaves out of `s`.
+        share = float(factor > 0) if self.safeguard_warmup else factor
+        s = s * n.beta_3 + grad * (n.weight if share == 1 else n.weight * share)
+        if (remainder := self._remainder_of(variable)) is not None:
+            moved = moved - backend.read(remainder)
         for slot, value in zip(slots, (m, v, s), strict=False):
             self.assign(slot, value)
-        return ops.sum(grad * (start - weight)), ops.sum(abs(s)), m, v
+        return ops.sum(grad * moved) * factor, ops.sum(abs(s)), m, v
 
     def _estimate(self, d: Tensor, progress: Tensor, length: Tensor, is_known: Tensor) -> Tensor:
         guess = ops.where(is_known, progress / length * self.d_coef, 0.0)
@@ -198,3 +236,15 @@ class Prodigy(OwnDecay, Rule):
         self._progress.assign(progress)
         self._moves.assign_add(ops.cast(is_known, self._moves.dtype))
         return new_d
+
+
+def _is_half(variable: keras.Variable) -> bool:
+    return keras.backend.standardize_dtype(variable.dtype) in _PRECISION
+
+
+def _rounded(x: Tensor, dtype: Any) -> Tensor:
+    """`x` rounded to the digits of a half type. XLA would skip a cast there and back."""
+    digits, least = _PRECISION[keras.backend.standardize_dtype(dtype)]
+    exponent = ops.maximum(ops.floor(ops.log2(abs(x))), least) - digits
+    unit = ops.exp2(exponent)
+    return ops.round(x / unit) * unit

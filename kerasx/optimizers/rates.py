@@ -9,6 +9,7 @@ import keras
 from kerasx import _checks, _optimizers
 from kerasx._config import register
 from kerasx._keras import optimizers as private
+from kerasx._keras.rules import OwnRates
 from kerasx._patching import patched
 from kerasx._types import Context, Function
 from kerasx.backends import backend
@@ -76,6 +77,8 @@ class RateMultipliers(Multipliers):
         return leaf.learning_rate
 
     def _scaling(self, leaf: keras.Optimizer, factors: dict[int, float]) -> Context:
+        if isinstance(leaf, OwnRates):
+            return patched(leaf, _rate_factors=factors)
         return _scaling(leaf, factors)
 
 

@@ -1,5 +1,6 @@
 """What the optimizers with an update rule of their own share."""
 
+import functools
 import inspect
 import numbers
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import _checks
-from kerasx._keras.optimizers import is_decayed
+from kerasx._keras.optimizers import counting_from, first_step, is_decayed
 from kerasx._keras.rules import OwnDecay, WholeUpdate
 from kerasx._types import Tensor, Variables
 from kerasx.backends import backend
@@ -70,13 +71,18 @@ class Rule(WholeUpdate):
         raise NotImplementedError
 
     def _update(self, grads: Sequence[Tensor], variables: Variables, rate: Tensor) -> None:
-        count = ops.cast(self.iterations, scalar_dtype())
-        step = ops.where(count < 0, count + 2.0**32, count) + 1  # A 32-bit counter wraps around.
-        given = self._numbers(step) | {"rate": rate}
-        by_dtype = {d: in_dtype(given, d) for d in set(map(wide_dtype, variables))}
+        @functools.cache
+        def scalars(first: int, dtype: str) -> dict[str, Any]:
+            with counting_from(self, first):
+                count = ops.cast(self.iterations, scalar_dtype())
+            step = (
+                ops.where(count < 0, count + 2.0**32, count) + 1
+            )  # A 32-bit counter wraps around.
+            return in_dtype(self._numbers(step) | {"rate": rate}, dtype)
+
         for grad, variable in zip(grads, variables, strict=True):
-            n = Numbers(**by_dtype[wide_dtype(variable)], decay=self._decay(variable))
-            self._update_one(grad, variable, n)
+            given = scalars(first_step(self, variable), wide_dtype(variable))
+            self._update_one(grad, variable, Numbers(**given, decay=self._decay(variable)))
 
     def _update_one(self, grad: Tensor, variable: keras.Variable, n: Numbers) -> None:
         slots, dtype = self._slots_of(variable), wide_dtype(variable)
@@ -87,7 +93,10 @@ class Rule(WholeUpdate):
         self.assign_sub(variable, change)
 
     def _slots_of(self, variable: keras.Variable) -> list[keras.Variable]:
-        return list(self._state[self._places[_key(variable)]])
+        return list(self._state[self._place_of(variable)])
+
+    def _place_of(self, variable: keras.Variable) -> int:
+        return self._places[_key(variable)]
 
     def _decay(self, variable: keras.Variable) -> Any:
         """The weight decay that is left to the rule, or None."""

@@ -2,15 +2,17 @@
 
 import collections
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasx import _constants, _variables, _walk
+from kerasx import _constants, _paths, _stores, _variables, _walk
 from kerasx._keras.fit import counters
-from kerasx._types import Function, State
+from kerasx._secrets import hidden
+from kerasx._types import Arguments, Function, State
 from kerasx.backends import backend
 from kerasx.state import settings
 from kerasx.state.inventory import Stateful
@@ -18,7 +20,8 @@ from kerasx.state.inventory import Stateful
 # The key, beside the callbacks' states, for each one's settings and variables.
 ABOUT = "__about__"
 _MOST_ITEMS = 20
-_FREE_TO_CHANGE = ("verbose", "filepath", "save_path", "callbacks")
+_PATHS = ("directory", "filepath", "log_dir", "save_path")
+_FREE_TO_CHANGE = (*_PATHS, "callbacks", "overwrite", "verbose")
 _STOCK_STATE = {
     keras.callbacks.EarlyStopping: ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
     keras.callbacks.ModelCheckpoint: ("best",),
@@ -30,16 +33,21 @@ class Resumable:
     """What a kerasx callback adds to `get_state` and `set_state`.
 
     One that bears on neither weights nor stopping sets `_only_watches`, and may then be added to
-    a resumed run or dropped from it. One whose state holds the weights once more sets
-    `_takes_constants`: its `set_state` may then get a `Constant` in place of a large array.
+    a resumed run or dropped from it. If it `_changes_results` all the same, that holds only until
+    the run is finished. One whose state holds the weights once more sets `_takes_constants`:
+    its `set_state` may then get a `Constant` in place of a large array.
     """
 
-    _only_watches = _takes_constants = False
+    _only_watches = _changes_results = _takes_constants = False
     _added: Sequence[keras.Variable] = ()
 
     def _identity(self) -> Iterable[str]:
         """What must be the same, beyond its class, for a saved state to fit."""
         return [""]
+
+    def _details(self) -> Arguments:
+        """For one that only watches, what must be the same for a finished run to be returned."""
+        return _compared_arguments(self)
 
     def _forget_best(self) -> None:
         """Resets what depends on earlier monitored values. It is called after `set_state`."""
@@ -124,7 +132,7 @@ class CallbackStates:
                 state = _constants.loaded(state)
             if isinstance(callback, Stateful):
                 callback.set_state(state)
-            elif not about.get("afresh"):
+            elif not (about.get("afresh") or _has_lost_its_file(callback, state)):
                 vars(callback).update(state)
                 if state.get("best_weights"):  # A scalar weight comes back as a plain number.
                     callback.best_weights = list(map(np.asarray, state["best_weights"]))
@@ -175,6 +183,20 @@ class Counters:
                 vars(callback).update({n: own[n] for n in own.keys() & vars(callback).keys()})
 
 
+def _has_lost_its_file(callback: keras.callbacks.Callback, state: State) -> bool:
+    """Whether a `ModelCheckpoint` would wait to beat a best model that is no longer on disk."""
+    if not isinstance(callback, keras.callbacks.ModelCheckpoint) or not callback.save_best_only:
+        return False
+    path, best = os.fspath(callback.filepath), state["best"]
+    has_saved = best is not None and np.isfinite(best) and best != callback.best
+    if not has_saved or _paths.is_url(path) or any(map(os.path.exists, _stores.existing(path))):
+        return False
+    warnings.warn(
+        f"The best model of this run is not at {path}. ModelCheckpoint starts anew.", stacklevel=2
+    )
+    return True
+
+
 def _go_on(callback: keras.callbacks.Callback, anew: bool) -> None:
     if isinstance(callback, Resumable):
         callback._go_on(anew)
@@ -182,26 +204,30 @@ def _go_on(callback: keras.callbacks.Callback, anew: bool) -> None:
         callback.stopped_epoch, callback.wait = 0, 0 if anew else callback.wait
 
 
-def configs_of(callbacks: Iterable[keras.callbacks.Callback]) -> dict[int, settings.Settings]:
+def configs_of(
+    callbacks: Iterable[keras.callbacks.Callback], model: keras.Model
+) -> dict[int, settings.Settings]:
     """By `id`, the arguments of the callbacks and of those inside them, before any has begun."""
     found = {}
     for holder in (c for c in callbacks if can_keep(c) and not _only_watches(c)):
-        given = settings.arguments_of(holder)
+        given = _compared_arguments(holder)
         if _stock_attributes(holder) and "mode" not in given:  # Older Keras keeps only its effect.
             given["mode"] = "max" if "greater" in repr(getattr(holder, "monitor_op", "")) else "min"
         if _stock_attributes(holder) and "min_delta" in given:
             given["min_delta"] = abs(given["min_delta"])  # Keras turns it around as it trains.
-        found[id(holder)] = settings.described(
-            {n: given[n] for n in given if n not in _FREE_TO_CHANGE}
-        )
+        found[id(holder)] = settings.described(given, model)
         if isinstance(holder, Resumable):
-            found |= configs_of(keras.tree.flatten(given.get("callbacks")))
+            found |= configs_of(keras.tree.flatten(vars(holder).get("callbacks")), model)
     return found
+
+
+def _compared_arguments(callback: object) -> Arguments:
+    return {n: x for n, x in _walk.arguments_of(callback).items() if n not in _FREE_TO_CHANGE}
 
 
 def _settings(callback: keras.callbacks.Callback) -> Iterator[tuple[str, str]]:
     """The constructor's arguments, as far as they are kept under their names and can be told."""
-    for name, value in settings.arguments_of(callback).items():
+    for name, value in _walk.arguments_of(callback).items():
         if text := _describe(value):
             yield name, text
 
@@ -209,7 +235,7 @@ def _settings(callback: keras.callbacks.Callback) -> Iterator[tuple[str, str]]:
 def _describe(value: object) -> str:
     """A number or text as it is written. What only its name tells apart is in angle brackets."""
     if isinstance(value, int | float | str | os.PathLike):
-        return repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
+        return hidden(repr(os.fspath(value) if isinstance(value, os.PathLike) else value))
     if isinstance(value, list | tuple):
         return f"<{', '.join(map(_describe, value[:_MOST_ITEMS]))}>"
     name = getattr(value, "__qualname__", None) or getattr(value, "name", None)

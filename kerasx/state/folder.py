@@ -1,6 +1,7 @@
 """The folder that `Resume` keeps. docs/resume-format.md describes the format."""
 
 import contextlib
+import json
 import os
 import re
 import warnings
@@ -11,12 +12,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from kerasx import _files, _paths, _stores
+from kerasx._secrets import hidden
 from kerasx._types import State, Variables
 from kerasx.backends.cluster import Workers
 from kerasx.state import saves, shards
+from kerasx.state.owners import Owner
 from kerasx.state.saves import Draft
 
 MEMBER = "member-"
+_NEW_RUN = "new-run.json"
 _SAVE = re.compile(r"epoch-(\d{6,})(?:-step-(\d{6,}))?\.zip")
 _SHARED = re.compile(r"shared-[0-9a-f]{16}\.zip")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, NotImplementedError, OSError)
@@ -50,6 +54,24 @@ class Folder:
 
     def has_members(self) -> bool:
         return _stores.LOCK in _stores.at(self.store.join(f"{MEMBER}0")).names()
+
+    def seeds(self) -> dict[str, int]:
+        """The default seeds of the saved run, by what they are for. Empty if there is no run."""
+        for name in self.saves():
+            with contextlib.suppress(*_DAMAGE_OR_NONSENSE):  # `read_newest` reports it.
+                return saves.seeds(self.store, name)
+        return {}
+
+    def note_new_run(self, owner: Owner) -> None:
+        """Keeps the run's tokens until a checkpoint does, so that a restart knows its files."""
+        if not self.saves():
+            with self.store.writing(_NEW_RUN) as file:
+                file.write(json.dumps(owner._asdict()).encode())
+
+    def new_run(self) -> Owner | None:
+        """The owner of a run that has written files, and was killed before its first checkpoint."""
+        content = self.store.read(_NEW_RUN)
+        return Owner(**json.loads(content)) if content else None
 
     def write(
         self, state: State, frozen: Variables, keep: int, background: bool, workers: Workers
@@ -88,7 +110,7 @@ class Folder:
         """The newest state that can be read whole, or None if nothing was ever saved."""
         names, damaged = self.store.names(), list[str]()
         for name in _saves(names):
-            path = self.store.join(name)
+            path = hidden(self.store.join(name))
             try:
                 state, self._places = saves.read(self.store, name, _shared(names))
             except saves.NewerFormat:
@@ -105,7 +127,7 @@ class Folder:
             return state
         if damaged:
             raise ValueError(
-                f"No save in {self.store.path} can be read: {'; '.join(damaged)}. "
+                f"No save in {self.store.shown} can be read: {'; '.join(damaged)}. "
                 "To start over, delete them or name another folder."
             )
         return None
@@ -120,15 +142,15 @@ class Folder:
         except OSError as error:
             raise OSError(
                 error.errno,
-                f"Could not save the run to {self.store.join(name)}: {error.strerror or error}. "
-                "Earlier saves are intact: fix the cause and run again",
+                f"Could not save the run to {hidden(self.store.join(name))}: "
+                f"{error.strerror or error}. Earlier saves are intact: fix the cause and run again",
             ) from error
 
     def _prune(self, names: set[str], newest: str, keep: int) -> None:
         # Any later checkpoint was skipped as damaged, and must not displace good ones.
         found = _saves(list(names))
         kept = found[: found.index(newest) + keep]
-        for name in found[len(kept) :]:
+        for name in [*found[len(kept) :], *names & {_NEW_RUN}]:
             self.store.delete(name)
         # No shared file is deleted while an unreadable checkpoint might need it.
         with contextlib.suppress(*_DAMAGE_OR_NONSENSE):
@@ -163,7 +185,8 @@ def choose_directory(given: Any) -> str:
         return os.path.abspath(written)
     if _paths.fields(directory):
         warnings.warn(
-            f"A run has one folder, so the fields in {directory} are not filled in.", stacklevel=3
+            f"A run has one folder, so the fields in {hidden(directory)} are not filled in.",
+            stacklevel=3,
         )
     return directory
 

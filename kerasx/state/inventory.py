@@ -76,6 +76,14 @@ class Inventory:
             "held": by_path(self.held_parts),
             "optimizers": _held_in(lambda: _optimizers.optimizer_variables(model)),
             "more_optimizers": by_path(self._more_optimizers),
+            "reductions": Part(
+                lambda: optimizers.get_reductions(model),
+                lambda factors: optimizers.set_reductions(model, factors),
+            ),
+            "first_steps": Part(
+                lambda: optimizers.get_first_steps(model),
+                lambda steps: optimizers.set_first_steps(model, steps),
+            ),
             "global_seed": _held_in(lambda: [models.global_seed_state()]),
             "python_random": held.python_part(random),
             "numpy_random": held.numpy_part(np.random),

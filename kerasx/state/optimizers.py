@@ -9,6 +9,7 @@ from kerasx import _optimizers, _variables, _walk
 from kerasx._keras import optimizers as private
 from kerasx._types import State
 from kerasx.backends import backend
+from kerasx.schedules import reduced
 from kerasx.state import held
 
 
@@ -35,6 +36,34 @@ def get_trained(model: keras.Model) -> State:
         if path and optimizer.built
     }
     return {path: None if None in indices else indices for path, indices in found.items()}
+
+
+def get_reductions(model: keras.Model) -> list[float]:
+    """For each optimizer, the factor by which callbacks have reduced its schedule."""
+    return [reduced.factor_of(private.schedule_of(o)) for o in _optimizers.all_optimizers(model)]
+
+
+def set_reductions(model: keras.Model, factors: list[float]) -> None:
+    for optimizer, factor in zip(_optimizers.all_optimizers(model), factors, strict=False):
+        set_reduction(optimizer, factor)
+
+
+def set_reduction(optimizer: keras.Optimizer, factor: float) -> None:
+    """Has no effect on a float rate, whose variable holds its reductions."""
+    source = private.schedule_of(optimizer)
+    if not isinstance(source, keras.Variable) and factor != reduced.factor_of(source):
+        optimizer.learning_rate = reduced.with_factor(source, factor)
+
+
+def get_first_steps(model: keras.Model) -> list[list[tuple[int, int]]]:
+    return [sorted(private.first_steps(o).items()) for o in _optimizers.all_optimizers(model)]
+
+
+def set_first_steps(model: keras.Model, steps: list[list[tuple[int, int]]]) -> None:
+    for optimizer, pairs in zip(_optimizers.all_optimizers(model), steps, strict=False):
+        if dict(pairs) != private.first_steps(optimizer):
+            private.set_first_steps(optimizer, dict(pairs))
+            model.train_function = None
 
 
 def build_as(model: keras.Model, trained: State | None) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from kerasx import _constants, _variables
 from kerasx._constants import Constant
+from kerasx._secrets import hidden
 from kerasx._stores import Store
 from kerasx._types import State, Variables
 from kerasx.backends import backend
@@ -20,7 +21,7 @@ from kerasx.backends.cluster import Workers
 from kerasx.state import encoding, shards
 from kerasx.state.callbacks import ABOUT
 
-VERSION = 2
+VERSION = 3
 # The parts of the inventory that stand together under "variables".
 _VARIABLES = ("model", "optimizers", "global_seed")
 _REQUIRED = {"epochs": int, "stopped": int, "history": list} | dict.fromkeys(
@@ -29,6 +30,15 @@ _REQUIRED = {"epochs": int, "stopped": int, "history": list} | dict.fromkeys(
 # The bytes from which an array goes in a shared file, by whether it is sure never to change. A
 # smaller one stays in its checkpoint, which then depends on fewer files.
 _LEAST_SHARED = {True: 2**10, False: 2**13}
+# What a checkpoint that lacks these keys stands for.
+_BEFORE_FORMAT_3: State = {
+    "owner": ("", "", ""),
+    "seeds": {"model": 0, "data": 0},
+    "former_defaults": True,
+    "start": {},
+    "details": {},
+    "validated": None,
+}
 
 
 class NewerFormat(ValueError):
@@ -138,17 +148,27 @@ def read(store: Store, name: str, shared_files: Collection[str]) -> tuple[State,
         content = json.loads(archive(name).read(encoding.CONTENT))
         if content["version"] > VERSION:
             raise NewerFormat(
-                f"{store.join(name)} has format version {content['version']}, and this kerasx "
-                f"reads up to version {VERSION}. Upgrade kerasx."
+                f"{hidden(store.join(name))} has format version {content['version']}, and this "
+                f"kerasx reads up to version {VERSION}. Upgrade kerasx."
             )
         spread = shards.read(store, content["state"], shared_files)
-        return _with_todays_parts(encoding.decode(content["state"], read_array)), places
+        state = _with_todays_parts(encoding.decode(content["state"], read_array))
+        return _BEFORE_FORMAT_3 | state, places
+
+
+def seeds(store: Store, name: str) -> dict[str, int]:
+    """The default seeds that a checkpoint's run was given. It reads none of the arrays."""
+    return dict((_BEFORE_FORMAT_3 | _content(store, name)["state"])["seeds"])
 
 
 def needs(store: Store, name: str) -> set[str]:
     """The shared files that a checkpoint needs."""
+    return set(_content(store, name).get("needs", ()))
+
+
+def _content(store: Store, name: str) -> Any:
     with store.open(name) as file, zipfile.ZipFile(file) as archive:
-        return set(json.loads(archive.read(encoding.CONTENT)).get("needs", ()))
+        return json.loads(archive.read(encoding.CONTENT))
 
 
 def _with_todays_parts(state: Any) -> State:

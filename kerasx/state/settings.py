@@ -4,10 +4,12 @@ Each setting is a name and a short text. They come from Keras's own configs.
 """
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import math
 import os
+import sys
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,20 +18,25 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _optimizers, _variables, _walk
+from kerasx import _models, _optimizers, _variables, _walk
 from kerasx._constants import to_bytes
 from kerasx._keras import models, optimizers
-from kerasx._types import Arguments, Data
+from kerasx._patching import setting
+from kerasx._secrets import hidden
+from kerasx._types import Arguments, Data, Function
+from kerasx.schedules import reduced
+from kerasx.state import contents
 
 Settings = dict[str, str]
 _PLAIN = (type(None), bool, int, float, str)
-_MOST_DEPTH, _MOST_ITEMS, _MOST_TEXT = 12, 64, 120
+_MOST_DEPTH, _MOST_ITEMS, _MOST_TEXT = 12, 1000, 120
 _PIECE, _MOST_NUMBERS = 2**20, 2**26  # Of a larger array, evenly spaced pieces are compared.
 _FIT = ("batch_size", "class_weight", "shuffle", "steps_per_epoch", "validation_steps")
 _OF_BATCHES = ("batch_size", "seed", "shuffle", "selections")
 _HOW_STEPS_RUN = ("jit_compile", "run_eagerly", "steps_per_execution")
 # What only makes the first state, or is state, or is found elsewhere.
 _NOT_OF_LAYERS = ("initializer", "seed", "dtype", "layers", "vocabulary_size", "bin_boundaries")
+_places = contextvars.ContextVar[dict[int, str] | None]("places", default=None)
 
 
 def of_run(model: keras.Model, fit: Arguments, callbacks: Iterable[object]) -> Settings:
@@ -70,6 +77,7 @@ def loss_names(model: keras.Model) -> str:
 
 def changes(saved: Settings, now: Settings) -> list[str]:
     """The differences in settings that both have: another Keras may have more or fewer."""
+    saved = {name: hidden(text) for name, text in saved.items()}  # Older formats kept URLs whole.
     return [f"{n} was {old} and is {now[n]}" for n, old in saved.items() if now.get(n, old) != old]
 
 
@@ -77,22 +85,38 @@ def in_first_format(saved: Settings, now: Settings, fit: Arguments) -> tuple[Set
     """`saved` and `now` made comparable, for a checkpoint of the first release."""
     arrays = keras.tree.flatten(getattr(fit["x"], "arrays", (fit["x"], fit["y"])))
     arrays = [a for a in arrays if isinstance(a, np.ndarray) and a.ndim and not a.dtype.hasobject]
-    checksum = zlib.crc32(b"".join(to_bytes(a[:: len(a) // 64 + 1]) for a in arrays))
+    rows = [a[:: len(a) // 64 + 1] for a in arrays]
+    rows = list(map(_as_read, rows)) if hasattr(fit["x"], "arrays") else rows
+    checksum = zlib.crc32(b"".join(map(to_bytes, rows)))
     kept = {n: text for n, text in saved.items() if n == "loss" or text[0] not in "'\""}
     return kept, now | {"the data's checksum": str(checksum)}
 
 
-def described(values: Mapping[str, Any]) -> Settings:
-    with warnings.catch_warnings(action="ignore"):  # Keras warns of lambdas in a config.
+def described(values: Mapping[str, Any], model: keras.Model | None = None) -> Settings:
+    """With `model`, its layers and weights among the values are told apart by their places."""
+    places = None if model is None else dict(_places_in(model, ""))
+    # Keras warns of lambdas in a config.
+    with warnings.catch_warnings(action="ignore"), setting(_places, places):
         return dict(pair for name, value in values.items() for pair in _describe(name, value, 0))
+
+
+def _places_in(layer: keras.Layer, place: str) -> Iterator[tuple[int, str]]:
+    """The `id` of each layer and weight, with a path of numbers: Keras's names vary by process."""
+    yield id(layer), place
+    for index, weight in enumerate(_models.own_weights(layer)):
+        yield id(weight), f"{place} weight {index}"
+    for index, inner in enumerate(models.all_layers(layer, recursive=False)[1:]):
+        yield from _places_in(inner, f"{place}/{index}")
 
 
 def _describe(name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
     """A line for `value`, and lines for what is in it."""
     text, inside = _open(value.item() if isinstance(value, np.generic) else value)
-    if len(text) > _MOST_TEXT:
+    if len(text := hidden(text)) > _MOST_TEXT:
         text = f"{text[: _MOST_TEXT // 2]}... (checksum {zlib.crc32(ascii(text).encode())})"
     yield name, text
+    if _places.get() is not None and isinstance(value, Mapping) and text.endswith(" items"):
+        yield from _describe(f"{name} keys", sorted(map(str, value)), depth)
     for key, item in list(inside.items())[:_MOST_ITEMS] if depth < _MOST_DEPTH else ():
         if key != "name":  # Keras numbers names.
             yield from _describe(f"{name} {key}", item, depth + 1)
@@ -120,13 +144,18 @@ def _open(value: Any) -> tuple[str, Mapping[Any, Any]]:
             return repr(dict(sorted(items.items(), key=str))), {}
         return repr(list(value)), {}
     if isinstance(value, keras.Variable | keras.Layer):
-        return type(value).__name__, {}
+        place = (_places.get() or {}).get(id(value))
+        return type(value).__name__, {} if place is None else {"place": place}
+    if isinstance(value, _AsRead):
+        return _array(value.array, _as_read), {}
+    if contents.is_dataset(value):
+        return type(value).__name__, contents.of_dataset(value)
     if hasattr(value, "shape") and hasattr(value, "__array__"):
         return _array(value), {}
     if isinstance(value, functools.partial):
         return "partial", {"function": value.func, "arguments": value.args, **value.keywords}
     if inspect.isfunction(value):
-        return value.__name__, {"numbers": _numbers(value)} if _walk.is_users(value) else {}
+        return value.__name__, _of_function(value) if _walk.is_users(value) else {}
     return type(value).__name__, _config(value)
 
 
@@ -134,15 +163,7 @@ def _config(value: Any) -> Arguments:
     """`get_config()`, or without that, the attributes that are named like constructor arguments."""
     with contextlib.suppress(Exception):  # A user's class need have none that works.
         return dict(value.get_config())
-    return arguments_of(value) if _walk.is_users(value) else {}
-
-
-def arguments_of(value: object) -> Arguments:
-    constructors = [cls.__init__ for cls in type(value).__mro__]  # type: ignore[misc]
-    names = {
-        n for f in filter(inspect.isfunction, constructors) for n in inspect.signature(f).parameters
-    }
-    return {name: item for name, item in getattr(value, "__dict__", {}).items() if name in names}
+    return _walk.arguments_of(value) if _walk.is_users(value) else {}
 
 
 def _numbers(function: Any) -> list[float]:
@@ -152,13 +173,37 @@ def _numbers(function: Any) -> list[float]:
     return [value for value in held if isinstance(value, int | float)]
 
 
-def _array(array: Any) -> str:
+def _of_function(function: Any) -> Arguments:
+    code = function.__code__
+    used = {name: function.__globals__.get(name) for name in code.co_names}
+    return {
+        "numbers": _numbers(function),
+        "globals": {name: x for name, x in used.items() if isinstance(x, int | float)},
+        # Another Python compiles the same source to other code.
+        f"code on {sys.implementation.cache_tag}": zlib.crc32(
+            code.co_code + " ".join(code.co_names).encode()
+        ),
+    }
+
+
+class _AsRead:
+    """An array of `batches`, which converts float64 as it reads it."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+
+def _as_read(rows: np.ndarray) -> np.ndarray:
+    return rows.astype(keras.config.floatx()) if rows.dtype == float else rows
+
+
+def _array(array: Any, convert: Function = np.asarray) -> str:
     shape, checksum = tuple(array.shape), 0
     array = array if shape else _variables.to_numpy(array).reshape(1)
     rows = max(_PIECE // max(math.prod(shape[1:]), 1), 1)
     for start in range(0, len(array), rows)[:: math.prod(shape) // _MOST_NUMBERS + 1]:
         piece = array[start : start + rows]
-        piece = _variables.to_numpy(piece) if keras.ops.is_tensor(piece) else np.asarray(piece)
+        piece = _variables.to_numpy(piece) if keras.ops.is_tensor(piece) else convert(piece)
         if piece.dtype.hasobject:  # The repr of any other object may hold its address.
             text = ascii([x for x in piece.flat if isinstance(x, (*_PLAIN, bytes))])
             piece = np.frombuffer(text.encode(), "uint8")
@@ -170,7 +215,8 @@ def _data(name: str, data: Data) -> Arguments:
     """Arrays by their content, and a dataset by what it tells without being read."""
     if hasattr(data, "arrays"):
         how = {f"{name}'s {key}": getattr(data, key, None) for key in _OF_BATCHES}
-        return how | {name: data.arrays, f"{name}'s number of batches": len(data)}
+        arrays = keras.tree.map_structure(_AsRead, data.arrays)
+        return how | {name: arrays, f"{name}'s number of batches": len(data)}
     if data is None or all(x is None or hasattr(x, "shape") for x in keras.tree.flatten(data)):
         return {name: data}
     found = {f"{name}'s {key}": getattr(data, key, None) for key in ("batch_size", "seed")}
@@ -179,13 +225,22 @@ def _data(name: str, data: Data) -> Arguments:
     return found | {name: "a dataset"}
 
 
-def of_layer(layer: keras.Layer) -> Arguments:
+def seeds_and_initializers(layer: keras.Layer) -> Arguments:
+    """What `of_layer` leaves out because it only makes the first state."""
+    return {k: v for k, v in _layer_config(layer).items() if k.endswith(("initializer", "seed"))}
+
+
+def _layer_config(layer: keras.Layer) -> Arguments:
     # These hold only other layers, or would pickle what they hold.
     holder = isinstance(
         layer, models.Functional | keras.Sequential | keras.layers.TorchModuleWrapper
     )
     with warnings.catch_warnings(action="ignore"):
-        config = {} if holder else _config(layer)
+        return {} if holder else _config(layer)
+
+
+def of_layer(layer: keras.Layer) -> Arguments:
+    config = _layer_config(layer)
     config = {k: v for k, v in config.items() if k != "name" and not k.endswith(_NOT_OF_LAYERS)}
     config["activity_regularizer"] = layer.activity_regularizer
     return config | {"class": type(layer).__name__, "dtype": layer.dtype_policy.name}
@@ -195,7 +250,7 @@ def _optimizer(optimizer: keras.Optimizer) -> Arguments:
     config = {k: v for k, v in vars(optimizer).items() if k[0] != "_" and isinstance(v, _PLAIN)}
     config |= _config(optimizer)
     if _optimizers.is_leaf(optimizer):
-        rate = optimizers.rate_source(optimizer)
+        rate = reduced.base_of(optimizers.rate_source(optimizer))
         is_float = isinstance(rate, keras.Variable)
         config["learning_rate"] = float(f"{_variables.to_numpy(rate):.6g}") if is_float else rate
         if is_float and _variables.to_numpy(optimizer.iterations):
@@ -210,6 +265,7 @@ def _optimizer(optimizer: keras.Optimizer) -> Arguments:
         "optimizer_map",
         "multipliers",
         "layers",
+        "group_by",
     )
     return {key: value for key, value in config.items() if key not in skipped}
 

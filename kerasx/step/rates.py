@@ -10,6 +10,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import keras
 from keras import ops
@@ -20,7 +21,7 @@ from kerasx._patching import patched, together
 from kerasx._types import Context, Tensor
 from kerasx._variables import assign, new_variable, to_numpy
 from kerasx.backends.base import StepHook
-from kerasx.schedules import _steps
+from kerasx.schedules import _steps, reduced
 from kerasx.step.average import stepping
 
 _onlooker = threading.local()
@@ -28,7 +29,10 @@ _onlooker = threading.local()
 
 def own_rate(optimizer: keras.Optimizer, step: Tensor) -> Tensor:
     """The optimizer's float or schedule at `step`."""
-    source = private.rate_source(optimizer)
+    return _value_of(private.rate_source(optimizer), step)
+
+
+def _value_of(source: Any, step: Tensor) -> Tensor:
     if isinstance(source, LearningRateSchedule):
         return _as_rate(source(step))
     is_function = callable(source) and not isinstance(source, keras.Variable)  # As under NNX.
@@ -67,26 +71,16 @@ class RateTerm(StepHook):
 class Cut(RateTerm):
     """The product of one controller's changes to one optimizer's rate.
 
-    It is applied in one place only. A float rate is changed in the optimizer, so that checkpoints
-    keep the cut, and `product` then serves only to find the base again. A schedule is multiplied
-    by `product` in the step.
+    It is applied in the optimizer, so that saved models keep it: a float rate is multiplied, and a
+    schedule is wrapped in `Reduced`. `product` serves only to find the base of a float rate again.
     """
 
     rewinds = False
 
     def __init__(self, optimizer: keras.Optimizer, floor: float, ceiling: float) -> None:
-        super().__init__(optimizer, self._apply, floor)
+        super().__init__(optimizer, lambda rate, _: rate, floor)
         self.ceiling, self.product, self.base = ceiling, new_variable(1.0), math.inf
         self.variables = [self.product]
-
-    def _apply(self, rate: Tensor, step: Tensor) -> Tensor:
-        is_float = _float_rate(self.optimizer) is not None
-        return rate if is_float else rate * ops.cast(self.product.value, rate.dtype)
-
-    def multiply(self, ratio: float) -> None:
-        for variable in (self.product, _float_rate(self.optimizer)):
-            if variable is not None:
-                variable.assign(to_numpy(variable).item() * ratio)
 
 
 def _float_rate(optimizer: keras.Optimizer) -> keras.Variable | None:
@@ -107,6 +101,9 @@ class Rates(StepHook):
             self._terms.setdefault(term.optimizer, []).append(term)
         self._used = {o: new_variable(0.0, rate_dtype()) for o in optimizers}
         self.variables, self._once = list(self._used.values()), once
+        # The factor of each `Reduced`, as a variable, so that a cut needs no new trace.
+        cut = [term.optimizer for term in terms if isinstance(term, Cut)]
+        self.factors = {o: new_variable(1.0, rate_dtype()) for o in cut}
         self._asked: set[keras.Optimizer] = set()
         self._replica = threading.local()
         self.forget_used()
@@ -139,7 +136,12 @@ class Rates(StepHook):
         """The rate at `step`, by default the coming one."""
         step = _steps.as_step(optimizer.iterations) if step is None else step
         terms = self._terms.get(optimizer, [])
-        rate = own = own_rate(optimizer, step)
+        source = private.rate_source(optimizer)
+        rate = own = _value_of(reduced.base_of(source), step)
+        if optimizer in self.factors:
+            rate = rate * self.factors[optimizer].value
+        elif isinstance(source, reduced.Reduced):
+            rate = rate * source.factor
         for term in terms:
             rate = term.change(rate, step)
         floor = max((term.floor for term in terms), default=0.0)
@@ -151,6 +153,20 @@ class Rates(StepHook):
                 ops.maximum(rate, ops.minimum(base, floor)), ops.maximum(base, ceiling)
             )
         return rate
+
+    def multiply(self, cut: Cut, ratio: float) -> None:
+        """Multiplies the learning rate of the cut's optimizer by `ratio`, for good."""
+        optimizer, rate = cut.optimizer, _float_rate(cut.optimizer)
+        for variable in [cut.product] if rate is None else [cut.product, rate]:
+            variable.assign(to_numpy(variable).item() * ratio)
+        if rate is None:
+            source = private.rate_source(optimizer)
+            optimizer.learning_rate = reduced.with_factor(source, reduced.factor_of(source) * ratio)
+            self.read_factors()
+
+    def read_factors(self) -> None:
+        for optimizer, variable in self.factors.items():
+            variable.assign(reduced.factor_of(private.rate_source(optimizer)))
 
     def forget_used(self) -> None:
         assign(self.variables, [math.nan] * len(self.variables))

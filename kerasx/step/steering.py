@@ -4,6 +4,7 @@ The model keeps its own optimizer throughout, so a checkpoint is a plain Keras f
 `model.train_function` is exchanged, for one that runs the callbacks' hooks around each step.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +47,7 @@ class Steering(StepHook):
         self._all = [*sorted(hooks, key=lambda hook: hook.last)[::-1], self.rates]
         self._installing = [h for h in self._all if type(h).installed is not StepHook.installed]
         self.variables = [variable for hook in self._all for variable in hook.variables]
+        self.variables += self.rates.factors.values()
         self.has_run = False
         self._functions: tuple[Function, Function] | None = None
 
@@ -57,7 +59,7 @@ class Steering(StepHook):
 
     def function(self, model: keras.Model, plain: Function, make: Function) -> Function:
         """What is to stand for `plain`, the train function that `make` has made for `model`."""
-        if self.hooks and (self._functions is None or self._functions[0] is not plain):
+        if self.hooks and (self._functions is None or self._functions[0]() is not plain):
             compiled = backend.steered_function(model, self, make)
 
             def steered(*args: Any) -> Any:
@@ -65,5 +67,6 @@ class Steering(StepHook):
                 with self.installed():
                     return compiled(*args)
 
-            self._functions = plain, steered
+            # While `plain` lives, JAX gives its trace to any later function of the model's step.
+            self._functions = weakref.ref(plain), steered
         return self._functions[1] if self._functions else plain

@@ -7,10 +7,12 @@ from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasx import _checks
 from kerasx._keras import models
 from kerasx._patching import patched
+from kerasx._seeds import Seeded
 from kerasx._types import Arguments, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.data import batch_bytes
@@ -20,7 +22,7 @@ from kerasx.optimizers.group import Group
 from kerasx.training.model import Model
 
 
-class GroupModel(Model):
+class GroupModel(Seeded, Model):
     """A model with a group of optimizers, whose steps are written once for all backends.
 
     Subclasses implement `_train(data)` and `_test(data)`, which assign to variables freely.
@@ -61,6 +63,18 @@ class GroupModel(Model):
         # Keras unrolls the steps of `predict`, so many at once would only slow its tracing.
         with patched(self, steps_per_execution=1) if self._most_steps else nullcontext():
             return super().predict(*args, **kwargs)
+
+    def save_own_variables(self, store: Any) -> None:
+        """Also writes a default seed, unless it is 0. Keras calls it when saving."""
+        super().save_own_variables(store)
+        if self._has_default_seed and self.seed:
+            store["seed"] = np.array([self.seed], "int64")
+
+    def load_own_variables(self, store: Any) -> None:
+        """Also reads a default seed. Keras calls it when loading."""
+        found = {key: store[key] for key in list(store.keys())}
+        self._restore_seed(int(found.pop("seed", [0])[0]))
+        super().load_own_variables(found)
 
     def _train(self, data: Nested) -> dict[str, Tensor]:
         raise NotImplementedError

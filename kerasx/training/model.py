@@ -14,7 +14,7 @@ from kerasx.backends import backend
 from kerasx.fitting import tasks
 from kerasx.fitting.call import named_arguments
 from kerasx.step import ascent
-from kerasx.training import losses, signature, steps
+from kerasx.training import losses, signature, steps, untargeted
 
 _Building: Any = type("Building", (), models.build_hooks(lambda model, get: model._prepare(get)))
 
@@ -166,6 +166,11 @@ class Model(_Building, keras.Model):
         ):
             input_signature = [inputs]
         return super().export(filepath, format, verbose, input_signature, **kwargs)
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As `keras.Model.fit`."""
+        untargeted.refuse_weights(named_arguments(keras.Model.fit, args, kwargs))
+        return super().fit(*args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
         steps.make_train_function(self, force)

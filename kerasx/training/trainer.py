@@ -8,15 +8,16 @@ from typing import Any, Self
 
 import keras
 
-from kerasx import _checks, _models, _variables
+from kerasx import _checks, _models, _optimizers, _variables
 from kerasx._config import register
 from kerasx._keras.fit import batch_spec
-from kerasx._patching import patched
-from kerasx._types import Nested, Tensor, Variables
+from kerasx._patching import patched, together
+from kerasx._types import Context, Function, Nested, Tensor, Variables
 from kerasx.backends import backend
 from kerasx.fitting.order import BringsCallbacks
 from kerasx.fitting.planned import Epochs, Planned
-from kerasx.training import arguments, objectives, trial
+from kerasx.step.average import stepping, update_count
+from kerasx.training import arguments, objectives, trial, untargeted
 from kerasx.training import optimizers as network_optimizers
 from kerasx.training.group_model import GroupModel
 from kerasx.training.logbook import Logbook, PlanKeeper
@@ -47,8 +48,8 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
         networks: A dict from names to networks. A name consists of letters, digits and underscores.
             A network is a model or a layer, or a list of them that share an objective and an
             optimizer.
-        seed: The seed of `step.normal` and `step.uniform`. `keras.utils.set_random_seed` has no
-            effect on that noise.
+        seed: The seed of `step.normal` and `step.uniform`. By default it is the one given to
+            `keras.utils.set_random_seed`, or else 0, and is saved with the trainer.
         **kwargs: The keyword arguments of `keras.Model`, such as `name`.
 
     Attributes:
@@ -84,7 +85,9 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
         vars(trainer)["_arguments"] = arguments.Recorded(cls, args, kwargs)
         return trainer
 
-    def __init__(self, networks: Mapping[str, Any], *, seed: int = 0, **kwargs: Any) -> None:
+    def __init__(
+        self, networks: Mapping[str, Any], *, seed: int | None = None, **kwargs: Any
+    ) -> None:
         named = Networks(networks)
         # Files identify networks and optimizers by position, so the dict's order must not matter.
         listed = named.models(*sorted(named))
@@ -94,8 +97,8 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
             self._listed_networks = listed  # So that Keras tracks and saves them.
             self._set_up(named, PhasePlan(), seed)
 
-    def _set_up(self, networks: Networks, plan: BasePlan, seed: int) -> None:
-        self.seed = _checks.integer("seed", seed)
+    def _set_up(self, networks: Networks, plan: BasePlan, seed: int | None) -> None:
+        self._choose_seed(seed)
         self.networks = self._networks = networks
         self._plan, self._logbook = plan, Logbook(plan)
         self.built = True
@@ -110,7 +113,8 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
 
         Args:
             batch: A batch as the data holds it: `x`, `(x, y)` or `(x, y, sample_weight)`. Sample
-                weights are not applied for you.
+                weights are not applied for you, and `fit` raises an error if they are never used.
+                `class_weight` arrives as sample weights. With weights but no targets, `y` is None.
             step: Tells whether this is training, and which networks are being updated. It also
                 draws noise, takes gradients with respect to an input, and logs values and metrics.
 
@@ -124,11 +128,23 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
             f"{type(self).__name__} must define `compute_objectives(self, batch, step)`."
         )
 
-    def after_batch(self, batches: Tensor) -> None:
+    def after_update(self, name: str, updates: Tensor) -> None:
         """Override it to set weights by a rule of your own, such as those of a target network.
 
-        It runs once for each training batch, after all of that batch's updates. It is part of the
-        compiled step, so use `keras.ops` and `variable.assign`. By default it does nothing.
+        It runs after each update of a network, so not after a batch whose gradient was only
+        accumulated or was skipped. It is part of the compiled step, so use `keras.ops` and
+        `variable.assign`. By default it does nothing.
+
+        Args:
+            name: The name of the network that has been updated.
+            updates: An integer tensor with the number of that network's updates before this one.
+        """
+
+    def after_batch(self, batches: Tensor) -> None:
+        """Override it for a rule that is to run once after all the updates of a batch.
+
+        It does not run after a batch on which no network was updated, as when gradients were only
+        accumulated. It is part of the compiled step, as `after_update` is.
 
         Args:
             batches: An integer tensor with the number of this batch, counted from 0 over all epochs
@@ -200,19 +216,25 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
             f"`networks` ({', '.join(self._networks)}), or define `call`."
         )
 
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As `keras.Model.fit`."""
+        return super().fit(**untargeted.arguments_of(keras.Model.fit, args, kwargs))
+
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         self._has_evaluated = True
         with patched(self, _evaluating=True):
-            return super().evaluate(*args, **kwargs)
+            return super().evaluate(**untargeted.arguments_of(keras.Model.evaluate, args, kwargs))
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         self._has_evaluated = True
         with patched(self, _evaluating=True):
-            return super().test_on_batch(*args, **kwargs)
+            given = untargeted.arguments_of(keras.Model.test_on_batch, args, kwargs)
+            return super().test_on_batch(**given)
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         self._has_evaluated = False
-        return super().train_on_batch(*args, **kwargs)
+        given = untargeted.arguments_of(keras.Model.train_on_batch, args, kwargs)
+        return super().train_on_batch(**given)
 
     @property
     def metrics_names(self) -> list[str]:
@@ -288,7 +310,7 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
         """`data` as the user gave it. Keras adds None for what is absent, on some paths only."""
         if type(data) not in (tuple, list):
             return data
-        parts = list(data)
+        parts = list(untargeted.restored(data))
         while len(parts) > 1 and parts[-1] is None:
             parts.pop()
         return tuple(parts) if len(parts) > 1 else parts[0]
@@ -300,8 +322,8 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
         if not self._logbook.phases:  # `train_step` is called by a loop of the user's own.
             self._prepare(lambda: batch_spec(batch=data))
         batches = self._count_batches()
-        self._plan.run(self, functools.partial(self._take_turn, self._batch(data)))
-        self.after_batch(batches)
+        with self._if_updated("after_batch", self.optimizer.optimizers, lambda _: (batches,)):
+            self._plan.run(self, functools.partial(self._take_turn, self._batch(data)))
         return self.get_metrics_result()
 
     def _take_turn(self, batch: Nested, index: int, phase: Phase | None = None) -> None:
@@ -323,7 +345,33 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
             )
             for name in phase.networks
         ]
-        logbook.add(apply_updates(self, updates, forward, examples_in(batch)), examples_in(batch))
+        hooks = [
+            self._if_updated("after_update", [u.optimizer], lambda count, u=u: (u.network, count))
+            for u in reversed(updates)
+        ]
+        with together(hooks):
+            logs = apply_updates(self, updates, forward, examples_in(batch))
+        logbook.add(logs, examples_in(batch))
+
+    def _if_updated(
+        self, method: str, optimizers: Sequence[keras.Optimizer], arguments: Function
+    ) -> Context:
+        """A context after which `method(*arguments(count))` runs, if an optimizer has updated.
+
+        `count` is the number of the first optimizer's earlier updates.
+        """
+        if getattr(type(self), method) is getattr(Trainer, method) and method not in vars(self):
+            return contextlib.nullcontext()
+        leaves = [leaf for o in optimizers for leaf in _optimizers.leaves(o).values()]
+        given = arguments(update_count(leaves[0]))
+
+        def run() -> None:
+            getattr(self, method)(*given)
+
+        return stepping(leaves, lambda updated: backend.branch(self, updated, run, lambda: None))
+
+    def _follow_seed(self) -> None:
+        self.train_function = self.test_function = None  # The seed is a constant of their traces.
 
     def _test(self, data: Nested) -> dict[str, Tensor]:
         with patched(self, _evaluating=True):

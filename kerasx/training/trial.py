@@ -4,8 +4,9 @@ It builds the networks, finds mistakes before any weight has changed, and tells 
 JAX, every metric must exist before the step is compiled.
 """
 
+import functools
+import inspect
 import json
-import warnings
 from collections.abc import Callable
 
 import keras
@@ -23,13 +24,8 @@ from kerasx.training.noise import EVALUATION, Stream
 from kerasx.training.plan import Phase
 from kerasx.training.step import Step
 
-_NEED_TRAINING = (
-    keras.layers.BatchNormalization,
-    keras.layers.Dropout,
-    keras.layers.GaussianDropout,
-    keras.layers.GaussianNoise,
-    keras.layers.SpectralNormalization,
-)
+_HAVE_STATISTICS = (keras.layers.BatchNormalization, keras.layers.SpectralNormalization)
+_AMOUNTS_OF_NOISE = ("dropout", "factor", "rate", "recurrent_dropout", "stddev")
 
 
 def prepare_logs(trainer: keras.Model, data: Nested) -> None:
@@ -40,6 +36,8 @@ def prepare_logs(trainer: keras.Model, data: Nested) -> None:
         return
     phases = [None] if evaluating else trainer._plan.phases
     passes = [_logged_names(trainer, data, phase) for phase in phases]
+    if not evaluating:
+        _check_weights_are_used(trainer, data)
     if not any(passes[0]):
         raise ValueError("`compute_objectives` gives nothing to log when not training.")
     with backend.scope(trainer):
@@ -73,7 +71,7 @@ def _logged_names(trainer: keras.Model, data: Nested, phase: Phase | None) -> Na
     step, outcome = _run(trainer, data, compute)
     if len(trainer.weights) != weights:  # Check the weights that the pass has just built too.
         _run(trainer, data, compute)
-    _warn_of_inference_mode(step)
+    _check_training_is_stated(step)
     losses = [f"{name}_loss" for name in outcome.losses]
     return Names([*losses, *outcome.terms], list(outcome.values), step._metrics)
 
@@ -115,7 +113,7 @@ def _refusing(weight: keras.Variable, step: Step) -> Context:
         if not step._calls.is_in_layer:
             raise ValueError(
                 f"`compute_objectives` assigns to the weight '{weight.path}'. Do that in the "
-                "trainer's method `after_batch`, which is outside the gradients."
+                "trainer's method `after_update`, which is outside the gradients."
             )
         return assign(value)
 
@@ -129,16 +127,50 @@ def _ones(spec: keras.KerasTensor | None) -> Nested:
     return ops.full(shape, "1" if spec.dtype == "string" else 1, spec.dtype)
 
 
-def _warn_of_inference_mode(step: Step) -> None:
+def _check_training_is_stated(step: Step) -> None:
     for name in step.learning:
         own = set(map(id, step._networks.layers(name)))
         called = [layer for layer in step._calls.unstated if id(layer) in own]
         for layer in (inner for outer in called for inner in all_layers(outer)):
-            if isinstance(layer, _NEED_TRAINING) and layer.trainable:
-                warnings.warn(
+            if layer.trainable and _differs_in_training(layer):
+                raise ValueError(
                     f"The network {name!r} is called without `training`, so its "
-                    f"{type(layer).__name__} '{layer.name}' runs as in inference while it learns. "
-                    "Pass `training=step.training`, or `training=False` if that is meant.",
-                    stacklevel=2,
+                    f"{type(layer).__name__} '{layer.name}' would run as in inference while it "
+                    "learns. Pass `training=step.training`, or `training=False` if that is meant."
                 )
-                break
+
+
+def _differs_in_training(layer: keras.Layer) -> bool:
+    if isinstance(layer, _HAVE_STATISTICS):
+        return True
+    amounts = [vars(layer).get(name) for name in _AMOUNTS_OF_NOISE]
+    amounts = [amount for amount in amounts if isinstance(amount, int | float)]
+    draws = any(isinstance(x, keras.random.SeedGenerator) for x in vars(layer).values())
+    takes_training = "training" in inspect.signature(layer.call).parameters
+    return draws and takes_training and (any(amounts) or not amounts)
+
+
+class _Unusable:
+    """Stands in for sample weights, and makes whatever computes with them fail."""
+
+
+def _check_weights_are_used(trainer: keras.Model, data: Nested) -> None:
+    """Raises if every phase can be computed without looking at the batch's sample weights."""
+    batch = trainer._batch(data)
+    if not isinstance(batch, tuple) or len(batch) != 3 or batch[2] is None:
+        return
+
+    def compute(phase: Phase, data: Nested) -> None:
+        x, y, weights = data
+        unusable = keras.tree.map_structure(lambda _: _Unusable(), weights)
+        objectives.compute(*_begin(trainer, (x, y, unusable), phase))
+
+    try:
+        for phase in trainer._plan.phases:
+            _run(trainer, data, functools.partial(compute, phase))
+    except Exception:
+        return
+    raise ValueError(
+        "The data has sample weights, or `fit` a `class_weight`, but `compute_objectives` never "
+        "uses them. They are the third part of `batch`: multiply the objectives by it."
+    )

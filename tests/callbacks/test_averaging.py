@@ -24,7 +24,7 @@ from tests.helpers import (
 
 
 def ema(**arguments):
-    return callbacks.ExponentialMovingAverage(0.5, **arguments)
+    return callbacks.ExponentialMovingAverage(0.5, warmup=False, **arguments)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def ema(**arguments):
         (callbacks.StochasticWeightAveraging(1), np.mean([6, 9, 12])),
         (callbacks.StochasticWeightAveraging(1, period=4), np.mean([7, 11])),
         (ema(start=3), 11.25),
-        (callbacks.ExponentialMovingAverage(0.2, 3, warmup=True), 12 - 0.2 * (1 + 2 / 11)),
+        (callbacks.ExponentialMovingAverage(0.2, 3), 12 - 0.2 * (1 + 2 / 11)),
     ],
     ids=repr,
 )
@@ -133,7 +133,7 @@ def test_averages_of_half_precision_weights_are_float32():
     model = keras.Model(inputs, dense(inputs))
     model.compile(SGD(1.0), counter().loss)
     model.set_weights([np.full((1, 1), 128.0)])
-    average = callbacks.ExponentialMovingAverage(0.99)
+    average = callbacks.ExponentialMovingAverage(0.99, warmup=False)
     count(model, [average], 10, steps=4)
     expected = 129.0
     for raw in range(130, 169):

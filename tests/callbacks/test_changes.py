@@ -15,7 +15,18 @@ import kerasx
 from kerasx import callbacks, schedules
 from kerasx.callbacks import Resume
 from kerasx.optimizers import Lookahead, RateMultipliers
-from tests.helpers import Interrupt, Scores, count, counter, downhill, mlp, ones, regression, w
+from tests.helpers import (
+    Interrupt,
+    Scores,
+    assert_same_weights,
+    count,
+    counter,
+    downhill,
+    mlp,
+    ones,
+    regression,
+    w,
+)
 
 X, Y = regression(80, outputs=1)
 Y = (Y > 0).astype("float32")
@@ -31,13 +42,15 @@ def one_row_changed():
     return x
 
 
-def train(folder, optimizer="sgd", loss="mse", middle=(), listed=(), x=X, compiled=(), **fit):
+def train(
+    folder, optimizer="sgd", loss="mse", middle=(), listed=(), x=X, compiled=(), epochs=1, **fit
+):
     model = mlp(outputs=1, middle=middle)
     model.compile(optimizer, loss, **dict(compiled))
-    model.fit(x, Y, 80, 1, 0, [*listed, Resume(folder)], shuffle=False, **fit)
+    model.fit(x, Y, 80, epochs, 0, [*listed, Resume(folder)], shuffle=False, **fit)
 
 
-# What the warning must name, and the arguments of `train` before (0) and after (1).
+# What the message must name, and the arguments of `train` before (0) and after (1).
 CHANGES = {
     "learning_rate was CosineDecay and is Exp": lambda n: {
         "optimizer": SGD([CosineDecay(0.1, 9), ExponentialDecay(0.1, 9, 0.5)][n])
@@ -86,28 +99,30 @@ def test_a_change_is_named(named, tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The run in")
         train(tmp_path, **CHANGES[named](0))
-    with pytest.warns(UserWarning, match=named):
+    with pytest.raises(ValueError, match=f"finished run of another experiment.*{named}"):
         train(tmp_path, **CHANGES[named](1))
+    with pytest.warns(UserWarning, match=named):
+        train(tmp_path, epochs=2, **CHANGES[named](1))
 
 
 @pytest.mark.filterwarnings("error:The run in")
-def test_names_first_weights_and_how_steps_are_run_may_change(tmp_path):
+def test_names_paths_and_how_steps_are_run_may_change(tmp_path):
     for n in (1, 2):
-        middle = [keras.layers.Dense(8, kernel_initializer=keras.initializers.RandomNormal(seed=n))]
+        middle = [keras.layers.Dense(8)]
         compiled = {"steps_per_execution": n, "metrics": [keras.metrics.AUC()]}
         listed = [
             EarlyStopping("loss", 0.1, verbose=n),
             callbacks.SaveBest(tmp_path / f"{n}.keras", "loss"),
         ]
         train(tmp_path, middle=middle, compiled=compiled, listed=listed)
-    assert not (tmp_path / "2.keras").exists()
+    assert_same_weights(*(keras.saving.load_model(tmp_path / f"{n}.keras") for n in (1, 2)), 0)
 
 
-def test_fewer_epochs_than_were_saved_are_pointed_out(tmp_path):
+def test_fewer_epochs_than_were_saved_are_refused(tmp_path):
     count(counter(), [Resume(tmp_path)], 3)
-    with pytest.warns(UserWarning, match="3 epochs complete, more than epochs=2"):
+    with pytest.raises(ValueError, match="epochs was at least 3 and is 2"):
         count(model := counter(), [Resume(tmp_path)], 2)
-    assert w(model) == 3
+    assert w(model) == 0
 
 
 @pytest.mark.parametrize(
@@ -168,10 +183,10 @@ def test_reopening_gives_the_patience_anew(stopper, epochs, tmp_path):
     assert len(stopped(tmp_path, stopper(3), reopen=True)[0]) == epochs
 
 
-def test_a_change_to_another_callback_leaves_the_run_stopped(tmp_path):
+def test_a_change_to_another_callback_does_not_reopen_the_run(tmp_path):
     stopped(tmp_path, STOPPERS[1](2), callbacks.ExponentialDecay(1.0))
-    with pytest.warns(UserWarning, match="stays stopped.*reopen=True"):
-        assert len(stopped(tmp_path, STOPPERS[1](2), callbacks.ExponentialDecay(2.0))[0]) == 2
+    with pytest.raises(ValueError, match=r"decay_factor was 1\.0.*reopen=True"):
+        stopped(tmp_path, STOPPERS[1](2), callbacks.ExponentialDecay(2.0))
 
 
 @pytest.mark.parametrize("kept", [False, True])

@@ -102,10 +102,10 @@ def test_two_replicas_and_xla_keep_the_same_average(tmp_path, mirrored):
     assert_same_weights(*models)
 
 
-def test_it_counts_updates_and_a_new_run_takes_the_folder_over(tmp_path):
+def test_it_counts_updates_and_takes_a_folder_over_if_told_to(tmp_path):
     count(counter(), [PostHocAveraging(tmp_path)], 9)
     model = counter(SGD(1.0, gradient_accumulation_steps=2))
-    count(model, [average := PostHocAveraging(tmp_path, every=2)], 3, steps=4)
+    count(model, [average := PostHocAveraging(tmp_path, every=2, overwrite=True)], 3, steps=4)
     assert json.loads((tmp_path / "averages.json").read_text())["steps"] == [4, 6]
     average.rebuild(model, 0.1)
     assert w(model) == pytest.approx(by_hand(np.arange(1, 7), 0.1), 1e-5)
@@ -127,7 +127,7 @@ def test_a_run_that_diverged_is_rebuilt_up_to_an_earlier_step(tmp_path):
 
 
 def test_snapshots_of_other_averages_are_not_mixed_in(tmp_path):
-    with pytest.raises(ValueError, match="another for each"):
+    with pytest.raises(ValueError, match="would both write"):
         count(counter(), [PostHocAveraging(tmp_path), PostHocAveraging(tmp_path, [0.2])], 1)
     count(counter(), [PostHocAveraging(tmp_path, [0.1]), Resume(tmp_path / "saves")], 3)
     model, average = counter(), PostHocAveraging(tmp_path, [0.25])

@@ -120,7 +120,7 @@ def test_going_back_to_the_best_weights_at_a_cut():
 
 
 def test_going_back_restarts_the_average_too():
-    model, average = counter(), callbacks.ExponentialMovingAverage(0.5)
+    model, average = counter(), callbacks.ExponentialMovingAverage(0.5, warmup=False)
     count(model, [Scores([3, 1, 2, 0]), halving(restore_best_weights=True), average], 4)
     assert w(model) == (1.5 + 2.0) / 2
 

@@ -112,7 +112,11 @@ def test_a_users_callback_joins_and_csv_rows_are_whole(tmp_path):
 def test_a_finished_run_stays_finished_until_epochs_are_raised(tmp_path):
     for epochs, expected in ((4, 3.125), (4, 3.125), (6, 5.03125)):
         model = counter()
-        count(model, [callbacks.ExponentialMovingAverage(0.5), Resume(tmp_path, keep=2)], epochs)
+        count(
+            model,
+            [callbacks.ExponentialMovingAverage(0.5, warmup=False), Resume(tmp_path, keep=2)],
+            epochs,
+        )
         assert w(model) == expected
     assert saves(tmp_path) == ["epoch-000005.zip", "epoch-000006.zip"]
     assert len(count(model, [], 3)["loss"]) == 3
@@ -168,10 +172,10 @@ def test_a_folder_of_another_run_is_refused(tmp_path):
         with pytest.raises(ValueError, match=message):
             count(model, [Resume(tmp_path), *listed], 2)
     with pytest.warns(UserWarning, match="learning_rate was 1.0 and is 0.5"):
-        count(counter(keras.optimizers.SGD(0.5)), [Resume(tmp_path)], 1)
+        count(counter(keras.optimizers.SGD(0.5)), [Resume(tmp_path)], 2)
     with zipfile.ZipFile(tmp_path / "epoch-000002.zip", "w") as archive:
-        archive.writestr("state.json", json.dumps({"version": 3}))
-    with pytest.raises(ValueError, match="format version 3"):
+        archive.writestr("state.json", json.dumps({"version": 4}))
+    with pytest.raises(ValueError, match="format version 4"):
         count(counter(), [Resume(tmp_path)], 2)
 
 
@@ -246,15 +250,16 @@ def test_the_number_of_replicas_may_change(mirrored, replicas_first, tmp_path):
     ("change", "named"),
     [({"loss": "mae"}, "loss was"), ({"shift": 1}, "checksum"), ({"seed": 1}, "seed was")],
 )
-def test_another_experiment_on_a_finished_folder_is_pointed_out(change, named, tmp_path, capsys):
+def test_another_experiment_on_a_finished_folder_is_refused(change, named, tmp_path, capsys):
     def train(loss="mse", shift=0, seed=0):
         model, (x, y) = mlp(), regression()
         model.compile("sgd", loss)
         model.fit(kerasx.data.batches((x + shift, y), 64, seed), callbacks=[Resume(tmp_path)])
 
     train()
-    with pytest.warns(UserWarning, match=named):
+    with pytest.raises(ValueError, match=named):
         train(**change)
+    train()
     assert "Nothing is left to train" in capsys.readouterr().out
 
 

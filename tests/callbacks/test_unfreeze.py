@@ -21,6 +21,7 @@ from tests.helpers import (
     assert_same_weights,
     both,
     count,
+    counter,
     downhill,
     in_jobs,
     mlp,
@@ -28,6 +29,7 @@ from tests.helpers import (
     seeded,
     two_counters,
     values,
+    w,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -60,14 +62,15 @@ def adamw_by_hand(weights, first_steps, decayed, steps):
     (a, b), moments = [w.astype("float64") for w in weights], np.zeros((2, 2)).tolist()
     for step in range(steps):
         error = 2 * (X @ a @ b - Y) / Y.size
-        for i, (w, g) in enumerate([(a, X.T @ error @ b.T), (b, (X @ a).T @ error)]):
+        for i, (own, g) in enumerate([(a, X.T @ error @ b.T), (b, (X @ a).T @ error)]):
             if step >= first_steps[i]:
                 m, v = moments[i] = (
                     0.9 * moments[i][0] + 0.1 * g,
                     0.999 * moments[i][1] + g * g / 1e3,
                 )
-                rate = 0.05 * np.sqrt(1 - 0.999 ** (step + 1)) / (1 - 0.9 ** (step + 1))
-                w -= w * 0.05 * 0.5 * decayed[i] + rate * m / (np.sqrt(v) + 1e-7)
+                t = step + 1 - first_steps[i]
+                rate = 0.05 * np.sqrt(1 - 0.999**t) / (1 - 0.9**t)
+                own -= own * 0.05 * 0.5 * decayed[i] + rate * m / (np.sqrt(v) + 1e-7)
     return [a, b]
 
 
@@ -103,6 +106,33 @@ def test_adamw_keeps_its_slots_and_exclusions():
 def test_on_two_replicas(mirrored):
     with mirrored.scope():
         check_adamw(*twins(kerasx.Model), AdamW(0.05, weight_decay=0.5))
+
+
+@pytest.mark.only("tensorflow")
+def test_a_stock_model_on_two_replicas(mirrored):
+    with mirrored.scope():
+        check_adamw(*twins(), AdamW(0.05, weight_decay=0.5))
+
+
+@pytest.mark.compiled("Adam", "RAdam", "accumulating")
+@pytest.mark.parametrize("name", ["Adam", "Adamax", "Lamb", "AdaBelief", "RAdam", "accumulating"])
+def test_a_weight_that_is_thawed_late_trains_as_under_a_new_optimizer(name):
+    def made():
+        if name == "accumulating":
+            return optimizers.Lookahead(Adam(0.01, gradient_accumulation_steps=2), 99)
+        return (getattr(keras.optimizers, name, None) or getattr(optimizers, name))(0.01)
+
+    model, new, late = two_counters(), counter(made()), 1000
+    model.compile(made(), downhill)
+    count(model, [stages := Unfreeze({2: "late"})], 1, steps=2)
+    leaf = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    leaf.variables[0].assign(late)  # As after so many batches.
+    count(model, [stages], 3, steps=2, initial_epoch=1)
+    count(model, [], 4, steps=8, initial_epoch=3)
+    count(new, [], 1, steps=10)
+    assert both(model)[1] == pytest.approx(w(new), 1e-4)
+    if name == "Adam":  # Under a steady gradient, each update is the learning rate.
+        assert w(new) == pytest.approx(0.1, 1e-3)
 
 
 STOCK = ["Adadelta", "Adafactor", "Adagrad", "Adamax", "Ftrl", "Lamb", "Lion", "Muon", "Nadam"]
@@ -312,7 +342,7 @@ def test_in_a_loop_of_ones_own():
     assert both(model) == [2.5, 1]
 
 
-@pytest.mark.parametrize("layers", [lambda m: None, lambda m: m, lambda m: ["early", "late"]])
+@pytest.mark.parametrize("layers", [lambda m: m, lambda m: ["early", "late"]])
 def test_depths_count_what_is_yet_to_be_thawed(layers):
     model = two_counters()
     model.compile(optimizers.LayerwiseDecay(SGD(1.0), 0.5, layers(model)), downhill, **EAGER)

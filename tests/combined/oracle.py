@@ -212,7 +212,7 @@ class Oracle:
     def _between(self, name, how=None):
         if name == "set_weights":
             self.raw = self.left = 0.5 * self.left
-            self.optimizer.rate *= 1 if self.recipe["schedule"] else self.cut
+            self.optimizer.rate *= self.cut
             self._start_callbacks()
         elif name == "recompile":
             self._go_on_from_left()

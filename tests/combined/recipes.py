@@ -55,7 +55,7 @@ WRAPPERS = [
     part("RateMultipliers", multipliers=({"head": 2.0}, {"head": 0.5, "head/kernel": 0.0})),
     part("LayerwiseDecay", decay=0.5, layers=["head", "kernel"]),
 ]
-AVERAGED = part("Averaged", decay=(None, 0.75), start=(0, 4), period=(1, 2))
+AVERAGED = part("Averaged", decay=(None, 0.75), warmup=False, start=(0, 4), period=(1, 2))
 SCALER = part("keras.LossScaleOptimizer", initial_scale=1024.0, dynamic_growth_steps=4)
 AVERAGES = [
     part("PolyakAveraging", start=(0, 1, 3), log_raw=EITHER),

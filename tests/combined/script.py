@@ -11,6 +11,7 @@ An event is a list, so that a sequence of them can be printed as JSON and replay
 import contextlib
 import csv
 import dataclasses
+import json
 import math
 import pickle
 import random
@@ -173,8 +174,9 @@ class Script:
         folder.mkdir()
         killed = []
         while True:
-            # With nothing saved, only the same seed can give the same run.
-            keras.utils.set_random_seed(len(killed) if any(folder.rglob("epoch-*.zip")) else 0)
+            keras.utils.set_random_seed(0)
+            if any(folder.rglob("epoch-*.zip")):  # Only then may the script draw other numbers.
+                _draw_other_numbers(len(killed))
             try:
                 self._run()
                 break
@@ -287,7 +289,7 @@ class Script:
         """Less what two runs cannot have in common: their folder, and the time."""
         state = {name: v for name, v in callback.get_state().items() if name != "spent"}
         if isinstance(callback, kerasx.callbacks.SaveBest):
-            state["kept"] = [(cost, Path(path).name) for cost, path in state["kept"]]
+            state["files"] = [(cost, n, Path(path).name) for cost, n, path in state["files"]]
         return _plain(state)
 
     def outcome(self):
@@ -329,6 +331,17 @@ def eager(wanted):
     return jax.disable_jit()
 
 
+def _draw_other_numbers(seed):
+    """As another global seed would, which a finished run refuses."""
+    random.seed(seed)
+    np.random.seed(seed)
+    keras.random.normal((1,))
+    if BACKEND == "torch":
+        import torch
+
+        torch.manual_seed(seed)
+
+
 def _plain(state):
     if isinstance(state, dict):
         return {name: _plain(value) for name, value in state.items()}
@@ -341,6 +354,8 @@ def _read(path):
     """The weights in a checkpoint, or the bytes of another file."""
     if path.suffix == ".keras":
         return keras.saving.load_model(path, compile=False).get_weights()
+    if path.suffix == ".json":  # Its stamp names the run.
+        return json.loads(path.read_text()) | {"kerasx": None}
     if path.suffix != ".h5":
         return path.read_bytes()
     with h5py.File(path) as file:

@@ -32,7 +32,7 @@ CASES = {
     # The best is the average 3.125, from which both the weight and its average go on.
     "average": (
         lambda: SGD(1.0),
-        lambda: [callbacks.ExponentialMovingAverage(0.5)],
+        lambda: [callbacks.ExponentialMovingAverage(0.5, warmup=False)],
         [1.5, 3.125, 5.03125, 7.0078125, 3.75, 4.65625],
     ),
 }

@@ -190,7 +190,7 @@ def test_two_fits_equal_one_and_trace_once():
 
 
 def test_a_moving_average_continues():
-    model, listed = counter(), [callbacks.ExponentialMovingAverage(0.5)]
+    model, listed = counter(), [callbacks.ExponentialMovingAverage(0.5, warmup=False)]
     count(model, listed, 3)
     count(model, listed, 6, initial_epoch=3)
     assert w(model) == 5.03125

@@ -226,8 +226,10 @@ def test_a_layer_is_trained_on_the_validation_data_with_its_penalty_and_saved(tm
     ensemble.save(tmp_path / "all.keras")
     loaded = keras.saving.load_model(tmp_path / "all.keras")
     np.testing.assert_allclose(predicted(loaded), predicted(ensemble), atol=1e-6)
-    with pytest.warns(UserWarning, match="own training data"):
-        loaded.fit(X, Y, 50, 1, 0)
+    for fit in (loaded.fit, loaded.fit_sequentially):
+        with pytest.raises(ValueError, match="holds no examples out"):
+            fit(X, Y, 50, 1, 0)
+    np.testing.assert_allclose(predicted(loaded), predicted(ensemble), atol=1e-6)
 
 
 def best_temperature(log_loss):
@@ -282,9 +284,11 @@ def test_probabilities_far_below_kerass_epsilon_count_in_the_temperature():
     assert ensemble.calibrate(X, CLASSES, batch_size=256) == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_temperature_at_its_limit_is_warned_of():
-    with pytest.warns(UserWarning, match="hardly ever wrong"):
-        assert made(SPARSE).calibrate(X, logits().mean(0).argmax(-1), batch_size=256) == 0.01
+def test_flawless_predictions_are_not_made_certain():
+    ensemble, labels = made(SPARSE), logits().mean(0).argmax(-1)
+    ensemble.calibrate(X, labels, batch_size=256)
+    doubt = 1 - special.softmax(predicted(ensemble), -1).max(-1)
+    assert 0.3 < doubt.sum() < 30  # Worth a few mistakes in these 200, as by Platt's rule.
 
 
 def test_each_head_is_calibrated_stacked_and_saved(tmp_path):

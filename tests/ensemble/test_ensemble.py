@@ -184,8 +184,17 @@ def test_a_builder_gives_different_and_repeatable_members():
     first, again, other = (Ensemble(build, 2, seed=seed).get_weights() for seed in (0, 0, 1))
     assert_same_weights(first, again, 0)
     assert (first[0] != first[2]).all() and (first[0] != other[0]).all()
-    with pytest.warns(UserWarning, match="equal weights"):
-        Ensemble(lambda: mlp(), 2)
+
+    def seeding():
+        keras.utils.set_random_seed(0)
+        return build()
+
+    for builder, how in ((lambda: mlp(), {}), (seeding, {"own_order": True})):
+        with pytest.raises(ValueError, match="equal weights"):
+            Ensemble(builder, 2, **how)
+        assert len(Ensemble(builder, 2, shared_start=True).members) == 2
+    assert len(Ensemble(lambda: mlp(), 2, bagging=True).members) == 2
+    assert len(Ensemble(lambda: mlp(middle=[layers.Dropout(0.5)]), 2).members) == 2
 
 
 def test_saving_keeps_every_member_and_optimizer(tmp_path, recwarn):

@@ -102,8 +102,8 @@ def test_statistics_are_averaged_and_never_extrapolated(how, gamma, merged_varia
         lambda n: layers.Normalization(axis=None, mean=n, variance=1),
     ],
 )
-def test_layers_that_compute_differently_are_warned_of(make):
-    with pytest.warns(UserWarning, match="differ in their settings"):
+def test_layers_that_compute_differently_are_refused(make):
+    with pytest.raises(ValueError, match="differ in their settings"):
         merge_models([mlp(middle=[make(n)]) for n in range(2)])
 
 
@@ -187,9 +187,12 @@ def test_the_host_holds_less_than_one_model_beside_the_result(method):
     assert peak - in_result < size and in_result < 1.5 * size
 
 
-def test_models_of_different_starts_are_warned_of():
-    with pytest.warns(UserWarning, match=r"models\[0\] .* starting point"):
-        merge_models([mlp(seed=seed, hidden=32) for seed in range(2)])
+def test_models_of_different_starts_need_force():
+    models = [mlp(seed=seed, hidden=32) for seed in range(2)]
+    with pytest.raises(ValueError, match=r"models\[0\] .* starting point"):
+        merge_models(models)
+    kernels = [model.get_weights()[0] for model in (merge_models(models, force=True), *models)]
+    np.testing.assert_allclose(kernels[0], np.mean(kernels[1:], 0), atol=1e-6)
 
 
 def quantized(seed):

@@ -325,8 +325,10 @@ def test_folds_are_saved_and_kept_for_a_second_fit(tmp_path):
         *(e.predict_out_of_fold(X, verbose=0) for e in (ensemble, loaded)), 1e-5
     )
     for other in (X, X[::-1], X[1:]):
-        with pytest.warns(UserWarning, match="trained on other folds"):
+        with pytest.raises(ValueError, match="trained on other folds"):
             loaded.make_folds(other)
+    np.testing.assert_array_equal(loaded.make_folds(X[1:], folds=folds[1:] + 7), folds[1:])
+    assert len(loaded.make_folds(X + 1)) == len(X)
 
 
 def test_two_swapped_examples_among_many_are_noticed():
@@ -335,16 +337,18 @@ def test_two_swapped_examples_among_many_are_noticed():
     assert not folds.is_for(x)
 
 
-def test_training_examples_in_another_form_are_not_taken_for_new(tmp_path, recwarn):
-    ensemble = compiled(False, folds=True, combine=Stacking())
+def test_training_examples_in_another_form_are_predicted_out_of_fold(tmp_path):
+    ensemble = compiled(False, folds=True, combine=Stacking(use_bias=False))
     ensemble.fit(X, Y, verbose=0)
-    ensemble.fit_combiner(X + 1, Y, iterations=1)
-    assert not [w for w in recwarn if "training examples" in str(w.message)]
     ensemble.save(tmp_path / "all.keras")
     loaded = keras.saving.load_model(tmp_path / "all.keras")
-    for data in ((X[1:], Y[1:]), iter([(X[::-1].astype(float), Y[::-1])])):
-        with pytest.warns(UserWarning, match="seems to hold the training examples"):
-            loaded.fit_combiner(data, steps=9, iterations=1)
+    unseen = loaded.predict_out_of_fold(X, verbose=0)
+    for rows in (slice(1, None), slice(9, None, -1)):
+        x, y = X[rows], Y[rows]
+        scale = (unseen[rows] * y).sum() / (unseen[rows] ** 2).sum()
+        for data in ((x, y), iter([(x.astype(float), y)])):
+            expected = pytest.approx(((scale * unseen[rows] - y) ** 2).mean(), 1e-3)
+            assert loaded.fit_combiner(data, steps=9) == expected
 
 
 def test_out_of_fold_predictions_count_member_weights():

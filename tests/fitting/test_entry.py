@@ -268,6 +268,6 @@ def test_a_model_with_nothing_to_train_trains_nothing():
 def test_raw_weights_are_validated_on_a_split():
     model, (x, y) = counter(), ones(4)
     x[3] = 2
-    listed = [callbacks.ExponentialMovingAverage(0.5, log_raw=True)]
+    listed = [callbacks.ExponentialMovingAverage(0.5, warmup=False, log_raw=True)]
     history = model.fit(x, y, 1, 1, 0, listed, validation_split=0.25).history
     assert (history["val_loss"], history["val_raw_loss"]) == ([-4.5], [-6])

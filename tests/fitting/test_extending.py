@@ -210,7 +210,7 @@ def test_a_schedule_combines_saves_and_is_cut(tmp_path):
     assert count(model, [Scores([1, 1, 0]), plateau], 3)["learning_rate"] == [2, 1, 0.25]
     model.save(tmp_path / "a.keras")
     loaded = keras.saving.load_model(tmp_path / "a.keras")
-    assert float(loaded.optimizer.learning_rate) == pytest.approx(1 / 3)
+    assert float(loaded.optimizer.learning_rate) == pytest.approx(0.5 / 3)
     assert repr(Harmonic(1.0)) == "Harmonic(first=1.0)"
 
 

@@ -74,7 +74,7 @@ def test_an_average_and_annealing_follow(when, cls):
 @settings(max_examples=6)
 @given(st.lists(st.booleans(), min_size=2, max_size=4), st.booleans())
 def test_a_moving_average_is_that_of_the_iterates_whatever_is_frozen(plan, in_one_fit):
-    model, listed = two_counters(), [callbacks.ExponentialMovingAverage(0.5)]
+    model, listed = two_counters(), [callbacks.ExponentialMovingAverage(0.5, warmup=False)]
     changes = [Change(i, lambda m, on=on: thaw(m, trainable=on)) for i, on in enumerate(plan)]
     if in_one_fit:
         count(model, [*listed, *changes], len(plan))

@@ -363,7 +363,7 @@ def test_it_covers_a_ring_of_eight_gaussians():
     data = centres[rng.integers(8, size=25_600)] + rng.normal(0, 0.05, (25_600, 2))
     gan = AlternatingGAN(network(8, 2), network(2, 1), 8)
     gan.compile(*[lambda: keras.optimizers.Adam(1e-3, 0.5)] * 2, penalties={"r1": 0.1})
-    average = callbacks.ExponentialMovingAverage(0.99, layer="generator")
+    average = callbacks.ExponentialMovingAverage(0.99, warmup=False, layer="generator")
     gan.fit(data, batch_size=256, epochs=60, callbacks=[average], verbose=0)
     near = np.linalg.norm(gan.generate(4000)[:, None] - centres, axis=-1) < 0.25
     assert near.any(axis=1).mean() > 0.75

@@ -135,7 +135,7 @@ def test_an_optimizers_average_follows_a_rewind(wrapper):
     ("optimizer", "listed"),
     [
         (lambda: SGD(1.0), lambda: [callbacks.PolyakAveraging(3)]),
-        (lambda: Adam(1.0), lambda: [callbacks.ExponentialMovingAverage(0.5)]),
+        (lambda: Adam(1.0), lambda: [callbacks.ExponentialMovingAverage(0.5, warmup=False)]),
         (lambda: Averaged(Lookahead(SGD(1.0, 0.5), 3), start=3), list),
         (lambda: SGD(1.0, use_ema=True), lambda: [SwapEMAWeights(True)]),
     ],
@@ -210,20 +210,20 @@ def test_a_swap_alone_looks_through_wrappers_and_does_not_disturb_them(on_epoch)
     assert count(model, [SwapEMAWeights(on_epoch)], 2, validate=True)["val_loss"] == [-1, -1.5]
 
 
-def test_a_swap_without_an_ema_or_of_the_users_own_is_pointed_out():
+def test_a_swap_without_an_ema_or_of_the_users_own_is_refused():
     class Own(SwapEMAWeights):
         def on_test_end(self, logs=None):
             pass
 
     with pytest.raises(ValueError, match="use_ema=True"):
         count(counter(), [SwapEMAWeights(), callbacks.TerminateOnNonFinite()], 1)
-    with pytest.warns(UserWarning, match="Own swaps"):
+    with pytest.raises(ValueError, match="Own swaps"):
         count(counter(), [Own(), callbacks.TerminateOnNonFinite()], 1)
 
 
 def test_weights_that_are_set_while_the_average_is_shown_are_kept(tmp_path):
     for epochs in (2, 3):
-        model, average = counter(), callbacks.ExponentialMovingAverage(0.5)
+        model, average = counter(), callbacks.ExponentialMovingAverage(0.5, warmup=False)
         reset = LambdaCallback(None, lambda epoch, _, m=model: epoch == 1 and put(m, 100))
         with pytest.warns(UserWarning, match="changed while") if epochs == 2 else nullcontext():
             count(model, [reset, average, Resume(tmp_path)], epochs)

@@ -120,15 +120,16 @@ def test_a_loaded_model_goes_on_and_warns_past_the_end(tmp_path):
     assert w(model) == pytest.approx(by_hand(12).sum())
 
 
-def test_counts_from_where_the_optimizer_is_and_warns_of_a_reused_schedule():
+def test_counts_from_where_the_optimizer_is_and_a_new_optimizer_gets_its_own_length():
     model = counter(SGD(0.0, gradient_accumulation_steps=2), **EAGER)
     count(model, [], epochs=1, steps=5)
     model.optimizer.learning_rate = schedule = rate()
     count(model, [], epochs=2, steps=5, initial_epoch=1)
     assert schedule.total_steps == 5
     assert w(model) == pytest.approx(by_hand(5)[2:].sum())
-    with pytest.warns(UserWarning, match="from the fit of another optimizer"):
-        count(counter(SGD(schedule), **EAGER), [], epochs=1)
+    for steps in (3, 8):
+        count(again := counter(SGD(schedule), **EAGER), [], epochs=1, steps=steps)
+        assert (w(again), schedule.total_steps) == (pytest.approx(by_hand(steps).sum()), 5)
 
 
 @pytest.mark.parametrize("same_model", [False, True])

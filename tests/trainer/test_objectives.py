@@ -146,10 +146,10 @@ def test_single_batches_and_sample_weights_reach_the_objectives():
     assert model.test_on_batch(ONES, ONES, weights, return_dict=True) == {"a_loss": -9}
 
 
-def test_a_learning_network_that_is_not_told_of_training_is_reported():
+def test_a_learning_network_that_is_not_told_of_training_is_refused():
     model = Given({"a": net(1, 1, 1, lambda: [layers.Dropout(0.5)])}, uphill)
     model.compile({"a": "sgd"})
-    with pytest.warns(UserWarning, match="'a' is called without `training`.*Dropout"):
+    with pytest.raises(ValueError, match=r"'a' is called without `training`.*Dropout"):
         fit(model)
 
 
@@ -182,7 +182,7 @@ def logging(name, *more):
         (lambda n, x, s: s.normal((3, 2)), "`shape` must be"),
         (lambda n, x, s: s.gradient(n["a"], ops.cast(x, "int32")), "`x.dtype` must be a float"),
         (lambda n, x, s: s.update_metric(keras.metrics.Mean(), x), "`metric` must be made in"),
-        (lambda n, x, s: n["b"].weights[0].assign_add([[1.0]]), "assigns to .*`after_batch`"),
+        (lambda n, x, s: n["b"].weights[0].assign_add([[1.0]]), "assigns to .*`after_update`"),
         (logging("val_x"), "does not begin with 'val_'"),
         (logging("x", "x"), "only once"),
         (logging("b_loss"), "logged as 'b_loss'"),

@@ -1,0 +1,83 @@
+"""A run with nothing left to train is returned only to the experiment that it was."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from kerasx import _variables
+from kerasx._patching import setting
+from kerasx._types import State
+from kerasx.callbacks._revising import listed
+from kerasx.data import FromArrays
+from kerasx.fitting.call import Call, is_by_kerasx
+from kerasx.fitting.run import Run
+from kerasx.state import contents, held
+
+# Other hardware gives a score that differs by less than the first, and a repeat by less than the
+# second.
+_SAME_DATA, _REPEATABLE = 1e-3, 1e-6
+
+
+def other_length(state: State, call: Call) -> list[str]:
+    """The difference, if the saved run has trained for longer than this one is to."""
+    begun = state["epochs"] + (state["batches"] is not None)
+    return [f"epochs was at least {begun} and is {call['epochs']}"] * (call["epochs"] < begun)
+
+
+def refuse_changes(directory: str, state: State, changes: list[str]) -> None:
+    if changes:
+        further = "pass `reopen=True`" if state["stopped"] else "raise `epochs`"
+        raise ValueError(
+            f"{directory} holds a finished run of another experiment: {listed(changes)}. Give "
+            f"each experiment, trial and fold a folder of its own. To train that run further, "
+            f"{further}."
+        )
+
+
+def validates_on_dataset(call: Call) -> bool:
+    """Whether the validation data must be read to be known. Arrays are compared by checksum."""
+    data = call["validation_data"]
+    return contents.is_dataset(data) and not isinstance(data, FromArrays)
+
+
+@contextlib.contextmanager
+def checking_score(run: Run, directory: str, state: State) -> Iterator[None]:
+    """A context in which to restore a finished run, which is then validated once more.
+
+    If the validation data gives another score than it did, it raises, and undoes the restoring.
+    """
+    if not validates_on_dataset(run.call):
+        yield
+        return
+    before = _variables.detached(run.inventory.save("model", "optimizers"))
+    yield
+    if changes := _other_scores(run, state["validated"]):
+        run.inventory.restore(before)
+        refuse_changes(directory, state, changes)
+
+
+def _other_scores(run: Run, validated: int | None) -> list[str]:
+    model, call, logs = run.model, run.call, run.latest[1]
+    saved = {name[4:]: x for name, x in logs.items() if name[:4] == "val_" and type(x) is float}
+    # The weights may have been rewound since, and a stateful layer was in another state.
+    has_those_weights = run.agree(validated == _variables.fingerprint(model))
+    if not (saved and has_those_weights) or held.find(model).layer_state:
+        return []
+
+    def scores() -> State:
+        how = {"steps": call["validation_steps"], "verbose": 0, "return_dict": True}
+        return dict(model.evaluate(call["validation_data"], **how))
+
+    with run.inventory.undisturbed(), setting(is_by_kerasx, True):
+        first = scores()
+        names = [name for name in first if name in saved and math.isfinite(saved[name])]
+        if any(math.isclose(first[name], saved[name], rel_tol=_SAME_DATA) for name in names):
+            return []
+        second = scores()
+    # Random data or a random model would not have repeated its score in any case.
+    if not all(math.isclose(first[name], second[name], rel_tol=_REPEATABLE) for name in names):
+        return []
+    return [
+        f"on the validation data, val_{name} was {saved[name]:.5g} and is {first[name]:.5g}"
+        for name in names[:1]
+    ]

@@ -1,0 +1,123 @@
+"""How far each weight is from a model's output, in layers or in blocks, by the forward pass."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import keras
+
+from kerasx import _models, _variables
+from kerasx._keras import models
+from kerasx._patching import patched, together
+from kerasx._types import Function, Nested, Variables
+
+
+@dataclasses.dataclass(eq=False)
+class _Node:
+    """One use of some weights of one group, and the uses that feed it."""
+
+    group: Hashable
+    weights: Variables
+    sources: list["_Node"]
+    depth: int = 0
+
+
+def of_weights(
+    variables: Variables, groups: list[Hashable], model: keras.Layer | None
+) -> list[int]:
+    """For each variable, the most changes of group on a way from it to the output.
+
+    What `model` does not hold, or with None everything, is taken to be used in the given order.
+    """
+    graph = _Graph(dict(zip(map(id, variables), groups, strict=True)))
+    ends = [] if model is None else graph.add_layer(model, [], None)
+    seen = (weight for node in graph.nodes for weight in node.weights)
+    graph.add_weights(_variables.without(variables, seen), ends)
+    depths: dict[int, int] = {}
+    for node in reversed(graph.nodes):
+        for source in node.sources:
+            source.depth = max(source.depth, node.depth + (source.group != node.group))
+        depths |= {id(w): max(depths.get(id(w), 0), node.depth) for w in node.weights}
+    return [depths[id(variable)] for variable in variables]
+
+
+class _Graph:
+    """The nodes in the order of the forward pass. Each method returns the last nodes so far."""
+
+    def __init__(self, groups: Mapping[int, Hashable]) -> None:
+        self._groups = groups
+        self.nodes: list[_Node] = []
+
+    def add_weights(self, weights: Variables, before: list[_Node]) -> list[_Node]:
+        for weight in self._ours(weights):
+            self.nodes.append(_Node(self._groups[id(weight)], [weight], before))
+            before = self.nodes[-1:]
+        return before
+
+    def add_layer(self, layer: keras.Layer, before: list[_Node], arguments: Any) -> list[_Node]:
+        """`arguments` are the symbolic `(args, kwargs)` of its call, if they are known."""
+        weights = self._ours(layer.weights)
+        if len({self._groups[id(weight)] for weight in weights}) < 2:
+            return self.add_weights(weights, before)
+        before = self.add_weights(_models.own_weights(layer), before)
+        arguments = arguments or _arguments_it_was_built_for(layer)
+        if (traced := _symbolic_pass(layer, arguments)) is not None:
+            return self._add_calls(*traced, before)
+        for inner in _in_order_of_use(layer, arguments):
+            before = self.add_layer(inner, before, None)
+        return before
+
+    def _add_calls(
+        self, inputs: Nested, calls: Any, outputs: Nested, before: list[_Node]
+    ) -> list[_Node]:
+        ends = {id(tensor): before for tensor in keras.tree.flatten(inputs)}
+
+        def joined(tensors: Nested) -> list[_Node]:
+            each = (ends.get(id(tensor), []) for tensor in keras.tree.flatten(tensors))
+            return _variables.unique(node for nodes in each for node in nodes)
+
+        for operation, arguments, results in calls:
+            last = joined(arguments)
+            if isinstance(operation, keras.Layer):
+                last = self.add_layer(operation, last, arguments)
+            ends |= dict.fromkeys(map(id, results), last)
+        return joined(outputs)
+
+    def _ours(self, weights: Iterable[keras.Variable]) -> list[keras.Variable]:
+        return [weight for weight in weights if id(weight) in self._groups]
+
+
+def _arguments_it_was_built_for(layer: keras.Layer) -> Any:
+    config = layer.get_build_config() or {}
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        shapes = list(config.get("shapes_dict", {}).values()) or [config["input_shape"]]
+        return keras.tree.map_shape_structure(keras.KerasTensor, shapes), {}
+    return None
+
+
+def _symbolic_pass(layer: keras.Layer, arguments: Any) -> tuple[Nested, Any, Nested] | None:
+    """Its symbolic inputs, calls and outputs. None if it needs more than `keras.ops` and layers."""
+    if isinstance(layer, models.Functional | keras.Sequential) and hasattr(layer, "inputs"):
+        return layer.inputs, models.calls_between(layer.inputs, layer.outputs), layer.outputs
+    with models.leaving_no_trace(layer), warnings.catch_warnings(action="ignore"):
+        try:
+            outputs = layer.call(*arguments[0], **arguments[1])
+        except Exception:
+            return None
+        return arguments, models.calls_between(arguments, outputs), outputs
+
+
+def _in_order_of_use(layer: keras.Layer, arguments: Any) -> list[keras.Layer]:
+    """The layers directly in `layer`, as a trace calls them, and then those that it does not."""
+    inner, called = models.all_layers(layer, recursive=False)[1:], list[keras.Layer]()
+
+    def noting(part: keras.Layer, call: Function) -> Function:
+        return lambda *args, **kwargs: called.append(part) or call(*args, **kwargs)  # type: ignore[func-returns-value]
+
+    noted = together(patched(part, call=noting(part, part.call)) for part in inner)
+    with contextlib.suppress(Exception), noted, warnings.catch_warnings(action="ignore"):
+        args, kwargs = arguments
+        _models.output_spec(lambda args, kwargs: layer.call(*args, **kwargs), args, kwargs)
+    return _variables.unique([*called, *inner])

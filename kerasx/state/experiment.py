@@ -1,0 +1,73 @@
+"""What else must be the same, beside the settings, for a finished run to be returned.
+
+None of it changes how an unfinished run goes on, or it may change without a warning.
+"""
+
+import collections
+import random
+import zlib
+from collections.abc import Iterable
+
+import keras
+import numpy as np
+
+from kerasx import _optimizers, _seeds, _variables
+from kerasx._keras import models, optimizers
+from kerasx._types import Arguments
+from kerasx.state import contents, settings
+from kerasx.state.callbacks import Resumable
+
+_MOST_SAMPLED = 4096
+
+
+def start(model: keras.Model, fit: Arguments, has_run_here: bool) -> settings.Settings:
+    """What made the run's first state. A model that `has_run_here` no longer shows all of it."""
+    found: Arguments = {"the global seed": _seeds.users_seed()}
+    for index, layer in enumerate(models.all_layers(model)):
+        found |= {
+            f"layer {index} {k}": v for k, v in settings.seeds_and_initializers(layer).items()
+        }
+    if not has_run_here:
+        found["initial_epoch"] = fit["initial_epoch"]
+        for index, part in enumerate(_optimizers.all_optimizers(model)):
+            rate = optimizers.rate_source(part)
+            # The settings have the rate of an optimizer that has yet to make an update.
+            if isinstance(rate, keras.Variable) and _variables.to_numpy(part.iterations):
+                found[f"optimizer {index} learning_rate"] = float(
+                    f"{_variables.to_numpy(rate):.6g}"
+                )
+        # A script without a seed draws other weights at each start, and is the same experiment.
+        draws = zlib.crc32(f"{keras.backend.backend()} {random.getstate()}".encode())
+        found[f"the mark of the initial weights (random state {draws})"] = _mark(model)
+    return settings.described(found)
+
+
+def details(model: keras.Model, fit: Arguments, callbacks: Iterable[object]) -> settings.Settings:
+    """What the datasets hold, and the arguments of the callbacks that only watch."""
+    data = {"the data": fit["x"], "validation_data": fit["validation_data"]}
+    found: Arguments = {
+        f"{name}'s {key}": value
+        for name, dataset in data.items()
+        if contents.is_dataset(dataset) and not hasattr(dataset, "arrays")
+        for key, value in contents.of_dataset(dataset).items()
+    }
+    watchers = [c for c in callbacks if isinstance(c, Resumable) and c._only_watches]
+    seen = collections.Counter[str]()
+    for callback in watchers:
+        seen[name := type(callback).__name__] += 1
+        label = name if seen[name] == 1 else f"{name} {seen[name]}"
+        found |= {f"{label} {key}": value for key, value in callback._details().items()}
+    acting = sorted(type(c).__name__ for c in watchers if c._changes_results)
+    return settings.described(found | {"the list of further callbacks": acting}, model)
+
+
+def _mark(model: keras.Model) -> float:
+    """A random projection of the weights, rounded so that other hardware gives the same."""
+    signs, total = np.random.RandomState(0).choice([-1, 1], 2 * _MOST_SAMPLED), 0.0
+    for weight in filter(_variables.is_float, model.weights):
+        if not _variables.is_spread(weight):
+            numbers = _variables.to_numpy(weight).ravel()
+            sample = numbers[:: numbers.size // _MOST_SAMPLED + 1].astype("float64")
+            total += np.where(np.isfinite(sample), sample, 0) @ signs[: len(sample)]
+            signs = np.roll(signs, 1)
+    return float(f"{total:.4g}")

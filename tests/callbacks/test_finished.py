@@ -1,0 +1,164 @@
+"""A finished run is returned only to the same experiment."""
+
+import random
+
+import keras
+import numpy as np
+import pytest
+from keras.optimizers import SGD
+
+import kerasx
+from kerasx import callbacks
+from kerasx.callbacks import Resume
+from tests.helpers import BACKEND, assert_same_weights, regression
+from tests.test_public import ARGUMENTS
+
+X, Y = regression(24, outputs=1)
+OTHER = "finished run of another experiment"
+RATE = 0.1
+
+
+def train(folder, seed=1, listed=lambda model: [], start=None, initializer="he_normal", **data):
+    if seed is not None:
+        keras.utils.set_random_seed(seed)
+    keras.backend.clear_session(free_memory=False)  # It makes Keras forget the seed.
+    layers = [keras.layers.Dense(n, kernel_initializer=initializer) for n in (3, 2, 1)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    if start is not None:
+        layers[0].bias.assign(np.full(3, start))
+    model.compile(SGD(0.01, 0.5), "mse", run_eagerly=BACKEND == "tensorflow")
+    data = data or {"x": X, "y": Y, "validation_data": (X, Y)}
+    model.fit(**data, callbacks=[*listed(model), Resume(folder)], verbose=0)
+    return model
+
+
+def global_rate(n):
+    global RATE
+    RATE = 0.1 + n
+    return keras.callbacks.LearningRateScheduler(lambda epoch: RATE / 100)
+
+
+CHANGES = {
+    "the global seed was 1 and is 2": lambda n: {"seed": 1 + n},
+    "initial weights": lambda n: {"start": 0.1 + n},
+    "kernel_initializer was": lambda n: {"initializer": ["he_normal", "he_uniform"][n]},
+    "Unfreeze stages keys": lambda n: {
+        "listed": lambda model: [callbacks.Unfreeze({5 + n: model.layers[0]})]
+    },
+    "Unfreeze stages 0 0 place": lambda n: {
+        "listed": lambda model: [callbacks.Unfreeze({0: model.layers[n]})]
+    },
+    "layer place": lambda n: {
+        "listed": lambda model: [callbacks.PolyakAveraging(layer=model.layers[n])]
+    },
+    "Rollback factor": lambda n: {"listed": lambda _: [callbacks.Rollback(factor=1 - n / 2)]},
+    "further callbacks": lambda n: {"listed": lambda _: [callbacks.Rollback()] * n},
+    "Evaluate datasets": lambda n: {"listed": lambda _: [callbacks.Evaluate({"a": (X + n, Y)})]},
+    "globals was": lambda n: {"listed": lambda _: [global_rate(n)]},
+    "code on": lambda n: {
+        "listed": lambda _: [
+            keras.callbacks.LearningRateScheduler([lambda e: 0.1 + e, lambda e: 0.1 - e][n])
+        ]
+    },
+}
+
+
+@pytest.mark.compiled("the global seed was 1 and is 2", "Rollback factor")
+@pytest.mark.parametrize("named", CHANGES)
+def test_a_difference_is_named(named, tmp_path):
+    first = train(tmp_path, **CHANGES[named](0))
+    with pytest.raises(ValueError, match=f"{OTHER}.*{named}"):
+        train(tmp_path, **CHANGES[named](1))
+    assert_same_weights(first, train(tmp_path, **CHANGES[named](0)), 0)
+
+
+def test_a_script_that_draws_other_weights_is_the_same_experiment(tmp_path):
+    first = train(tmp_path, seed=None)
+    random.seed(5)
+    assert_same_weights(first, train(tmp_path, seed=None, listed=lambda _: [callbacks.LogSteps()]))
+
+
+FREE = ("callbacks", "directory", "filepath", "log_dir", "overwrite", "verbose")
+
+
+def test_every_argument_of_every_callback_is_kept_where_it_is_compared():
+    kinds = [cls for cls in ARGUMENTS if issubclass(cls, callbacks.Callback)]
+    assert len(kinds) > 25
+    for cls in set(kinds) - {Resume, callbacks.TimeLimit}:
+        made, former = cls(**ARGUMENTS[cls]()), kerasx._renamed.former_names(cls)
+        names = kerasx._renamed.present_signature(cls).parameters.keys() - FREE
+        assert {former.get(name, name) for name in names} <= made._details().keys(), cls
+
+
+class Rows(keras.utils.PyDataset):
+    """It shuffles its rows when it is made, with no seed."""
+
+    def __init__(self, rows):
+        super().__init__()
+        self.order = np.random.default_rng().permutation(rows)
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return X[self.order], Y[self.order]
+
+
+def pipeline(rows):
+    data = pytest.importorskip("tensorflow").data
+    return data.Dataset.from_tensor_slices((X[rows], Y[rows])).shuffle(9).batch(12).prefetch(1)
+
+
+def filtered(rows):
+    tf, low = pytest.importorskip("tensorflow"), int(rows[0])
+    numbered = tf.data.Dataset.from_tensor_slices((X, Y)).enumerate()
+    return numbered.filter(lambda n, _: n >= low).map(lambda _, pair: pair).take(12).batch(12)
+
+
+def loader(rows):
+    torch = pytest.importorskip("torch")
+    whole = torch.utils.data.TensorDataset(torch.from_numpy(X), torch.from_numpy(Y))
+    return torch.utils.data.DataLoader(torch.utils.data.Subset(whole, rows.tolist()), 12, True)
+
+
+def generator(rows):
+    while True:
+        yield X[rows], Y[rows]
+
+
+@pytest.mark.compiled("pipeline", "filtered", "Rows")
+@pytest.mark.filterwarnings("ignore:kerasx cannot restore")
+@pytest.mark.parametrize("kind", [pipeline, filtered, Rows, loader, generator])
+def test_another_fold_of_a_dataset_is_refused(kind, tmp_path):
+    def fold(number, seed=None):
+        return train(tmp_path, seed, x=kind(np.arange(12) + 6 * number), steps_per_epoch=1)
+
+    first = fold(0)
+    with pytest.raises(ValueError, match=f"{OTHER}: the data's content"):
+        fold(1)
+    assert_same_weights(first, fold(0), 0)
+
+
+class OnDisk(keras.utils.PyDataset):
+    """Nothing in it shows what it will read."""
+
+    shift, noise = 0, 0
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return X + self.shift + self.noise * np.random.default_rng().normal(size=X.shape), Y
+
+
+def test_other_validation_data_shows_in_the_score(tmp_path, monkeypatch):
+    def again(folder, *listed):
+        return train(tmp_path / folder, 1, lambda _: listed, x=X, y=Y, validation_data=OnDisk())
+
+    first = again("a", callbacks.PolyakAveraging())
+    assert_same_weights(first, again("a", callbacks.PolyakAveraging()), 0)
+    monkeypatch.setattr(OnDisk, "shift", 1)
+    with pytest.raises(ValueError, match=f"{OTHER}: on the validation data, val_loss was"):
+        again("a", callbacks.PolyakAveraging())
+    monkeypatch.setattr(OnDisk, "noise", 1)  # Such data never repeats a score.
+    assert_same_weights(again("b"), again("b"), 0)

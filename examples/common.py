@@ -63,7 +63,10 @@ class Job:
             lines = [
                 flag.serialize()
                 for flag in own
-                if flag.value is not None and "help" not in flag.name
+                if flag.value is not None
+                and "help" not in flag.name
+                # A URL may hold a password.
+                and not (flag.name == "resume_dir" and {"@", "?"} & set(flag.value))
             ]
             (self.folder / "flags.cfg").write_text("\n".join(lines) + "\n", encoding="utf-8")
         logger = keras.callbacks.CSVLogger(self.folder / f"history{part and '_'}{part}.csv")

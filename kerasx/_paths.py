@@ -15,6 +15,7 @@ MODEL_SUFFIXES = (".keras", ".weights.h5")
 _FIELD = re.compile(r"\{\{|\}\}|\{(?P<name>\w[^{}:!]*)(?P<how>[:!][^{}]*)?\}")
 _EPOCH, _NUMBER = r" *(?P<epoch>\d+) *", r"[-+ ]*(?:[\d.,]+(?:[eE][-+]?\d+)?%?|nan|inf) *"
 _SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
+_FLATTENED = re.compile(r"\w{2,}:/[^/]")
 _UNCLOSED = re.compile(r"(?<!\{)\{\w[^{}]*$")
 
 
@@ -30,6 +31,9 @@ def anywhere(name: str, value: Any, suffixes: tuple[str, ...] = ("",)) -> str:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not path:
         _checks.refuse(name, "a path or a URL", value)
+    if _FLATTENED.match(path):
+        shown = path.replace(":/", "://", 1)
+        _checks.refuse(name, "a URL as a string, since `Path` takes a slash out of it", shown)
     if not path.endswith(suffixes):
         _checks.refuse(name, "a path that ends in " + " or ".join(suffixes), value)
     if is_url(path := path.removeprefix("file://")):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 # A password may hold "/" and "@", as the keys of object stores do.
 _LOGIN = re.compile(r"(?<=://)([^/\s:]*:[^@\n]*@(?:\S*@)?|[^/\s]*@)")
 _QUERY = re.compile(r"(://[^\s?]*)\?([^\s'\"]*=[^\s'\"]*)")
-_SHORTEST = 4  # A shorter piece of a secret would match ordinary words.
+_SHORTEST = 3  # A shorter piece of a secret would match ordinary words.
 
 
 def hidden(text: str) -> str:

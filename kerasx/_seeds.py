@@ -20,6 +20,16 @@ def set_made_up_seed(seed: int) -> None:
     keras.utils.set_random_seed(seed)
 
 
+def default_seed() -> int:
+    return (users_seed() or 0) % 2**31
+
+
+def follow_global_seed(data: object) -> None:
+    """Gives data the present default seed: a sweep often makes its data once, before any seed."""
+    if isinstance(data, Seeded):
+        data._restore_seed(default_seed())
+
+
 class Seeded:
     """Has a `seed`. One that was left to the default is state, which saved files bring back."""
 
@@ -28,7 +38,7 @@ class Seeded:
 
     def _choose_seed(self, given: int | None, at_most: int = 2**31 - 1) -> None:
         self._has_default_seed = given is None
-        seed = (users_seed() or 0) % 2**31 if given is None else given
+        seed = default_seed() if given is None else given
         self.seed = _checks.integer("seed", seed, at_most=at_most)
 
     def _restore_seed(self, saved: int) -> None:

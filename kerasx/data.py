@@ -280,13 +280,12 @@ def class_weights(y: np.ndarray, class_weight: Mapping[int, float]) -> np.ndarra
 def _to_numpy(array: Any) -> np.ndarray:
     if keras.ops.is_tensor(array):
         return np.asarray(keras.ops.convert_to_numpy(array))
-    found = np.asarray(array)
     # pandas gives Python objects for a mix of booleans and numbers, and for its nullable types.
-    if found.dtype.hasobject and hasattr(array, "dtypes"):
+    if hasattr(array, "iloc") and np.asarray(array.iloc[:1]).dtype.hasobject:
         dtypes = array.dtypes if array.ndim > 1 else [array.dtypes]
         if all(dtype.kind in "biuf" for dtype in dtypes):
             return np.asarray(array.to_numpy(keras.config.floatx(), na_value=np.nan))
-    return found
+    return np.asarray(array)
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:

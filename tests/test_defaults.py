@@ -67,6 +67,16 @@ def test_a_callback_that_is_kept_does_not_keep_the_former_optimizers_trace():
     assert w(model) == 2.5
 
 
+def test_a_setting_that_is_changed_between_fits_is_used():
+    model = counter(optimizers.Lookahead(SGD(schedules.ExponentialLR(1.0, 1.0)), 99))
+    count(model, [], 1)
+    model.optimizer.learning_rate = schedules.ExponentialLR(0.5, 1.0)
+    count(model, [], 1)
+    model.optimizer.clipvalue = 0.5
+    count(model, [], 1)
+    assert w(model) == 1 + 0.5 + 0.25
+
+
 def test_a_finished_run_that_is_fitted_again_is_not_reduced_twice(tmp_path):
     model = counter(RATES["kerasx"]())
     for _ in range(2):
@@ -84,6 +94,7 @@ def test_a_spike_is_measured_against_the_usual_loss():
     assert first_spike([1e4, 1, 500]) == first_spike([1e4, *[1] * 5, 500]) == 500
     assert first_spike(3.0 ** np.arange(9)) == 81
     assert first_spike([*[1] * 9, 3, 9, 27]) == 27
+    assert first_spike([0.05, 0.02, 0.01, -0.01, 0.02, 0.3, 0.3, 9]) == 9  # It passes through 0.
     assert first_spike([*0.5 ** np.arange(12), 0.01, -5, 0.02]) is None
 
 

@@ -2,6 +2,7 @@
 
 import traceback
 import zipfile
+from pathlib import Path
 
 import fsspec
 import keras
@@ -60,6 +61,7 @@ def test_a_whole_run(tmp_path, capsys, recwarn):
         shown_by(lambda: count(counter(), [Scores([0]), listed[1]], 1)),
         shown_by(lambda: callbacks.SaveBest(url)),
         shown_by(lambda: callbacks.PostHocAveraging(url)),
+        shown_by(lambda: callbacks.SaveBest(Path(url, "a.keras"))),
         *capsys.readouterr(),
         *(str(warning.message) for warning in recwarn),
     ]

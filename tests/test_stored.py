@@ -212,6 +212,7 @@ FOLDERS = {
     "resume_1_wrappers": resumable_wrappers,
     "resume_2": resumable,
     "resume_2_trainer": resumable_trainer,
+    "resume_3": resumable,
 }
 
 
@@ -320,14 +321,31 @@ def test_a_stored_run_keeps_its_defaults_and_its_files(script, tmp_path):
         assert sorted(map(str, folder.glob("best/*"))) == model.best_paths
 
 
+def test_a_stored_run_owns_no_other_file_without_a_stamp(tmp_path):
+    folder = shutil.copytree(STORED / "resume_2", tmp_path / "run")
+    (path := tmp_path / "other.weights.h5").write_text("the user's")
+    listed = [
+        callbacks.PolyakAveraging(c.start, path) if type(c) is callbacks.PolyakAveraging else c
+        for c in jobs.control()
+    ]
+    listed += [
+        callbacks.PatienceStopping(0, 9, restore_best_weights=True),
+        callbacks.Resume(folder),
+    ]
+    with pytest.raises(ValueError, match="would overwrite"):
+        jobs.fit(compiled(jobs.sgd()), (X, Y), listed, 4)
+
+
 def averaged_afterwards(folder):
     compiled(SGD(0.05)).fit(X, Y, 8, 2, 0, [callbacks.PostHocAveraging(folder)], shuffle=False)
 
 
-def test_stored_snapshots_give_the_same_average(tmp_path):
+@pytest.mark.compiled("averages_2")
+@pytest.mark.parametrize("name", ["averages_1", "averages_2"])
+def test_stored_snapshots_give_the_same_average(name, tmp_path):
     averaged_afterwards(tmp_path)
     models = [mlp(seed=seed, hidden=3) for seed in (1, 2)]
-    for model, folder in zip(models, (STORED / "averages_1", tmp_path), strict=True):
+    for model, folder in zip(models, (STORED / name, tmp_path), strict=True):
         callbacks.PostHocAveraging(folder).rebuild(model, 0.09)
     assert_same_weights(*models, 1e-4)
 
@@ -362,7 +380,7 @@ if __name__ == "__main__":
         store_in_epoch(path)
     for lock in STORED.rglob("kerasx.lock"):
         lock.unlink()
-    if not (path := STORED / "averages_1").exists():
+    if not (path := STORED / "averages_2").exists():
         averaged_afterwards(path)
     if new := {name: x for name, x in configurable().items() if name not in stored_configs()}:
         path = STORED / f"configs_{len(list(STORED.glob('configs_*.json'))) + 1}.json"

@@ -5,11 +5,13 @@ of the datasets, by their type, and knows the datasets by the names of their cla
 """
 
 import dataclasses
+import random
 import re
 from collections.abc import Iterator
 from typing import Any, cast
 
 import keras
+import numpy as np
 
 from kerasx._keras.guard import module, read
 from kerasx._types import Data
@@ -21,8 +23,7 @@ _SHUFFLES = re.compile("Shuffle|Random")
 # These make further iterators of their input as they are read, or keep what it gave.
 _REREADS = re.compile("Repeat|Cache|Snapshot|Concatenate|DirectedInterleave")
 _FOR_SPEED = re.compile("Cache|Snapshot|Prefetch|parallel")
-# Under a global seed, TensorFlow makes up a new and large seed for each shuffle that has none.
-_MADE_UP_SEEDS = 2**20
+_MOST_MADE_UP = 10_000
 _UPDATES = re.compile("Assign.*VariableOp|RngReadAndSkip")
 
 
@@ -79,9 +80,15 @@ def version() -> str:
     return f"TensorFlow {module('tensorflow', 'follow a `tf.data` pipeline').__version__}"
 
 
-def constants(dataset: Data) -> Iterator[Any]:
-    """The tensors and arrays that decide which examples a dataset gives, and in which batches."""
+def constants(dataset: Data, global_seed: int | None) -> Iterator[Any]:
+    """The tensors and arrays that decide which examples a dataset gives, and in which batches.
+
+    Seeds count only under a global seed. Without one, Keras's own loaders draw theirs at random.
+    """
     tf = module("tensorflow", "follow a `tf.data` pipeline")
+    # TensorFlow gives each shuffle that has no seed the next of these.
+    draws = random.Random(global_seed or 0)
+    made_up = {draws.randint(0, 2**31 - 1) for _ in range(_MOST_MADE_UP)}
     parts = _parts(tf, dataset, False, set()) if isinstance(dataset, tf.data.Dataset) else ()
     for part in (part for part, _ in parts if not _FOR_SPEED.search(type(part).__name__)):
         for name, value in vars(part).items():
@@ -89,12 +96,14 @@ def constants(dataset: Data) -> Iterator[Any]:
             function = getattr(value, "function", None)
             if isinstance(function, tf.types.experimental.ConcreteFunction):
                 held = function.captured_inputs
-                nodes = [n for n in nodes_of(function.graph.as_graph_def()) if n.op == "Const"]
-                arrays = (tf.make_ndarray(node.attr["value"].tensor) for node in nodes)
+                nodes = nodes_of(function.graph.as_graph_def())
+                yield np.array(" ".join(sorted(node.op for node in nodes)))
+                arrays = (tf.make_ndarray(n.attr["value"].tensor) for n in nodes if n.op == "Const")
                 yield from (array for array in arrays if not array.dtype.hasobject)
             for tensor in () if _FOR_SPEED.search(name) else held:
-                is_data = isinstance(tensor, tf.Tensor) and tensor.dtype.is_numpy_compatible
-                if is_data and not ("seed" in name and int(tensor) >= _MADE_UP_SEEDS):
+                if not (isinstance(tensor, tf.Tensor) and tensor.dtype.is_numpy_compatible):
+                    continue
+                if "seed" not in name or not (global_seed is None or int(tensor) in made_up):
                     yield tensor
 
 

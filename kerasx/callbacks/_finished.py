@@ -37,7 +37,8 @@ def refuse_changes(directory: str, state: State, changes: list[str]) -> None:
 def validates_on_dataset(call: Call) -> bool:
     """Whether the validation data must be read to be known. Arrays are compared by checksum."""
     data = call["validation_data"]
-    return contents.is_dataset(data) and not isinstance(data, FromArrays)
+    # The position in an iterator is not saved, so it would give other batches.
+    return contents.is_dataset(data) and not isinstance(data, FromArrays | Iterator)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import re
 import warnings
 from typing import Any
 
+from kerasx import _walk
 from kerasx._types import State
 from kerasx.control import direction
 from kerasx.fitting import order
@@ -73,7 +74,7 @@ class _Revision:
             changes = settings.changes(saved, now)
             self.changes += [f"{prefix}{label} {change}" for change in changes]
             about["afresh"] = self._is_incomparable(callback, saved, now)
-            changed = bool(changes or about["afresh"])
+            changed = about["afresh"] or (bool(changes) and _may_wait_longer(callback, saved, now))
             if isinstance(callback, Resumable):
                 changed |= callback._revise(state, self.apply)
             if about.get("stopped") or (isinstance(state, dict) and state.get("stopped_epoch")):
@@ -92,6 +93,14 @@ class _Revision:
             higher = direction.is_better_when_higher(monitor, self.call.model)
             modes = modes - {"auto"} | {{True: "max", False: "min", None: "auto"}[higher]}
         return len(modes) > 1
+
+
+def _may_wait_longer(callback: object, saved: State, now: State) -> bool:
+    """Whether changed arguments undo a stop. Of a user's callback that cannot be told."""
+    if _walk.is_users(callback):
+        return True
+    patiences = [name for name in saved.keys() & now.keys() if "patience" in name]
+    return any(float(now[name]) > float(saved[name]) for name in patiences)
 
 
 def _arguments(about: State, state: Any) -> settings.Settings:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from kerasx import _paths
+from kerasx import _paths, _secrets
 
 
 class Scalars:
@@ -21,13 +21,16 @@ class Scalars:
         if "://" not in folder:
             _paths.check_writable("log_dir", f"{folder}/events")
         self._event, self._open = Event, lambda: EventFileWriter(folder, max_queue_size=1000)
+        self._folder = folder
         self._file: Any = None
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         event = self._event(wall_time=time.time(), step=step)
         for tag, value in values.items():
             event.summary.value.add(tag=tag, simple_value=value)
-        self._file = self._file or self._open()
+        if self._file is None:
+            with _secrets.hiding(self._folder):
+                self._file = self._open()
         self._file.add_event(event)
 
     def flush(self) -> None:

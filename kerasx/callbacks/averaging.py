@@ -215,7 +215,9 @@ class _Averaging(Callback):
         # A name with fields stands for the weights at the end of its epoch.
         if _paths.fields(template) and (self._training or not run.latest[1]):
             return False
-        return self._files.own_stamp(run.path("filepath", template, *run.latest)) is None
+        path, files = run.path("filepath", template, *run.latest), self._files
+        stamp = files.stamp_of(path)
+        return stamp is None or not (files.is_own(path, stamp) or files.is_of_later_stage(stamp))
 
     def _parts(self) -> Sequence[keras.Layer]:
         return _averaged.parts(self.model, self.layer)

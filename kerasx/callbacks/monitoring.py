@@ -20,9 +20,11 @@ class Monitoring(Callback):
         self._seen, self._loss = False, ""
 
     def _continues(self) -> bool:
-        # The values of another loss cannot be compared with the best so far.
-        same = "loss" not in self.monitor or self._loss == loss_names(self._run.model)
-        return same and super()._continues()
+        return self._has_same_loss() and super()._continues()
+
+    def _has_same_loss(self) -> bool:
+        """The values of another loss cannot be compared with the best so far."""
+        return "loss" not in self.monitor or self._loss == loss_names(self._run.model)
 
     def _forget_best(self) -> None:
         self._reset()

@@ -277,12 +277,20 @@ class PostHocAveraging(Callback):
         path = os.path.join(self.directory, profiles.INDEX)
         self._files.write(path, lambda to: profiles.write_index(to, index), began=self._began)
 
-    def _may_replace(self, stamp: State, same_fit: bool) -> bool:
-        return same_fit and stamp.get("began", self._began) == self._began
+    def _may_replace(self, path: str, stamp: State, continues: bool) -> bool:
+        return continues and stamp.get("began", self._began) == self._began
 
     def _take_stock(self) -> None:
         """Has the index name this run's snapshots, without those that have been lost."""
+        files, path = self._files, os.path.join(self.directory, profiles.INDEX)
+        if (stamp := files.stamp_of(path)) is not None and files.is_of_later_stage(stamp):
+            return
         found = profiles.present(self.directory, self._series, self._steps, len(self.widths))
+        if stamp is not None and not files.is_own(path, stamp):
+            files.refuse(path)
+            found = []
+        elif stamp is None and not self._steps and (other := profiles.any_snapshot(self.directory)):
+            files.refuse(other)
         if lost := len(self._steps) - len(found):
             warnings.warn(
                 f"{lost} of this run's {len(self._steps)} snapshots are not in {self.directory}. "

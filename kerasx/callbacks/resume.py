@@ -194,7 +194,6 @@ class Resume(order.BringsCallbacks, Callback):
         own = patched(self, _call=call, _folder=folder, _source=source, _progress=None, _saved=None)
         call.cleanup.enter_context(own)
         saved = self._saved = folder.read_newest()
-        self._choose_owner(call, saved)
         self._former_defaults = bool(saved and saved["former_defaults"])
         if self._former_defaults:
             use_former_defaults([*call.callbacks, *_optimizers.all_optimizers(call.model)])
@@ -215,19 +214,24 @@ class Resume(order.BringsCallbacks, Callback):
             call.epoch = max(epochs, call["epochs"]) if saved["stopped"] else epochs
             call.begun, call.must_restore = epochs + (batches is not None), True
 
-    def _choose_owner(self, call: Call, saved: State | None) -> None:
+    def _choose_owner(self, saved: State | None) -> None:
         """Has the run's files belong to the run in the folder, in whichever process."""
-        folders = owners.past_of(call.model).folders
+        call, folder = self._run.call, self._folder
+        if known := owners.Owner(*saved["owner"]) if saved else folder.new_run(self._settings):
+            call.set_owner(known)
+        else:
+            call.before_writing = functools.cache(
+                lambda: folder.note_new_run(call.owner(), self._settings)
+            )
+
+    def _first_state(self) -> settings.Settings:
+        run, past = self._run, owners.past_of(self.model)
         place = (
             self.directory if _paths.is_url(self.directory) else os.path.realpath(self.directory)
         )
-        self._has_run_here = place in folders
-        folders.add(place)
-        if known := owners.Owner(*saved["owner"]) if saved else self._folder.new_run():
-            call.set_owner(known)
-        else:
-            note = functools.cache(self._folder.note_new_run)
-            call.before_writing = lambda: note(call.owner())
+        has_run_here = place in past.folders
+        past.folders.add(place)
+        return experiment.start(self.model, run.call.complete(), has_run_here, run.writers)
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         self._run.build()
@@ -335,12 +339,13 @@ class Resume(order.BringsCallbacks, Callback):
 
     def _restore(self) -> None:
         run, state, self._saved = self._run, self._saved, None
-        self._start = experiment.start(self.model, run.call.complete(), self._has_run_here)
+        self._start = self._first_state()
         self._validated = None
         if state is not None:
             optimizers.build_as(self.model, state.get("trained"))
             untracked.fill_in(state, self.model)
         self._settings = settings.of_run(self.model, run.call.complete(), run.callbacks)
+        self._choose_owner(state)
         if state is not None:
             self._check_same(state, "identity")
             self._restore_unless_refused(state)

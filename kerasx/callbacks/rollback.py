@@ -43,9 +43,10 @@ class Rollback(Callback):
         every_steps: The number of batches between two checks, counted from the start of the run
             and over all epochs. Batches that only accumulate gradients count too.
         spike: The loss has spiked if its mean since the last check is more than `spike` times the
-            usual loss, which is the median magnitude at the last ten checks. A check of fewer
-            examples, as at the end of an epoch, needs a mean that is higher in proportion. Must be
-            above 1. Pass None if the loss is meant to jump: only NaN and infinity then count.
+            usual loss, which is the median magnitude at the last ten checks, or the largest if the
+            loss has been negative. A check of fewer examples, as at the end of an epoch, needs a
+            mean that is higher in proportion. Must be above 1. Pass None if the loss is meant to
+            jump: only NaN and infinity then count.
         factor: Each rollback multiplies the learning rate by this, for the rest of the run. Must
             be above 0 and at most 1.
         max_in_a_row: How many rollbacks may follow each other with no passing check in between.

@@ -122,8 +122,13 @@ class SaveBest(Monitoring):
     def _reset(self) -> None:
         self._kept = []
 
+    def _continues(self) -> bool:
+        # As `ModelCheckpoint`, it also keeps its best in a fit that begins at epoch 0 again.
+        return self._has_same_loss() if self._host is self._run.model else super()._continues()
+
     def _check(self) -> None:
         super()._check()
+        self._data = settings.of_scored_data(self._run.call.complete(), self.monitor)
         _variables.check_whole("SaveBest", self.model.weights)
         self._files = Files(self, "filepath", self.filepath, "best", self._may_replace)
         self._run.root.defer(self._take_stock, Later.SAVE)
@@ -143,9 +148,9 @@ class SaveBest(Monitoring):
 
     def _rank(self, files: list[_Saved]) -> None:
         ranked = sorted(files)
-        self._kept = ranked[: self.keep or 1]
         for saved in ranked[self.keep :] if self.keep and self._run.call.has_epochs_left else ():
             self._files.delete(saved.path)
+        self._kept = ranked[: self.keep or 1]
 
     def _facts(self, saved: _Saved) -> State:
         return {"epoch": saved.epoch, "cost": saved.cost, "measure": self._measure()}
@@ -156,10 +161,10 @@ class SaveBest(Monitoring):
         with contextlib.suppress(ValueError):  # It is raised with the first value.
             sign = self._monitor.sign(model)
         loss = settings.of_loss(model) if "loss" in self.monitor else None
-        return [self.monitor, sign, zlib.crc32(ascii(loss).encode())]
+        return [self.monitor, sign, zlib.crc32(ascii((loss, self._data)).encode())]
 
-    def _may_replace(self, stamp: State, same_fit: bool) -> bool:
-        return same_fit or stamp.get("measure") == self._measure()
+    def _may_replace(self, path: str, stamp: State, continues: bool) -> bool:
+        return continues or path in self.best_paths or stamp.get("measure") == self._measure()
 
     def _take_stock(self) -> None:
         """Goes by the files on disk. They may be ahead of a checkpoint, moved, or lost."""
@@ -170,7 +175,10 @@ class SaveBest(Monitoring):
             self._kept = [_Saved(*saved) for saved in chiefs]
 
     def _find_files(self) -> None:
-        stamps, measure = self._files.own(), self._measure()
+        files, measure = self._files, self._measure()
+        there = files.stamps().items()
+        later = {path: stamp for path, stamp in there if files.is_of_later_stage(stamp)}
+        stamps = later | {path: stamp for path, stamp in there if files.is_own(path, stamp)}
         found = {
             path: _Saved(stamp["cost"], stamp["epoch"], path)
             for path, stamp in stamps.items()
@@ -182,7 +190,11 @@ class SaveBest(Monitoring):
                 continue
             if _holds(stamps.get(path), saved) or (path not in stamps and self._fetch(saved, path)):
                 found[path] = saved._replace(path=path)
-        if self._kept and all(saved.cost > self._kept[0].cost for saved in found.values()):
+        if (
+            self._kept
+            and not later
+            and all(saved.cost > self._kept[0].cost for saved in found.values())
+        ):
             self._report_loss(self._kept[0])
         self._rank(list(found.values()))
 
@@ -196,14 +208,14 @@ class SaveBest(Monitoring):
         if not os.path.isfile(saved.path) or Path(saved.path).suffix != Path(path).suffix:
             return False
         stamp = _stamps.read(saved.path)
-        if stamp is None or not (self._files.is_of_run(stamp) and _holds(stamp, saved)):
+        if stamp is None or not (self._files.is_of_model(stamp) and _holds(stamp, saved)):
             return False
         self._files.write(path, lambda to: shutil.copyfile(saved.path, to), **self._facts(saved))
         return True
 
     def _report_loss(self, best: _Saved) -> None:
         path = hidden(self._present_path(best) or self.filepath)
-        lost = f"The best model of this run, that of epoch {best.epoch}, is not at {path}"
+        lost = f"The best model of this run, that of epoch {best.epoch}, is not at {path} any more"
         if not self._run.call.has_epochs_left:
             raise ValueError(
                 f"{lost}, and no epoch is left to train. Put the file there, or train further."

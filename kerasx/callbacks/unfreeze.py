@@ -73,6 +73,7 @@ class Unfreeze(Callback):
     """
 
     _epoch = 0
+    _counts_own_steps = True
 
     def __init__(
         self, stages: Mapping[int, Any], *, batch_norm: bool = True, verbose: int = 0
@@ -115,6 +116,9 @@ class Unfreeze(Callback):
             if self.verbose:
                 count = sum(math.prod(weight.shape) for weight in self.model.trainable_weights)
                 self._run.say(f"\nEpoch {epoch + 1}: Unfreeze trains {count:,} parameters.")
+
+    def _use_former_defaults(self) -> None:
+        self._counts_own_steps = False
 
     def _before_fit(self, call: Call) -> None:
         """Freezes before Keras builds the optimizer, whose state for all weights may not fit."""
@@ -175,7 +179,7 @@ class Unfreeze(Callback):
                 *map(id, variables)
             ]:
                 with backend.scope(model):
-                    rebuilding.rebuild(optimizer, variables)
+                    rebuilding.rebuild(optimizer, variables, self._counts_own_steps)
                 changed = True
         if changed:  # The other callbacks are bound again when `train_function` is remade.
             model.train_function = model.test_function = model.predict_function = None

@@ -115,20 +115,23 @@ class Spike(Rule):
     """Detects a loss that is not finite, or is above `ratio` times the median of the last ten.
 
     The mean of a few examples varies more than that of many. So a window that is smaller than the
-    largest of the ten is filled up with examples at the median, and then compared.
+    largest of the ten is filled up with examples at the median, and then compared. A loss that
+    has been negative passes through 0, so its median says nothing. Its level is the largest of ten.
     """
 
-    STATE = ("sizes", "counts")
+    STATE = ("sizes", "counts", "signed")
 
     ratio: float
     sizes: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     counts: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    signed: list[str] = dataclasses.field(default_factory=list)
 
     def update(self, losses: dict[str, tuple[float, float]]) -> str | None:
         """Takes each loss's mean and count. Returns the name of a bad one, or else records all."""
         for name, (loss, count) in losses.items():
             windows = self._windows(name, count)
-            level, share = _median(windows), count / max(count, *(n for _, n in windows), 0)
+            level = max(windows, default=(0, 0))[0] if name in self.signed else _median(windows)
+            share = count / max(count, *(n for _, n in windows), 0)
             if not math.isfinite(loss) or (
                 level and level + share * (loss - level) > self.ratio * level
             ):
@@ -136,6 +139,7 @@ class Spike(Rule):
         for name, (loss, count) in losses.items():
             sizes, counts = zip(*self._windows(name, count)[-9:], (abs(loss), count), strict=True)
             self.sizes, self.counts = self.sizes | {name: [*sizes]}, self.counts | {name: [*counts]}
+        self.signed = sorted({*self.signed, *(n for n, (loss, _) in losses.items() if loss < 0)})
         return None
 
     def _windows(self, name: str, usual: float) -> list[tuple[float, float]]:

@@ -18,6 +18,7 @@ from kerasx.ensemble.uncertainty import by_class, classifying, log_softmax
 _SLOPES = (1e-4, 1e3)
 # A weak prior on the biases, which keeps that of a class without examples finite.
 _RIDGE = 0.01
+_MOST_SATURATED = 0.01
 _MASKED = -1e20  # A class with a lower logit has been ruled out by the model.
 
 
@@ -39,6 +40,7 @@ def calibrations(combiner: Combiner, chunks: Sequence[Chunk]) -> list[Calibratio
     like, model = chunks[0].outputs[0], combiner.members[0]
     found = classifying(combiner, like)
     cases: list[list[_Cases]] = [[] for _ in found]
+    rounded: list[list[_Cases]] = [[] for _ in found]
     units = [0] * len(found)
     for chunk in chunks:
         outputs, exact = chunk.masked_outputs(), tensors(chunk.logits)
@@ -47,9 +49,14 @@ def calibrations(combiner: Combiner, chunks: Sequence[Chunk]) -> list[Calibratio
             if head is not None and y[i] is not None:
                 logits = _variables.to_numpy(combiner.logits(outputs, exact, i, head)).astype(float)
                 units[i] = _labels_in(head, logits, _has_units(model, i))
-                if combiner.heads(like)[i].kind is None:
-                    _check_guess(head, y[i], logits)
-                cases[i].append(_cases(head, logits, y[i], [weights[i], chunk.masks[i]], units[i]))
+                rest = y[i], [weights[i], chunk.masks[i]], units[i]
+                cases[i].append(_cases(head, logits, *rest))
+                if head.normalized and not combiner.has_exact_logits(chunk.logits, like, i):
+                    mean = np.mean([keras.tree.flatten(own)[i] for own in chunk.outputs], axis=0)
+                    rounded[i].append(_cases(head, _variables.to_numpy(head.logits(mean)), *rest))
+    for head, own in zip(found, rounded, strict=True):
+        if head is not None and any(each.weights.size > 0 for each in own):
+            _check_not_saturated(head, own)
     return [
         _best(_Cases(*map(np.concatenate, zip(*own, strict=True))), count) if own else Calibration()
         for own, count in zip(cases, units, strict=True)
@@ -69,11 +76,16 @@ def _has_units(model: keras.Model, index: int) -> bool:
     return not outputs or outputs[index].shape[-1] is not None
 
 
-def _check_guess(head: Head, y: np.ndarray, logits: np.ndarray) -> None:
-    if head.kind == "classes" and y.shape == logits.shape and y.sum(-1).max() > 1.01:
+def _check_not_saturated(head: Head, cases: Sequence[_Cases]) -> None:
+    """Refuses probabilities that are so often rounded to a wrong 0 or 1 that their size matters."""
+    rounded = _Cases(*map(np.concatenate, zip(*cases, strict=True)))
+    log_true = (rounded.targets * log_softmax(rounded.logits)).sum(-1)
+    lowest = -16 if head.kind == "labels" else -85  # Just above what `Head.logits` gives for 0.
+    if (share := np.average(log_true < lowest, weights=rounded.weights)) > _MOST_SATURATED:
         raise ValueError(
-            f"The targets of output {head.name!r} have several classes at once, and its loss does "
-            "not tell what they mean. Say so with `head_kinds`, such as 'labels'."
+            f"{share:.0%} of the probabilities of output {head.name!r} are rounded to a wrong 0 or "
+            "1, and kerasx cannot get at their logits. Have the members return logits, with "
+            "`from_logits=True` in the loss."
         )
 
 

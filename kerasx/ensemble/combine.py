@@ -1,5 +1,6 @@
 """Combining the members' outputs, one head at a time."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -55,7 +56,10 @@ class Combiner:
         shares: Those, scaled to a sum of 1.
         layers: The layers in `how`.
         calibrations: By the head's name, in the heads' order, or None before calibration.
+        may_guess: Whether a head of unknown kind holds classes, as stored files may rely on.
     """
+
+    may_guess = False
 
     def __init__(
         self, how: Any, kinds: Any, weights: Sequence[float] | None, members: Sequence[keras.Model]
@@ -113,6 +117,24 @@ class Combiner:
         way, stacked = self._ways(outputs[0])[index], keras.tree.flatten(stack(outputs))[index]
         return self._logits(way, stacked, [each[index] for each in exact], head)
 
+    def as_logits(self, output: Nested, exact: Sequence[Tensor | None]) -> Nested:
+        """A member's output, with logits in place of probabilities."""
+        parts = zip(self.heads(output), keras.tree.flatten(output), exact, strict=True)
+        found = [
+            own
+            if not head.normalized
+            else head.logits(ops.cast(own, "float32"))
+            if z is None
+            else z
+            for head, own, z in parts
+        ]
+        return keras.tree.pack_sequence_as(output, found)
+
+    def has_exact_logits(self, chunk_logits: Nested, output: Nested, index: int) -> bool:
+        """Whether a head's combined logits come from the members' own, and not rounded ones."""
+        is_known = all(each[index] is not None for each in chunk_logits)
+        return is_known and self._ways(output)[index] in ("mean", *_OF_CLASSIFIERS)
+
     def calibration(self, head: int) -> Calibration:
         return list(self.calibrations.values())[head] if self.calibrations else Calibration()
 
@@ -120,7 +142,9 @@ class Combiner:
         """What the heads of a member's `output` are, by the losses that the members have now."""
         losses = [getattr(member, "loss", None) for member in self.members]
         if self._known is None or list(map(id, self._known[0])) != list(map(id, losses)):
-            self._known = losses, heads.describe(self.members, output, self.kinds)
+            found = heads.describe(self.members, output, self.kinds)
+            unsure = [dataclasses.replace(head, has_loss=False) for head in found]
+            self._known = losses, unsure if self.may_guess else found
         return self._known[1]
 
     def check(self, output: Nested) -> None:

@@ -26,6 +26,7 @@ class Folds:
         checksum: Of the training inputs, to recognize them later.
         sample: The `row_checksums` of the inputs, to recognize them in any order or form. A file of
             an earlier release has those of evenly spaced rows only.
+        earlier: The checksums and the folds of the rows of any earlier training, as two rows.
         are_given: Whether the user chose each example's fold.
         used: Whether members may have been trained on these folds.
     """
@@ -38,7 +39,7 @@ class Folds:
         self.seed, self.checksum, self.used = seed, 0, False
         self.sample = np.zeros(0, "uint32")
         self.of_example: np.ndarray | None = None
-        self.are_given = False
+        self.are_given, self.earlier = False, np.zeros((2, 0), "uint32")
         self._remake: Callable[[int], np.ndarray] | None = None
 
     def make(
@@ -66,6 +67,8 @@ class Folds:
                 "The members were trained on other folds, and have seen examples that they would "
                 "now leave out. Make a new ensemble, or pass `folds` to keep each example's fold."
             )
+        if self.used:
+            self.earlier = np.unique(self._known(), axis=1)
         self.of_example, self.checksum, self.sample = made, _checksum(x), rows
         self._remake, self.are_given = remake, given is not None
         return made.copy()
@@ -80,8 +83,9 @@ class Folds:
         """A function from `row_checksums` to their folds: -1 for a new row, or one in several."""
         if self.of_example is None or not len(self.sample):
             return lambda rows: np.full(len(rows), -1)
-        folds = self.of_example[:: self._spacing()]
-        known, first, inverse = np.unique(self.sample, return_index=True, return_inverse=True)
+        rows, folds = self._known()
+        folds = folds.astype(int)
+        known, first, inverse = np.unique(rows, return_index=True, return_inverse=True)
         found = folds[first]
         found[inverse[folds != found[inverse]]] = -1
 
@@ -98,6 +102,12 @@ class Folds:
                 "`x` holds training examples, which the members have seen. This ensemble's file "
                 "can tell their folds only if you give those arrays whole and in their order."
             )
+
+    def _known(self) -> np.ndarray:
+        """The checksums and the folds of all rows that members may have been trained on."""
+        assert self.of_example is not None
+        folds = self.of_example[:: self._spacing()][: len(self.sample)]
+        return np.hstack([self.earlier, np.array([self.sample, folds], "uint32")])
 
     def _spacing(self) -> int:
         size = 0 if self.of_example is None else len(self.of_example)

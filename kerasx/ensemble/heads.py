@@ -1,7 +1,6 @@
 """A model's outputs, or heads: their names, and what their numbers mean."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -52,16 +51,15 @@ class Head:
     has_loss: bool = False
 
     def guessed(self, shape: Sequence[int | None]) -> "Head":
-        """This head with a kind. Where nothing tells it, several units are taken for classes."""
+        """This head with a kind. Without a loss to tell it, several units are taken for classes."""
         if self.kind is not None:
             return self
         if len(shape) < 2 or shape[-1] == 1:
             return dataclasses.replace(self, kind="labels")
         if self.has_loss:
-            warnings.warn(
-                f"The loss of output {self.name!r} does not tell what its numbers mean, so they "
-                "are taken for classes of which one is true. Say which with `head_kinds`.",
-                stacklevel=2,
+            raise ValueError(
+                f"The loss of output {self.name!r} does not tell what its numbers mean. Pass "
+                "`head_kinds='classes'` if one of them is true, or 'labels' if each may be."
             )
         return dataclasses.replace(self, kind="classes")
 

@@ -150,8 +150,11 @@ class Members(Callback):
         for dispatcher in self._dispatchers:
             dispatcher.on_train_end()
 
+    def _nested_callbacks(self) -> Callbacks:
+        return [callback for own in self.callbacks for callback in own]
+
     def _use_former_defaults(self) -> None:
-        use_former_defaults([callback for own in self.callbacks for callback in own])
+        use_former_defaults(self._nested_callbacks())
 
     def _identity(self) -> Iterator[str]:
         for index, dispatcher in enumerate(self._dispatchers):

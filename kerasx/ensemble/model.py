@@ -13,6 +13,7 @@ from kerasx._config import register
 from kerasx._keras import losses as private_losses
 from kerasx._keras import optimizers as private_optimizers
 from kerasx._patching import patched, together
+from kerasx._seeds import default_seed, follow_global_seed
 from kerasx._types import Arguments, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.callbacks.resume import Resume
@@ -120,12 +121,14 @@ class Ensemble(SoupMaker):
         **kwargs: Any,
     ) -> None:
         seed = None if seed is None else _checks.integer("seed", seed)
+        default = default_seed()  # Before a builder can set another.
         differ_in_data = bool(bagging or own_order or folds)
         members = making.gather(members, count, seed, bool(shared_start), differ_in_data)
         with backend.scope(members[0]):
             super().__init__(**kwargs)
         self.members = members
         self._choose_seed(seed)
+        self.seed = default if seed is None else seed
         self.bagging = _checks.boolean("bagging", bagging)
         self.own_order = _checks.boolean("own_order", own_order)
         self._folds = None if folds is False else Folds(folds, len(members), self.seed)
@@ -144,7 +147,7 @@ class Ensemble(SoupMaker):
         if hasattr(members[0], "output_names"):
             self.output_names = members[0].output_names
         # A plain object, so that Keras does not look inside for things to track or save.
-        self._kept = types.SimpleNamespace(factories=None, callback=None, compiled={})
+        self._kept = types.SimpleNamespace(factories=None, callback=None, compiled={}, predict={})
         self._check_combining()
         self.built = all(part.built for part in (*members, *self._combiner.layers))
 
@@ -326,7 +329,8 @@ class Ensemble(SoupMaker):
         """
         index = _checks.integer("index", index, at_most=len(self.members) - 1)
         arguments = named_arguments(keras.Model.fit, args, kwargs)
-        if self._folds and self._has_default_seed and self.seed and not self._folds.are_given:
+        are_drawn = self._folds and not (self._folds.are_given or self._folds.used)
+        if are_drawn and self._has_default_seed and self.seed:
             rule = "given with `folds` and `fit_member`, so that all processes make the same folds"
             _checks.refuse("seed", rule, None)
         callbacks = member_callbacks.in_turn(arguments.get("callbacks"), index)
@@ -346,7 +350,7 @@ class Ensemble(SoupMaker):
         with learned.following_weights(self):
             merge.average_layers(self.members, self.merge_layers, self._combiner.shares)
         if self.merge_layers and self.predict_function is None:
-            self._kept.predict = None
+            self._kept.predict = {}
 
     @property
     def metrics_variables(self) -> list[keras.Variable]:
@@ -393,6 +397,7 @@ class Ensemble(SoupMaker):
             The new ensemble.
         """
         made = cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
+        made._is_from_config = made._combiner.may_guess = True
         if "folds" not in config:  # The first release saved no weights of `combine`.
             allow_missing_weights(made._combiner.layers)
         return made
@@ -424,6 +429,7 @@ class Ensemble(SoupMaker):
         untargeted.refuse_weights(arguments)
         if self.bagging and arguments.get("y") is None and is_arrays(arguments.get("x")):
             _checks.refuse("y", "given for bagging, since Keras drops weights without it", None)
+        follow_global_seed(arguments.get("x"))
         for callback in flatten(arguments.get("callbacks")):
             if isinstance(callback, Resume):
                 callback._keep_seeds(self, arguments.get("x"))

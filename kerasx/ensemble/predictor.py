@@ -20,7 +20,14 @@ from kerasx.ensemble.feeding import inputs_of
 from kerasx.ensemble.folds import Folds
 from kerasx.training.group_model import GroupModel
 
-_STORED = ("temperatures", "biases", "example_folds", "folds_checksum", "folds_sample")
+_STORED = (
+    "temperatures",
+    "biases",
+    "example_folds",
+    "folds_checksum",
+    "folds_sample",
+    "earlier_rows",
+)
 
 
 class Predictor(GroupModel):
@@ -30,7 +37,7 @@ class Predictor(GroupModel):
     _combiner: Combiner
     _folds: Folds | None
     _kept: types.SimpleNamespace
-    _apart = False
+    _apart = ""  # What `call` gives for each member in place of the combined output, if anything.
 
     @property
     def temperature(self) -> float | dict[str, float]:
@@ -62,6 +69,8 @@ class Predictor(GroupModel):
         """
         each = [self._combiner.call_member(member, inputs, training) for member in self.members]
         outputs, exact = zip(*each, strict=True)
+        if self._apart == "logits":
+            outputs = tuple(map(self._combiner.as_logits, outputs, exact))
         return stack(outputs, axis=1) if self._apart else self._combiner(outputs, exact=exact)
 
     def predict_members(self, x: Nested, **kwargs: Any) -> Nested:
@@ -75,9 +84,12 @@ class Predictor(GroupModel):
             An array of shape `(members, examples, ...)`, or one for each output if there are
                 several, in the structure of a member's outputs.
         """
-        with patched(self, _apart=True, predict_function=getattr(self._kept, "predict", None)):
+        return self._predict_apart(x, "outputs", kwargs)
+
+    def _predict_apart(self, x: Nested, what: str, kwargs: Mapping[str, Any]) -> Nested:
+        with patched(self, _apart=what, predict_function=self._kept.predict.get(what)):
             found = self.predict(x, **kwargs)
-            self._kept.predict = self.predict_function
+            self._kept.predict[what] = self.predict_function
         return keras.tree.map_structure(lambda head: np.moveaxis(head, 1, 0), found)
 
     def predict_spread(self, x: Nested, **kwargs: Any) -> Nested:
@@ -116,7 +128,7 @@ class Predictor(GroupModel):
         Raises:
             ValueError: If no output holds classes or labels.
         """
-        return uncertainty.entropies(self._combiner, self.predict_members(x, **kwargs))[0]
+        return uncertainty.entropies(self._combiner, self._predict_apart(x, "logits", kwargs))[0]
 
     def predict_mutual_information(self, x: Nested, **kwargs: Any) -> Nested:
         """Measures the part of a classifier's uncertainty that comes from members disagreeing.
@@ -137,7 +149,7 @@ class Predictor(GroupModel):
         Raises:
             ValueError: If no output holds classes or labels.
         """
-        return uncertainty.entropies(self._combiner, self.predict_members(x, **kwargs))[1]
+        return uncertainty.entropies(self._combiner, self._predict_apart(x, "logits", kwargs))[1]
 
     def make_folds(
         self, x: Data, *, stratify: Any = None, groups: Any = None, folds: Any = None
@@ -287,6 +299,7 @@ class Predictor(GroupModel):
             store["example_folds"] = self._folds.of_example
             store["folds_checksum"] = np.array([self._folds.checksum], "int64")
             store["folds_sample"] = self._folds.sample
+            store["earlier_rows"] = self._folds.earlier
 
     def load_own_variables(self, store: Any) -> None:
         """Reads the calibration and the folds, if the file has them. Keras calls it when loading.
@@ -310,6 +323,7 @@ class Predictor(GroupModel):
             self._folds.of_example = own["example_folds"]
             self._folds.checksum = int(own["folds_checksum"][0])
             self._folds.sample, self._folds.used = own.get("folds_sample", np.zeros(0)), True
+            self._folds.earlier = own.get("earlier_rows", self._folds.earlier)
 
     def _wrapped_models(self) -> Sequence[keras.Model]:
         return self.members
@@ -327,6 +341,7 @@ class Predictor(GroupModel):
             self._combiner.calibrations = by_name
             # A calibration is a constant of the traced steps.
             self.train_function = self.test_function = self.predict_function = None
+            self._kept.predict = {}
 
 
 def _by_name(found: dict[str, T]) -> T | dict[str, T]:

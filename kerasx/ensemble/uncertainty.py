@@ -3,7 +3,6 @@
 import keras
 import numpy as np
 
-from kerasx import _variables
 from kerasx._types import Nested
 from kerasx.ensemble.combine import Combiner
 from kerasx.ensemble.heads import Head
@@ -24,7 +23,7 @@ def classifying(combiner: Combiner, output: Nested) -> list[Head | None]:
 def entropies(combiner: Combiner, each: Nested) -> tuple[Nested, Nested]:
     """The entropy of the members' mean prediction, and how far that exceeds their own entropies.
 
-    `each` is the result of `predict_members`.
+    `each` is as the result of `predict_members`, but holds logits.
     """
     found = classifying(combiner, keras.tree.map_structure(lambda head: head[0], each))
     total, mutual = [], []
@@ -34,7 +33,7 @@ def entropies(combiner: Combiner, each: Nested) -> tuple[Nested, Nested]:
             calibration = combiner.calibration(index)
             mean, own = 0.0, 0.0
             for share, output in zip(combiner.shares, stacked, strict=True):
-                logits = calibration.apply(_logits(head, output), head)
+                logits = calibration.apply(output.astype(float), head)
                 p = np.exp(log_softmax(by_class(head, logits)))
                 mean, own = mean + share * p, own + share * _entropy(p)
             whole = _entropy(mean).astype(stacked.dtype)
@@ -42,10 +41,6 @@ def entropies(combiner: Combiner, each: Nested) -> tuple[Nested, Nested]:
         total.append(whole)
         mutual.append(between)
     return keras.tree.pack_sequence_as(each, total), keras.tree.pack_sequence_as(each, mutual)
-
-
-def _logits(head: Head, output: np.ndarray) -> np.ndarray:
-    return (_variables.to_numpy(head.logits(output)) if head.normalized else output).astype(float)
 
 
 def by_class(head: Head, logits: np.ndarray) -> np.ndarray:

@@ -61,7 +61,7 @@ class Call:
         data: What Keras is to read in place of `x`, if `Resume` has to watch that.
         has_global_batches: False if each worker reads batches of its own from `x`.
         end_training: The `on_train_end` of its callbacks.
-        is_new_run: Whether `owner` has made up all its tokens.
+        is_new_run: Whether `owner` knows of no earlier fit or checkpoint.
         before_writing: Is called before a callback writes a file.
         cleanup: An exit stack that is closed when the call ends, in whichever way.
     """

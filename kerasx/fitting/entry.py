@@ -13,12 +13,13 @@ from kerasx import _checks, _optimizers
 from kerasx._keras import guard, optimizers
 from kerasx._keras.fit import intercept
 from kerasx._patching import patched, setting
+from kerasx._seeds import follow_global_seed
 from kerasx._types import Arguments, Function, Logs
 from kerasx._variables import unique
 from kerasx.backends import backend
 from kerasx.backends.base import Driven
 from kerasx.data import FromArrays
-from kerasx.fitting import order, sharing, tasks, totals, updates
+from kerasx.fitting import order, sharing, tasks, totals, traces, updates
 from kerasx.fitting.call import Call, Pause, named_arguments
 from kerasx.fitting.callback import Callback, models_set
 from kerasx.fitting.dispatcher import Dispatcher, end_own_loop
@@ -86,6 +87,8 @@ def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> 
     listed = with_exact_swaps(listed) if is_ours else listed
     ours = unique(callback for holder in listed for callback in _inside(holder, set()))
     with Call("fit", model, given).running() as call:
+        call.cleanup.enter_context(traces.kept_current(model, bool(ours) or is_ours))
+        follow_global_seed(call["x"])
         shared = sharing.begin(call, bool(ours) or is_ours)
         is_silent = _is_silent(model, bool(shared))
         call.callbacks, peek = unique([*listed, *ours]), vars(model).pop(BUILT_EARLY, False)

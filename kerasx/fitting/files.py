@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import posixpath
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,10 +16,11 @@ from kerasx._secrets import hidden
 from kerasx._types import State
 from kerasx.fitting.callback import Callback
 from kerasx.fitting.order import Later
-from kerasx.state import owners
+from kerasx.state import experiment, owners
 from kerasx.state.folder import Folder
 
 _PICTURES, _MOST_PICTURES = "pictures.json", 1000
+_MOST_EARLIER = 100
 _TAKEN = (
     "{callback} would overwrite {path}, which another run or an earlier `fit` wrote. Pass another "
     "`{argument}`, or `overwrite=True` to replace it. To continue a run, use `Resume` or "
@@ -36,8 +39,8 @@ class Files:
         argument: The name of the path argument, for messages.
         template: The path of the files, with any fields.
         kind: What the files hold. It is stored, and tells apart the callbacks of one run.
-        belongs: Given a stamp of this run, and whether it is of this fit, returns whether the
-            callback may replace that file. By default it may if it is of this fit.
+        belongs: Is given a file of this model's training, by its path and stamp, and whether this
+            fit continues the one that wrote it. Returns whether the callback may replace it.
     """
 
     def __init__(
@@ -46,7 +49,7 @@ class Files:
         argument: str,
         template: str,
         kind: str,
-        belongs: Callable[[State, bool], bool] = lambda stamp, same_fit: same_fit,
+        belongs: Callable[[str, State, bool], bool] = lambda path, stamp, continues: continues,
     ) -> None:
         self._run = run = callback._run
         self._name, self._overwrite = type(callback).__name__, callback.overwrite
@@ -63,20 +66,23 @@ class Files:
             run.root.defer(self._find_owner, Later.CHANGE)  # After `Resume` has had its say.
             run.root.defer(self._refuse_taken, Later.REFUSE)
 
-    def own(self) -> dict[str, State]:
-        """The stamps of the existing files that are the callback's own, by path."""
-        stamps = {path: self.own_stamp(path) for path in _stores.existing(self._template)}
+    def stamps(self) -> dict[str, State]:
+        """The stamps of all existing files, by path."""
+        stamps = {path: self.stamp_of(path) for path in _stores.existing(self._template)}
         return {path: stamp for path, stamp in stamps.items() if stamp is not None}
 
-    def own_stamp(self, path: str) -> State | None:
-        """The stamp of the file at `path`, if there is one and it is the callback's own."""
-        stamp = self._stamp_of(path)
-        return stamp if stamp is not None and self._is_own(path, stamp) else None
+    def is_of_model(self, stamp: State) -> bool:
+        """Whether a callback of this kind wrote it, in this fit, an earlier one, or a copy."""
+        owner, token = self._run.call.owner(), stamp.get("fit", owners.UNSTAMPED)
+        return stamp.get("kind", self._kind) == self._kind and token in (
+            owner.token,
+            *owner.earlier,
+        )
 
-    def is_of_run(self, stamp: State) -> bool:
-        """Whether a callback of this kind wrote it, in this run or in a copy of it."""
-        same_kind = stamp.get("kind", self._kind) == self._kind
-        return same_kind and stamp.get("run", "") == self._run.call.owner().run
+    def is_of_later_stage(self, stamp: State) -> bool:
+        """Whether a later fit of the model wrote it, as a restarted script finds in its first."""
+        is_later = self._run.call.owner().token in stamp.get("earlier", ())
+        return is_later and stamp["kind"] == self._kind and not self._run.call.has_epochs_left
 
     def write(self, path: str, fill: Callable[[Path], object], **facts: object) -> None:
         """Replaces the file atomically by what `fill` writes. Its stamp holds `facts` too."""
@@ -84,7 +90,9 @@ class Files:
             return
         self._refuse_if_taken(path)  # A run that started at the same time may have taken it.
         run.call.before_writing()
-        stamp = run.call.owner()._asdict() | {"kind": self._kind, "epoch": run.latest[0] + 1}
+        owner = run.call.owner()
+        stamp: State = {"fit": owner.token, "earlier": owner.earlier[-_MOST_EARLIER:]}
+        stamp |= {"kind": self._kind, "epoch": run.latest[0] + 1, "shapes": self._shapes()}
         stamp |= {"folder": self._way_to_folder(path)} | facts
         with _files.replacing(path) as partial:
             fill(partial)
@@ -96,14 +104,25 @@ class Files:
     def save_model(self, model: keras.Model, path: str, **facts: object) -> None:
         """Saves the model, or its weights alone for a `.weights.h5` path."""
         save = model.save if path.endswith(".keras") else model.save_weights
-        self.write(path, lambda partial: save(str(partial)), **facts)
+        self.write(path, lambda partial: save(str(partial)), mark=experiment.mark(model), **facts)
 
     def delete(self, path: str) -> None:
         """Deletes the file, if it is the callback's own."""
-        if self._run.is_chief and self.own_stamp(path) is not None:
+        stamp = self.stamp_of(path) if self._run.is_chief else None
+        if stamp is not None and self.is_own(path, stamp):
             _files.delete(path)
 
-    def _stamp_of(self, path: str) -> State | None:
+    def refuse(self, path: str) -> None:
+        """Raises for a file that is not the callback's own, unless it may overwrite those."""
+        if not self._overwrite:
+            names = {"callback": self._name, "argument": self._argument}
+            raise ValueError(_TAKEN.format(path=hidden(path), **names))
+
+    def _shapes(self) -> int:
+        return zlib.crc32(repr([tuple(w.shape) for w in self._run.model.weights]).encode())
+
+    def stamp_of(self, path: str) -> State | None:
+        """It is empty for a file without a stamp, and None if there is no file."""
         if _stamps.can_hold(path):
             return _stamps.read(path)
         content = _stores.at(os.path.dirname(path)).read(os.path.basename(path))
@@ -117,16 +136,18 @@ class Files:
                 file.write(json.dumps(self._past.pictures).encode())
 
     def _find_owner(self) -> None:
-        """Has a loaded model that goes on at some epoch be the run that wrote the earlier files."""
+        """Has a loaded model that goes on at some epoch continue the fits of earlier epochs."""
         call, journal = self._run.call, self._run.root.journal
-        owner, first = call.owner(), call["initial_epoch"] or restored_epoch(call.model)
+        owner, restored = call.owner(), restored_epoch(call.model)
+        # `BackupAndRestore` saves after the other callbacks, and so may be an epoch behind.
+        first = restored + 1 if restored else call["initial_epoch"]
         if not _stamps.can_hold(self._template):
             self._past.pictures |= json.loads((journal and journal.read(_PICTURES)) or "{}")
-        elif call.is_new_run and first:
-            stamps = list(filter(None, map(_stamps.read, _stores.existing(self._template))))
-            runs = {stamp["run"] for stamp in stamps}
-            if len(runs) == 1 and (last := max(stamps, key=lambda s: s["epoch"]))["epoch"] <= first:
-                call.set_owner(owner._replace(run=last["run"], fit=last["fit"]))
+        elif call.is_new_run and first and (stamps := list(filter(None, self.stamps().values()))):
+            last = max(stamps, key=lambda stamp: stamp["epoch"])
+            if last["epoch"] <= first and last["shapes"] == self._shapes():
+                earlier = [*last["earlier"], last["fit"]]
+                call.set_owner(owner._replace(earlier=earlier, continued=len(earlier)))
 
     def _refuse_taken(self) -> None:
         call = self._run.call
@@ -136,31 +157,46 @@ class Files:
                 self._refuse_if_taken(path)
 
     def _refuse_if_taken(self, path: str) -> None:
-        stamp = None if self._overwrite else self._stamp_of(path)
-        if stamp is not None and not self._is_own(path, stamp):
-            names = {"callback": self._name, "argument": self._argument}
-            raise ValueError(_TAKEN.format(path=hidden(path), **names))
+        stamp = None if self._overwrite else self.stamp_of(path)
+        if stamp is not None and not self.is_own(path, stamp):
+            self.refuse(path)
 
-    def _is_own(self, path: str, stamp: State) -> bool:
+    def is_own(self, path: str, stamp: State) -> bool:
+        owner, name = self._run.call.owner(), os.path.basename(self._template)
+        if (
+            not stamp
+            and name.endswith(_paths.MODEL_SUFFIXES)
+            and name not in (owner.unstamped or ())
+        ):
+            return False
         return (
-            self.is_of_run(stamp)
-            and self._belongs(stamp, stamp.get("fit", "") == self._run.call.owner().fit)
+            self.is_of_model(stamp)
+            and self._belongs(path, stamp, owner.continues(stamp.get("fit", owners.UNSTAMPED)))
             and not self._is_of_twin(path, stamp)
         )
 
     def _is_of_twin(self, path: str, stamp: State) -> bool:
-        """Whether the file belongs to a copy of this run's folder, which has the same tokens."""
-        way = stamp.get("folder") if stamp.get("call") == self._run.call.owner().call else None
+        """Whether the file belongs to a copy of this run's folder, which has the same token."""
+        way = stamp.get("folder") if stamp.get("fit") == self._run.call.owner().token else None
         if way is None or self._way_to_folder(path) in (None, way):
             return False
-        theirs = os.path.join(os.path.dirname(os.path.realpath(path)), way)
-        return bool(Folder(os.path.normpath(theirs)).saves())
+        store, inside = _split(path)
+        return bool(Folder(store + posixpath.normpath(f"{inside}/../{way}")).saves())
 
     def _way_to_folder(self, path: str) -> str | None:
-        """The path from a file to the folder of `Resume`, if there is one and both are local."""
-        journal = self._run.root.journal
-        if journal is None or _paths.is_url(journal.path) or _paths.is_url(path):
+        """The path from a file to the folder of `Resume`, if both are in one store."""
+        if (journal := self._run.root.journal) is None:
             return None
-        here, there = os.path.dirname(os.path.realpath(path)), os.path.realpath(journal.path)
-        same_drive = os.path.splitdrive(here)[0] == os.path.splitdrive(there)[0]
-        return os.path.relpath(there, here) if same_drive else None
+        (store, here), (other, there) = _split(path), _split(journal.path)
+        return posixpath.relpath(there, posixpath.dirname(here)) if store == other else None
+
+
+def _split(path: str) -> tuple[str, str]:
+    """The bucket of a URL or the drive of a path, and the absolute path in it."""
+    if _paths.is_url(path):
+        protocol, _, rest = path.partition("://")
+        login, at, rest = rest.rpartition("@")
+        bucket, _, inside = rest.partition("/")
+        return f"{protocol}://{login}{at}{bucket}", f"/{inside}"
+    drive, inside = os.path.splitdrive(os.path.realpath(path))
+    return drive, inside.replace(os.sep, "/")

@@ -29,18 +29,20 @@ def of_weights(
 ) -> list[int]:
     """For each variable, the most changes of group on a way from it to the output.
 
-    What `model` does not hold, or with None everything, is taken to be used in the given order.
+    Without a model, or with one that uses none of them, they are used in the given order.
+    Otherwise a weight that the forward pass leaves out is a head of its own.
     """
     graph = _Graph(dict(zip(map(id, variables), groups, strict=True)))
-    ends = [] if model is None else graph.add_layer(model, [], None)
-    seen = (weight for node in graph.nodes for weight in node.weights)
-    graph.add_weights(_variables.without(variables, seen), ends)
+    if model is not None:
+        graph.add_layer(model, [], None)
+    if not graph.nodes:
+        graph.add_weights(variables, [])
     depths: dict[int, int] = {}
     for node in reversed(graph.nodes):
         for source in node.sources:
             source.depth = max(source.depth, node.depth + (source.group != node.group))
         depths |= {id(w): max(depths.get(id(w), 0), node.depth) for w in node.weights}
-    return [depths[id(variable)] for variable in variables]
+    return [depths.get(id(variable), 0) for variable in variables]
 
 
 class _Graph:
@@ -61,11 +63,18 @@ class _Graph:
         weights = self._ours(layer.weights)
         if len({self._groups[id(weight)] for weight in weights}) < 2:
             return self.add_weights(weights, before)
-        before = self.add_weights(_models.own_weights(layer), before)
         arguments = arguments or _arguments_it_was_built_for(layer)
-        if (traced := _symbolic_pass(layer, arguments)) is not None:
+        traced = _symbolic_pass(layer, arguments)
+        calls = traced[1] if traced else []
+        operands = [x for _, given, _ in calls for x in keras.tree.flatten(given)]
+        before = self.add_weights(_variables.without(_models.own_weights(layer), operands), before)
+        # A layer that is called on constants, as an embedding of positions is, is in no graph.
+        seen = [w for operation, _, _ in calls for w in getattr(operation, "weights", ())]
+        unseen = _variables.without(weights, [*seen, *_models.own_weights(layer)])
+        used = _in_order_of_use(layer, arguments) if unseen else []
+        if traced and not any(_variables.overlap(inner.weights, unseen) for inner in used):
             return self._add_calls(*traced, before)
-        for inner in _in_order_of_use(layer, arguments):
+        for inner in used or models.all_layers(layer, recursive=False)[1:]:
             before = self.add_layer(inner, before, None)
         return before
 
@@ -80,6 +89,7 @@ class _Graph:
 
         for operation, arguments, results in calls:
             last = joined(arguments)
+            last = self.add_weights(keras.tree.flatten(arguments), last)
             if isinstance(operation, keras.Layer):
                 last = self.add_layer(operation, last, arguments)
             ends |= dict.fromkeys(map(id, results), last)
@@ -110,7 +120,7 @@ def _symbolic_pass(layer: keras.Layer, arguments: Any) -> tuple[Nested, Any, Nes
 
 
 def _in_order_of_use(layer: keras.Layer, arguments: Any) -> list[keras.Layer]:
-    """The layers directly in `layer`, as a trace calls them, and then those that it does not."""
+    """The layers directly in `layer`, as a trace calls them. Empty if the trace fails."""
     inner, called = models.all_layers(layer, recursive=False)[1:], list[keras.Layer]()
 
     def noting(part: keras.Layer, call: Function) -> Function:
@@ -120,4 +130,5 @@ def _in_order_of_use(layer: keras.Layer, arguments: Any) -> list[keras.Layer]:
     with contextlib.suppress(Exception), noted, warnings.catch_warnings(action="ignore"):
         args, kwargs = arguments
         _models.output_spec(lambda args, kwargs: layer.call(*args, **kwargs), args, kwargs)
-    return _variables.unique([*called, *inner])
+        return _variables.unique(called)
+    return []

@@ -23,7 +23,7 @@ from kerasx.optimizers.rates import RateMultipliers
 # Up to the number in `conv2_block1`, `block1a`, `block_1` or `transformer_layer_0`.
 _BLOCK = r"(block|layer|expanded_conv)_?\d+[a-z]?(?=[_/])"
 # Keras leaves the number out of the first of the names that it makes, as in `transformer_block`.
-_FIRST_BLOCK = r"block(?=/)"
+_FIRST_BLOCK = r"(block|layer)(?=/)"
 # Below it, at the usual rates, an update is lost in the last bits of a float32 weight.
 _VANISHING = 1e-5
 
@@ -116,7 +116,12 @@ class LayerwiseDecay(RateMultipliers):
     def get_config(self) -> dict[str, Any]:
         config, whole = super().get_config(), self._whole()
         # A config has patterns in place of the model, and those alone would not be grouped.
-        if self.group_by is None and whole is not None and self._groups(whole.weights, True):
+        if (
+            self.group_by is None
+            and whole is not None
+            and _has_blocks(whole.weights)
+            and not self._is_former
+        ):
             config["group_by"] = "block"
         return {k: v for k, v in config.items() if k != "group_by" or v is not None}
 
@@ -150,19 +155,23 @@ class LayerwiseDecay(RateMultipliers):
         """The group of each variable, or None if each of `layers` is one."""
         if self.group_by == "layer":
             return _layers(variables)
-        pattern = _BLOCK if self._is_former else f"{_BLOCK}|{_FIRST_BLOCK}"
+        named = [_BLOCK] if self._is_former else [_BLOCK, _FIRST_BLOCK]
         if self.group_by is not None:
-            blocks = _blocks(variables, pattern if self.group_by == "block" else self.group_by)
+            blocks = _blocks(variables, named if self.group_by == "block" else [self.group_by])
             if not any(blocks):
                 paths = ", ".join(variable.path for variable in variables[:20])
                 rule = f"what finds a block in a trainable variable ({paths})"
                 _checks.refuse("group_by", rule, self.group_by)
             return blocks
-        blocks = _blocks(variables, pattern)
-        may_group = not self._is_former and (self._whole() is not None or not has_keys)
-        if may_group and len(set(blocks) - {None}) > 1:
-            return blocks
-        return None if has_keys else _layers(variables)
+        whole = self._whole()
+        if self._is_former or (has_keys and whole is None):
+            return None if has_keys else _layers(variables)
+        if _has_blocks(variables):
+            return _blocks(variables, named)
+        if whole is None:
+            return _layers(variables)
+        places = {id(w): place for place, layer in enumerate(whole.layers) for w in layer.weights}
+        return [places[id(variable)] for variable in variables]
 
     def _resolve(self, variables: Variables) -> list[float]:
         keys = self._trained_keys(variables)
@@ -213,7 +222,13 @@ def _layers(variables: Variables) -> list[Hashable]:
     return [tuple(path[: shared + 1]) for path in paths]
 
 
-def _blocks(variables: Variables, pattern: str) -> list[Hashable]:
-    """For each variable, the name of its block, or None."""
-    found = [re.search(pattern, variable.path) for variable in variables]
+def _blocks(variables: Variables, patterns: list[str]) -> list[Hashable]:
+    """For each variable, the name of its block by the first pattern that finds one, or None."""
+    each = ([re.search(pattern, v.path) for pattern in patterns] for v in variables)
+    found = (next(filter(None, matches), None) for matches in each)
     return [match and match.string[: match.end()] for match in found]
+
+
+def _has_blocks(variables: Variables) -> bool:
+    is_numbered = any(_blocks(variables, [_BLOCK]))
+    return is_numbered and len(set(_blocks(variables, [_BLOCK, _FIRST_BLOCK])) - {None}) > 1

@@ -26,11 +26,11 @@ def check(optimizer: keras.Optimizer) -> None:
         _by_role(part)
 
 
-def rebuild(optimizer: keras.Optimizer, variables: Variables) -> None:
+def rebuild(optimizer: keras.Optimizer, variables: Variables, own_steps: bool) -> None:
     """Leaves `optimizer` as if it had been built for `variables` from the start.
 
-    A new variable gets the slots and the step count of one that has never been updated. Call it in
-    the model's scope.
+    A new variable gets the slots of one that has never been updated, and with `own_steps` its step
+    count too. Call it in the model's scope.
     """
     parts = _optimizers.nested(optimizer)
     before = [(private.trained_variables(part), _by_role(part), _blank(part)) for part in parts]
@@ -39,6 +39,15 @@ def rebuild(optimizer: keras.Optimizer, variables: Variables) -> None:
     optimizer.build(list(variables))
     for part, (trained, slots, _) in zip(parts, before, strict=True):
         _carry(part, trained, slots)
+        if own_steps and _optimizers.is_leaf(part):
+            _note_first_steps(part, trained)
+
+
+def _note_first_steps(part: keras.Optimizer, trained: Variables) -> None:
+    count, known = _variables.to_numpy(part.iterations).item(), private.first_steps(part)
+    firsts = {id(weight): known.get(place, 0) for place, weight in enumerate(trained)}
+    weights = enumerate(private.trained_variables(part))
+    private.set_first_steps(part, {place: firsts.get(id(w), count) for place, w in weights})
 
 
 def _blank(part: keras.Optimizer) -> keras.Optimizer:
@@ -73,10 +82,6 @@ def _carry(part: keras.Optimizer, trained: Variables, slots: dict[Role, keras.Va
                 raise _untraceable(part, old)
         elif new is not old and tuple(new.shape) == tuple(old.shape):
             new.assign(backend.read(old))
-    if _optimizers.is_leaf(part):
-        count, known = _variables.to_numpy(part.iterations).item(), private.first_steps(part)
-        firsts = {id(weight): known.get(place, 0) for place, weight in enumerate(trained)}
-        private.set_first_steps(part, {i: firsts.get(id(w), count) for i, w in enumerate(weights)})
     # A weight that has stood still is its own average.
     for weight, average in private.moving_averages(part) if _optimizers.is_leaf(part) else ():
         if not _variables.overlap([weight], trained):

@@ -49,6 +49,10 @@ class Resumable:
         """For one that only watches, what must be the same for a finished run to be returned."""
         return _compared_arguments(self)
 
+    def _nested_callbacks(self) -> Sequence[object]:
+        """The callbacks that it runs itself, as those of an ensemble's members."""
+        return ()
+
     def _forget_best(self) -> None:
         """Resets what depends on earlier monitored values. It is called after `set_state`."""
 

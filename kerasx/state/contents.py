@@ -1,25 +1,27 @@
 """Tells datasets apart by what they hold, without reading a batch.
 
 Reading would advance their shuffles. And a dataset may shuffle what it holds in place, so the
-checksums here do not depend on order.
+checksums here do not depend on the order of rows.
 """
 
+import collections
 import inspect
 import math
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasx import _variables, _walk
+from kerasx import _seeds, _variables, _walk
 from kerasx._keras import pipelines
 from kerasx._types import Arguments, Data
 
-_MOST_NUMBERS = 2**26  # Of a larger array or list, only the shape is compared.
+_MOST_NUMBERS = 2**26  # Of a larger array, only the shape is compared.
 _PIECE = 2**20
+_PLAIN = (int, float, str, bytes, np.generic, os.PathLike)
 
 
 def is_dataset(value: object) -> bool:
@@ -32,22 +34,39 @@ def is_dataset(value: object) -> bool:
 
 
 def of_dataset(data: Data) -> Arguments:
-    """A checksum for each array and list in the dataset, and the numbers that it was made with."""
+    """Checksums of the arrays and lists in the dataset, and the arguments that it was made with."""
     if hasattr(type(data), "element_spec"):
-        held = sorted(map(_checksum, pipelines.constants(data)))
+        held = pipelines.constants(data, _seeds.users_seed())
         # Another TensorFlow makes other constants of the same pipeline.
-        return {f"content on {pipelines.version()}": zlib.crc32(ascii(held).encode())}
-    return dict(_held(data, "content", {id(data)}, 0))
+        return {f"content (a checksum, on {pipelines.version()})": _checksum(held)}
+    found = dict(_held(data, "content", {id(data)}, 0))
+    arrays = [found.pop(path) for path in list(found) if _is_array(found[path])]
+    found |= {path: _checksum([x]) for path, x in found.items() if isinstance(x, _Rows)}
+    return found | {"content (a checksum of its arrays)": _checksum(arrays)}
+
+
+class _Rows:
+    """A list of examples, file names or indices."""
+
+    def __init__(self, items: Any) -> None:
+        self.items = items
 
 
 def _held(holder: object, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
-    arguments = _arguments(holder)
-    for name, value in arguments.items() if inspect.isgenerator(holder) else _walk.contents(holder):
-        if isinstance(value, int | float | str | os.PathLike):
-            if name in arguments and (_walk.is_users(holder) or inspect.isgenerator(holder)):
-                yield f"{path} {name}", value
-        elif _is_array(value) or _is_plain_list(value):
-            yield f"{path} {name}", _checksum(value)
+    is_generator = inspect.isgenerator(holder)
+    arguments = _arguments(holder) if is_generator or _walk.is_users(holder) else {}
+    if isinstance(holder, dict) or _is_of_loader(holder):
+        yield f"{path} class", type(holder).__name__
+    for name, value in arguments.items() if is_generator else _walk.contents(holder):
+        is_given = name in arguments or isinstance(holder, dict)
+        if value is None or isinstance(value, _PLAIN) or inspect.isfunction(value):
+            yield from [(f"{path} {name}", value)] * is_given
+        elif _is_array(value):
+            yield f"{path} {name}", value
+        elif _is_rows(value):
+            yield f"{path} {name}", _Rows(value)
+        elif name == "generator" and hasattr(value, "initial_seed"):  # torch's.
+            yield f"{path} seed", value.initial_seed()
         elif id(value) not in seen and depth < _walk.MOST_DEPTH and _may_hold_data(value):
             seen.add(id(value))
             yield from _held(value, f"{path} {name}", seen, depth + 1)
@@ -76,29 +95,72 @@ def _is_array(value: Any) -> bool:
     return has_rows and not isinstance(value, keras.Variable)
 
 
-def _is_plain_list(value: object) -> bool:
-    plain = (int, float, str, bytes, np.number, os.PathLike)
-    return bool(isinstance(value, list | tuple | range) and value) and all(
-        isinstance(item, plain)
-        for item in value  # type: ignore[attr-defined]
-    )
+def _is_rows(value: Any) -> bool:
+    """A few arrays in a tuple are not rows, but the parts of the examples."""
+    if not (isinstance(value, list | tuple | range) and value):
+        return False
+    first = value[0]
+    if isinstance(first, list | tuple):
+        return all(isinstance(part, _PLAIN) or hasattr(part, "__array__") for part in first)
+    return isinstance(first, _PLAIN) or (_is_array(first) and not isinstance(value, tuple))
 
 
-def _checksum(values: Any) -> int:
-    values = values if hasattr(values, "shape") else np.array(values)
-    shape, total = tuple(values.shape), 0
-    if math.prod(shape) <= _MOST_NUMBERS:
-        values = values if shape else _variables.to_numpy(values).reshape(1)
-        rows = max(_PIECE // max(math.prod(shape[1:]), 1), 1)
-        total = sum(_sum(values[start : start + rows]) for start in range(0, len(values), rows))
-    return zlib.crc32(f"{shape} {total % 2**64}".encode())
+def _checksum(held: Iterable[Any]) -> int:
+    """Arrays of one length count as the parts of the same examples, unless they are indices."""
+    parts = collections.defaultdict[object, list[np.ndarray]](list)
+    for index, values in enumerate(held):
+        hashes = _row_hashes(values)
+        parts[len(hashes) if not _is_index(values) else f"index {index}"].append(hashes)
+    totals = []
+    for same in parts.values():
+        rows = np.zeros(len(same[0]), "uint64")
+        for hashes in same:
+            rows = _mixed(rows + hashes)
+        totals.append(int(rows.sum()))
+    return zlib.crc32(repr(totals).encode())
 
 
-def _sum(piece: Any) -> int:
-    array = _variables.to_numpy(piece) if keras.ops.is_tensor(piece) else np.asarray(piece)
-    if array.dtype.kind in "OSU":  # The repr of most objects holds their address.
-        texts = (x for x in array.flat if isinstance(x, int | float | str | bytes | os.PathLike))
-        return sum(zlib.crc32(ascii(text).encode()) for text in texts)
-    words = np.ascontiguousarray(array).view(f"u{math.gcd(array.itemsize, 8)}").astype("uint64")
-    words *= np.uint64(0x9E3779B97F4A7C15)  # Mixed, or other numbers with the same sum would match.
-    return int((words ^ (words >> np.uint64(29))).sum())
+def _is_index(values: Any) -> bool:
+    if len(getattr(values, "shape", ())) != 1 or "int" not in str(getattr(values, "dtype", "")):
+        return False
+    return len(np.unique(_as_array(values))) == len(values)
+
+
+def _row_hashes(values: Any) -> np.ndarray:
+    if isinstance(values, _Rows):
+        return np.array([_hash_of_row(row) for row in values.items], "uint64")
+    shape = tuple(values.shape)
+    if not 0 < math.prod(shape) <= _MOST_NUMBERS:
+        return np.array([zlib.crc32(repr(shape).encode())], "uint64")
+    values = values if shape else _as_array(values).reshape(1)
+    step = max(_PIECE // math.prod(shape[1:]), 1)
+    pieces = (_as_array(values[start : start + step]) for start in range(0, len(values), step))
+    return np.concatenate([_hashes_of_piece(piece.reshape(len(piece), -1)) for piece in pieces])
+
+
+def _hashes_of_piece(rows: np.ndarray) -> np.ndarray:
+    if rows.dtype.kind in "OSU":
+        return np.array([_hash_of_row(row) for row in rows.tolist()], "uint64")
+    words = np.ascontiguousarray(rows).view(f"u{math.gcd(rows.itemsize, 8)}").astype("uint64")
+    places = _mixed(np.arange(1, words.shape[1] + 1, dtype="uint64"))
+    return np.asarray(_mixed(words + places).sum(1))
+
+
+def _hash_of_row(row: object) -> int:
+    found = 0
+    for part in row if isinstance(row, list | tuple) else [row]:
+        if isinstance(part, _PLAIN):  # The repr of most other objects holds their address.
+            found = zlib.crc32(ascii(part).encode(), found)
+        elif hasattr(part, "__array__") and not (array := _as_array(part)).dtype.hasobject:
+            found = zlib.crc32(array.tobytes(), found)
+    return found
+
+
+def _as_array(values: Any) -> np.ndarray:
+    return _variables.to_numpy(values) if keras.ops.is_tensor(values) else np.asarray(values)
+
+
+def _mixed(words: np.ndarray) -> np.ndarray:
+    for shift in (31, 29):
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(0x9E3779B97F4A7C15)
+    return words

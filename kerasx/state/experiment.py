@@ -4,14 +4,13 @@ None of it changes how an unfinished run goes on, or it may change without a war
 """
 
 import collections
-import random
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import keras
 import numpy as np
 
-from kerasx import _optimizers, _seeds, _variables
+from kerasx import _optimizers, _seeds, _stamps, _stores, _variables
 from kerasx._keras import models, optimizers
 from kerasx._types import Arguments
 from kerasx.state import contents, settings
@@ -20,8 +19,17 @@ from kerasx.state.callbacks import Resumable
 _MOST_SAMPLED = 4096
 
 
-def start(model: keras.Model, fit: Arguments, has_run_here: bool) -> settings.Settings:
-    """What made the run's first state. A model that `has_run_here` no longer shows all of it."""
+def start(
+    model: keras.Model, fit: Arguments, has_run_here: bool, written: Iterable[str]
+) -> settings.Settings:
+    """What made the run's first state.
+
+    Args:
+        model: The model as the script has made it.
+        fit: The arguments of `fit`.
+        has_run_here: Whether this model has been trained in the folder, and so shows a later state.
+        written: The paths that the run's callbacks write.
+    """
     found: Arguments = {"the global seed": _seeds.users_seed()}
     for index, layer in enumerate(models.all_layers(model)):
         found |= {
@@ -36,13 +44,25 @@ def start(model: keras.Model, fit: Arguments, has_run_here: bool) -> settings.Se
                 found[f"optimizer {index} learning_rate"] = float(
                     f"{_variables.to_numpy(rate):.6g}"
                 )
-        # A script without a seed draws other weights at each start, and is the same experiment.
-        draws = zlib.crc32(f"{keras.backend.backend()} {random.getstate()}".encode())
-        found[f"the mark of the initial weights (random state {draws})"] = _mark(model)
+        found |= _initial_weights(model, written)
     return settings.described(found)
 
 
-def details(model: keras.Model, fit: Arguments, callbacks: Iterable[object]) -> settings.Settings:
+def _initial_weights(model: keras.Model, written: Iterable[str]) -> Arguments:
+    """Their `mark`, under a name that is the same only if the script is sure to repeat them."""
+    held = [value for layer in models.all_layers(model) for value in vars(layer).values()]
+    seeds = [getattr(x, "seed", None) for x in held if isinstance(x, keras.Initializer)]
+    if _seeds.users_seed() is None:
+        return {}
+    # The script may load its start from a file that the run has since improved.
+    paths = [path for each in written if _stamps.can_hold(each) for path in _stores.existing(each)]
+    if (found := mark(model)) in [(_stamps.read(path) or {}).get("mark") for path in paths]:
+        return {}
+    draws = [keras.backend.backend(), *(seed for seed in seeds if isinstance(seed, int))]
+    return {f"the checksum of the initial weights (draw {zlib.crc32(repr(draws).encode())})": found}
+
+
+def details(model: keras.Model, fit: Arguments, callbacks: Sequence[object]) -> settings.Settings:
     """What the datasets hold, and the arguments of the callbacks that only watch."""
     data = {"the data": fit["x"], "validation_data": fit["validation_data"]}
     found: Arguments = {
@@ -51,7 +71,8 @@ def details(model: keras.Model, fit: Arguments, callbacks: Iterable[object]) -> 
         if contents.is_dataset(dataset) and not hasattr(dataset, "arrays")
         for key, value in contents.of_dataset(dataset).items()
     }
-    watchers = [c for c in callbacks if isinstance(c, Resumable) and c._only_watches]
+    nested = [x for c in callbacks if isinstance(c, Resumable) for x in c._nested_callbacks()]
+    watchers = [c for c in (*callbacks, *nested) if isinstance(c, Resumable) and c._only_watches]
     seen = collections.Counter[str]()
     for callback in watchers:
         seen[name := type(callback).__name__] += 1
@@ -61,7 +82,7 @@ def details(model: keras.Model, fit: Arguments, callbacks: Iterable[object]) -> 
     return settings.described(found | {"the list of further callbacks": acting}, model)
 
 
-def _mark(model: keras.Model) -> float:
+def mark(model: keras.Model) -> float:
     """A random projection of the weights, rounded so that other hardware gives the same."""
     signs, total = np.random.RandomState(0).choice([-1, 1], 2 * _MOST_SAMPLED), 0.0
     for weight in filter(_variables.is_float, model.weights):

@@ -62,16 +62,16 @@ class Folder:
                 return saves.seeds(self.store, name)
         return {}
 
-    def note_new_run(self, owner: Owner) -> None:
-        """Keeps the run's tokens until a checkpoint does, so that a restart knows its files."""
+    def note_new_run(self, owner: Owner, settings: dict[str, str]) -> None:
+        """Keeps the run's owner until a checkpoint does, so that a restart knows its files."""
         if not self.saves():
             with self.store.writing(_NEW_RUN) as file:
-                file.write(json.dumps(owner._asdict()).encode())
+                file.write(json.dumps({"owner": owner, "settings": settings}).encode())
 
-    def new_run(self) -> Owner | None:
-        """The owner of a run that has written files, and was killed before its first checkpoint."""
-        content = self.store.read(_NEW_RUN)
-        return Owner(**json.loads(content)) if content else None
+    def new_run(self, settings: dict[str, str]) -> Owner | None:
+        """The owner of a run with these settings that was killed before its first checkpoint."""
+        noted = json.loads(self.store.read(_NEW_RUN) or "{}")
+        return Owner(*noted["owner"]) if noted.get("settings") == settings else None
 
     def write(
         self, state: State, frozen: Variables, keep: int, background: bool, workers: Workers

@@ -1,31 +1,36 @@
-"""Which run, and which of its fits, a file belongs to.
-
-A run is all the training of one model: over several fits, and with `Resume` over several processes.
-A fit that continues the last one with `initial_epoch` counts as the same fit.
-"""
+"""Which fit a file belongs to. With `Resume`, a fit is all that is trained in one folder."""
 
 import dataclasses
+import os
 import secrets
 import weakref
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import keras
 
 from kerasx._types import State
 
+UNSTAMPED = ""  # The token of a file without a stamp.
+
 
 class Owner(NamedTuple):
-    """Random tokens. All are empty in a run that began before files were stamped.
+    """A fit, and those of the same model before it.
 
     Attributes:
-        run: Stays the same in all fits of a model.
-        fit: Stays the same in a fit that continues the last one.
-        call: New in each call of `fit`, and so with `Resume` the same only in one folder.
+        token: Random, and so this fit's alone.
+        earlier: The tokens of the earlier fits, oldest first.
+        continued: How many of the last of those it continues, by `initial_epoch`.
+        unstamped: In a run from before files were stamped, the last parts of its callbacks' paths.
     """
 
-    run: str
-    fit: str
-    call: str
+    token: str
+    earlier: Sequence[str] = ()
+    continued: int = 0
+    unstamped: Sequence[str] | None = None
+
+    def continues(self, token: str) -> bool:
+        return token in (self.token, *self.earlier[len(self.earlier) - self.continued :])
 
 
 @dataclasses.dataclass
@@ -53,4 +58,20 @@ def past_of(model: keras.Model) -> Past:
 def after(last: Owner | None, continues: bool) -> Owner:
     """The owner of a fit that no checkpoint names, given that of the model's last fit."""
     token = secrets.token_hex(8)
-    return Owner(last.run if last else token, last.fit if last and continues else token, token)
+    if last is None:
+        return Owner(token)
+    continued = last.continued + 1 if continues else 0
+    return Owner(token, [*last.earlier, last.token], continued, last.unstamped)
+
+
+def of_older_run(callbacks: State) -> Owner:
+    """The owner of a checkpoint that names none, given the states of its callbacks."""
+
+    def names(part: object) -> Iterator[str]:
+        items = part.items() if isinstance(part, dict) else ()
+        for key, value in enumerate(part) if isinstance(part, list) else items:
+            if key in ("filepath", "save_path") and isinstance(value, str):
+                yield os.path.basename(value.strip("'\""))
+            yield from names(value)
+
+    return Owner(UNSTAMPED, unstamped=sorted(set(names(callbacks))))

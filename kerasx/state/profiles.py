@@ -1,6 +1,7 @@
 """The folder of a post-hoc average. docs/averaging.md describes its format."""
 
 import json
+import re
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerasx import _files, _stamps
+from kerasx import _files, _stamps, _stores
 
 VERSION = 2
+_SNAPSHOT = re.compile(r"(series-\d+-)?step-\d{9,}-\d\.npz")
 INDEX = "averages.json"
 
 
@@ -47,6 +49,11 @@ def read_index(folder: str) -> Index:
 def present(folder: str, series: int, steps: list[int], averages: int) -> list[int]:
     """Those of `steps` for which the files of all averages are there."""
     return [s for s in steps if all(_path(folder, series, s, i).exists() for i in range(averages))]
+
+
+def any_snapshot(folder: str) -> str | None:
+    names = filter(_SNAPSHOT.fullmatch, _stores.at(folder).names())
+    return next((str(Path(folder, name)) for name in names), None)
 
 
 def is_listed(folder: str, series: int, steps: list[int]) -> bool:

@@ -18,7 +18,7 @@ from kerasx._stores import Store
 from kerasx._types import State, Variables
 from kerasx.backends import backend
 from kerasx.backends.cluster import Workers
-from kerasx.state import encoding, shards
+from kerasx.state import encoding, owners, shards
 from kerasx.state.callbacks import ABOUT
 
 VERSION = 3
@@ -32,7 +32,6 @@ _REQUIRED = {"epochs": int, "stopped": int, "history": list} | dict.fromkeys(
 _LEAST_SHARED = {True: 2**10, False: 2**13}
 # What a checkpoint that lacks these keys stands for.
 _BEFORE_FORMAT_3: State = {
-    "owner": ("", "", ""),
     "seeds": {"model": 0, "data": 0},
     "former_defaults": True,
     "start": {},
@@ -153,6 +152,8 @@ def read(store: Store, name: str, shared_files: Collection[str]) -> tuple[State,
             )
         spread = shards.read(store, content["state"], shared_files)
         state = _with_todays_parts(encoding.decode(content["state"], read_array))
+        if "owner" not in state:
+            state["owner"] = owners.of_older_run(state["callbacks"])
         return _BEFORE_FORMAT_3 | state, places
 
 

@@ -58,6 +58,13 @@ def of_loss(model: keras.Model) -> Settings:
     return described(found) | {"loss": repr(loss_names(model))}
 
 
+def of_scored_data(fit: Arguments, monitor: str) -> Settings:
+    """The data that a logged value comes from."""
+    names = ["validation_data"] if monitor.startswith("val_") else ["x", "y", "sample_weight"]
+    data = [getattr(fit[name], "arrays", fit[name]) for name in names]
+    return described(dict(zip(names, data, strict=True)))
+
+
 def frozen(model: keras.Model) -> Settings:
     """The settings that a callback may change in the course of a run, by unfreezing layers."""
     found: Arguments = {"the number of trainable weights": len(model.trainable_weights)}
@@ -176,14 +183,21 @@ def _numbers(function: Any) -> list[float]:
 def _of_function(function: Any) -> Arguments:
     code = function.__code__
     used = {name: function.__globals__.get(name) for name in code.co_names}
+    lists = {name: x for name, x in [*used.items(), *_walk.contents(function)] if _is_numbers(x)}
     return {
         "numbers": _numbers(function),
         "globals": {name: x for name, x in used.items() if isinstance(x, int | float)},
+        **lists,
         # Another Python compiles the same source to other code.
         f"code on {sys.implementation.cache_tag}": zlib.crc32(
             code.co_code + " ".join(code.co_names).encode()
         ),
     }
+
+
+def _is_numbers(value: object) -> bool:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return isinstance(items, list | tuple) and {*map(type, items)} in ({int}, {float}, {int, float})
 
 
 class _AsRead:
@@ -243,6 +257,8 @@ def of_layer(layer: keras.Layer) -> Arguments:
     config = _layer_config(layer)
     config = {k: v for k, v in config.items() if k != "name" and not k.endswith(_NOT_OF_LAYERS)}
     config["activity_regularizer"] = layer.activity_regularizer
+    if isinstance(layer, keras.layers.Lambda):
+        config["its function"] = layer.function
     return config | {"class": type(layer).__name__, "dtype": layer.dtype_policy.name}
 
 

@@ -29,6 +29,7 @@ class GroupModel(Seeded, Model):
     """
 
     steps_per_execution: int
+    _is_from_config = False
 
     def train_step(self, *args: Any) -> Nested:
         """One batch of training. It takes `data`, or on JAX `state, data`, as Keras's does."""
@@ -73,7 +74,9 @@ class GroupModel(Seeded, Model):
     def load_own_variables(self, store: Any) -> None:
         """Also reads a default seed. Keras calls it when loading."""
         found = {key: store[key] for key in list(store.keys())}
-        self._restore_seed(int(found.pop("seed", [0])[0]))
+        seed = int(found.pop("seed", [0])[0])
+        if self._is_from_config:  # `load_weights` starts a new run, which has a seed of its own.
+            self._restore_seed(seed)
         super().load_own_variables(found)
 
     def _train(self, data: Nested) -> dict[str, Tensor]:

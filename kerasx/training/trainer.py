@@ -259,7 +259,9 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return arguments.made_from(cls, config)
+        made = arguments.made_from(cls, config)
+        made._is_from_config = True
+        return made
 
     def get_build_config(self) -> dict[str, Any] | None:
         return {"data": json.loads(self._trained_on)} if self._trained_on else None

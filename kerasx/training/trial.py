@@ -7,7 +7,7 @@ JAX, every metric must exist before the step is compiled.
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import keras
 from keras import ops
@@ -36,8 +36,7 @@ def prepare_logs(trainer: keras.Model, data: Nested) -> None:
         return
     phases = [None] if evaluating else trainer._plan.phases
     passes = [_logged_names(trainer, data, phase) for phase in phases]
-    if not evaluating:
-        _check_weights_are_used(trainer, data)
+    _check_weights_are_used(trainer, data, [*phases, *trainer._plan.phases * evaluating])
     if not any(passes[0]):
         raise ValueError("`compute_objectives` gives nothing to log when not training.")
     with backend.scope(trainer):
@@ -154,19 +153,21 @@ class _Unusable:
     """Stands in for sample weights, and makes whatever computes with them fail."""
 
 
-def _check_weights_are_used(trainer: keras.Model, data: Nested) -> None:
+def _check_weights_are_used(
+    trainer: keras.Model, data: Nested, phases: Sequence[Phase | None]
+) -> None:
     """Raises if every phase can be computed without looking at the batch's sample weights."""
     batch = trainer._batch(data)
     if not isinstance(batch, tuple) or len(batch) != 3 or batch[2] is None:
         return
 
-    def compute(phase: Phase, data: Nested) -> None:
+    def compute(phase: Phase | None, data: Nested) -> None:
         x, y, weights = data
         unusable = keras.tree.map_structure(lambda _: _Unusable(), weights)
         objectives.compute(*_begin(trainer, (x, y, unusable), phase))
 
     try:
-        for phase in trainer._plan.phases:
+        for phase in phases:
             _run(trainer, data, functools.partial(compute, phase))
     except Exception:
         return

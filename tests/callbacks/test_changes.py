@@ -177,6 +177,13 @@ def test_more_patience_gives_the_run_that_would_have_had_it(stopper, tmp_path):
     assert stopped(tmp_path, stopper(5)) == ([0, -1, -2, -3, -4], 1)
 
 
+@pytest.mark.parametrize("stopper", STOPPERS)
+def test_less_patience_does_not_train_further(stopper, tmp_path):
+    stopped(tmp_path, stopper(4))
+    with pytest.raises(ValueError, match=r"patience was.*reopen=True"):
+        stopped(tmp_path, stopper(2))
+
+
 @pytest.mark.parametrize(("stopper", "epochs"), [*zip(STOPPERS, [5, 6], strict=True)])
 def test_reopening_gives_the_patience_anew(stopper, epochs, tmp_path):
     assert len(stopped(tmp_path, stopper(3), reopen=True)[0]) == 3

@@ -10,7 +10,9 @@ from keras.optimizers import SGD
 import kerasx
 from kerasx import callbacks
 from kerasx.callbacks import Resume
-from tests.helpers import BACKEND, assert_same_weights, regression
+from kerasx.state import contents
+from kerasx.state.settings import changes, described
+from tests.helpers import BACKEND, assert_same_weights, mlp, regression
 from tests.test_public import ARGUMENTS
 
 X, Y = regression(24, outputs=1)
@@ -38,6 +40,10 @@ def global_rate(n):
     return keras.callbacks.LearningRateScheduler(lambda epoch: RATE / 100)
 
 
+def listed_rates(rates):
+    return keras.callbacks.LearningRateScheduler(lambda epoch: rates[epoch] / 100)
+
+
 CHANGES = {
     "the global seed was 1 and is 2": lambda n: {"seed": 1 + n},
     "initial weights": lambda n: {"start": 0.1 + n},
@@ -54,6 +60,7 @@ CHANGES = {
     "Rollback factor": lambda n: {"listed": lambda _: [callbacks.Rollback(factor=1 - n / 2)]},
     "further callbacks": lambda n: {"listed": lambda _: [callbacks.Rollback()] * n},
     "Evaluate datasets": lambda n: {"listed": lambda _: [callbacks.Evaluate({"a": (X + n, Y)})]},
+    "rates was": lambda n: {"listed": lambda _: [listed_rates([0.1 + n])]},
     "globals was": lambda n: {"listed": lambda _: [global_rate(n)]},
     "code on": lambda n: {
         "listed": lambda _: [
@@ -76,6 +83,42 @@ def test_a_script_that_draws_other_weights_is_the_same_experiment(tmp_path):
     first = train(tmp_path, seed=None)
     random.seed(5)
     assert_same_weights(first, train(tmp_path, seed=None, listed=lambda _: [callbacks.LogSteps()]))
+
+
+def test_a_start_that_the_script_does_not_repeat_is_not_compared(tmp_path):
+    def script():
+        keras.utils.set_random_seed(1)
+        model, best = mlp(outputs=1), callbacks.SaveBest(tmp_path / "best.weights.h5", "loss")
+        for stage in "ab":
+            model.compile(SGD(0.01), "mse", run_eagerly=BACKEND == "tensorflow")
+            model.fit(X, Y, callbacks=[best, Resume(tmp_path / stage)], verbose=0)
+            model.load_weights(best.filepath)  # The next start finds the second stage's there.
+        random.seed()
+        late = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        keras.utils.set_random_seed(1)
+        late.compile("sgd", "mse", run_eagerly=BACKEND == "tensorflow")
+        late.fit(X, Y, callbacks=[Resume(tmp_path / "late")], verbose=0)
+        return model.get_weights() + late.get_weights()
+
+    assert_same_weights(script(), script(), 0)
+
+
+def test_what_a_dataset_holds_counts_by_examples_in_any_order():
+    class Held(keras.utils.PyDataset):
+        def __init__(self, x, y, weights=None, pairs=()):
+            self.x, self.y, self.weights, self.pairs = x, y, weights, pairs
+            self.order = np.random.default_rng().permutation(len(x))
+
+    hot, pairs = np.eye(3)[np.arange(24) % 3], [(f"{n}.png", n % 2) for n in range(2000)]
+    first = of_dataset(Held(X, hot, pairs=pairs))
+    assert first == of_dataset(Held(X[::-1], hot[::-1], pairs=pairs[::-1]))
+    for other in ((X, hot[::-1]), (X[:, ::-1], hot), (X, hot, np.ones(24))):
+        assert changes(first, of_dataset(Held(*other, pairs=pairs)))
+    assert changes(first, of_dataset(Held(X, hot, pairs=[*pairs[:-1], ("1999.png", 0)])))
+
+
+def of_dataset(data):
+    return described(contents.of_dataset(data))
 
 
 FREE = ("callbacks", "directory", "filepath", "log_dir", "overwrite", "verbose")

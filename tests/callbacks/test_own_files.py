@@ -6,6 +6,7 @@ import random
 import shutil
 from pathlib import Path
 
+import fsspec
 import keras
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from keras.callbacks import BackupAndRestore, CSVLogger, ModelCheckpoint
 import kerasx
 from kerasx import callbacks
 from kerasx.callbacks import PolyakAveraging, PostHocAveraging, Resume, SaveBest
-from tests.helpers import Interrupt, Scores, count, counter, mlp, w
+from tests.helpers import Interrupt, Scores, count, counter, mlp, ones, w
 
 TAKEN = "would overwrite .* another run or an earlier `fit`"
 
@@ -129,6 +130,9 @@ def test_a_loaded_model_with_an_initial_epoch_goes_on_with_the_files(tmp_path):
     loaded = keras.saving.load_model(tmp_path / "last.keras")
     with pytest.raises(ValueError, match=TAKEN):  # The file is not from before this epoch.
         run([2, 0], SaveBest(path), initial_epoch=1)
+    (other := mlp(features=1, outputs=1)).compile("sgd", "mse")
+    with pytest.raises(ValueError, match=TAKEN):
+        run([2, 1, 3, 0], SaveBest(path), model=other, initial_epoch=3)
     run([2, 1, 3, 1.5], best := SaveBest(path), model=loaded, initial_epoch=3)
     assert (best.best_epoch, weight_in(path)) == (2, 2)
 
@@ -154,6 +158,49 @@ def test_stages_with_folders_of_their_own_share_their_files(tmp_path):
     assert script() == script() == 4
 
 
+def test_experiments_that_share_their_first_stage_do_not_share_their_files(tmp_path):
+    def trial(name):
+        model = run([5], Resume(tmp_path / "first"))
+        best = SaveBest(tmp_path / "{epoch}.keras", keep=1)
+        run([5, 4], best, Resume(tmp_path / name), model=model, initial_epoch=1)
+
+    trial("a")
+    with pytest.raises(ValueError, match=TAKEN):
+        trial("b")
+
+
+def test_scores_on_other_data_are_not_ranked_together(tmp_path):
+    model, (x, y) = eager(), ones()
+    model.fit(x, y, None, 1, 0, [SaveBest(tmp_path / "a.keras")], validation_data=(x, y))
+    with pytest.raises(ValueError, match=TAKEN):
+        model.fit(x, y, None, 1, 0, [SaveBest(tmp_path / "a.keras")], validation_data=(-x, y))
+
+
+def test_a_copy_in_an_object_store(tmp_path):
+    url = f"memory://{tmp_path.name}"
+    run([2], SaveBest(url + "/{epoch}.keras", keep=1), Resume(f"{url}/a"))
+    fsspec.filesystem("memory").copy(f"{url}/a", f"{url}/b", recursive=True)
+    with pytest.warns(UserWarning, match="is not at"):
+        run([2, 1], SaveBest(url + "/{epoch}.keras", keep=1), Resume(f"{url}/b"))
+    assert fsspec.filesystem("memory").exists(f"{url}/1.keras")
+
+
+def test_another_experiment_does_not_inherit_from_a_run_without_a_checkpoint(tmp_path):
+    killed(1, [1, 2], SaveBest(tmp_path / "a.keras"), Resume(tmp_path, every_epochs=2))
+    with pytest.raises(ValueError, match=TAKEN):
+        run([3], SaveBest(tmp_path / "a.keras"), Resume(tmp_path), model=counter("adam"))
+
+
+def test_a_finished_run_does_not_claim_the_snapshots_that_replaced_its_own(tmp_path):
+    run([1], PostHocAveraging(tmp_path), Resume(tmp_path))
+    run([1], PostHocAveraging(tmp_path, overwrite=True))
+    with pytest.raises(ValueError, match=TAKEN):
+        run([1], PostHocAveraging(tmp_path), Resume(tmp_path))
+    (tmp_path / "averages.json").unlink()
+    with pytest.raises(ValueError, match=TAKEN):
+        run([1], PostHocAveraging(tmp_path))
+
+
 def test_a_best_model_that_is_lost_is_not_claimed(tmp_path):
     def train(scores):
         run(scores, best := SaveBest(path), Resume(tmp_path / "run"))
@@ -162,7 +209,9 @@ def test_a_best_model_that_is_lost_is_not_claimed(tmp_path):
     path = tmp_path / "best.keras"
     train([1, 3])
     path.unlink()
-    with pytest.raises(ValueError, match=r"epoch 1, is not at .*best\.keras, and no epoch is left"):
+    with pytest.raises(
+        ValueError, match=r"epoch 1, is not at .*best\.keras any more, and no epoch is left"
+    ):
         train([1, 3])
     with pytest.warns(UserWarning, match="is not at"):
         best = train([1, 3, 2, 4])

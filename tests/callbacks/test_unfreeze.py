@@ -342,7 +342,7 @@ def test_in_a_loop_of_ones_own():
     assert both(model) == [2.5, 1]
 
 
-@pytest.mark.parametrize("layers", [lambda m: m, lambda m: ["early", "late"]])
+@pytest.mark.parametrize("layers", [lambda m: m.layers, lambda m: ["early", "late"]])
 def test_depths_count_what_is_yet_to_be_thawed(layers):
     model = two_counters()
     model.compile(optimizers.LayerwiseDecay(SGD(1.0), 0.5, layers(model)), downhill, **EAGER)

@@ -53,6 +53,8 @@ def test_a_shifted_base_rate_is_corrected_as_by_platt_scaling(activation, combin
         np.testing.assert_allclose(each.predict(LOGITS, 3000, 0), expected, atol=1e-3)
     found = ensemble.evaluate(LOGITS, POSITIVE, 3000, 0)
     assert found == pytest.approx(log_loss(POSITIVE, expected), 1e-3)
+    entropy = special.entr(expected) + special.entr(1 - expected)
+    np.testing.assert_allclose(ensemble.predict_entropy(LOGITS, verbose=0), entropy, atol=3e-3)
     assert ensemble.temperature == pytest.approx(scale / platt.coef_.item(), 1e-3)
 
 
@@ -66,6 +68,12 @@ def test_imbalanced_classes_get_their_shares_back(activation, combine):
     best = log_loss(CLASSES, LogisticRegression(C=1e9).fit(SCORES, CLASSES).predict_proba(SCORES))
     assert best - 1e-4 < -np.log(found[np.arange(3000), CLASSES]).mean() < best + 2e-3
     assert ensemble.logit_bias.shape == (3,)
+
+
+def test_rounded_probabilities_without_their_logits_are_refused():
+    ensemble = made(1, 200, 0, "sigmoid", lambda stacked: stacked[0])
+    with pytest.raises(ValueError, match="rounded to a wrong 0 or 1"):
+        ensemble.calibrate(LOGITS, POSITIVE, batch_size=3000)
 
 
 def test_a_bias_that_would_only_fit_noise_is_left_out():

@@ -125,7 +125,7 @@ def test_a_loss_of_ones_own_needs_head_kinds():
     def own(y_true, y_pred):
         return BINARY(y_true, y_pred)
 
-    with pytest.warns(UserWarning, match="head_kinds"):
+    with pytest.raises(ValueError, match="head_kinds"):
         predicted(made(own, combine="probabilities"))
     found = predicted(made(own, combine="probabilities", head_kinds="labels"))
     np.testing.assert_allclose(found, special.expit(logits()).mean(0), atol=1e-5)

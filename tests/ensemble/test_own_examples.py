@@ -329,6 +329,8 @@ def test_folds_are_saved_and_kept_for_a_second_fit(tmp_path):
             loaded.make_folds(other)
     np.testing.assert_array_equal(loaded.make_folds(X[1:], folds=folds[1:] + 7), folds[1:])
     assert len(loaded.make_folds(X + 1)) == len(X)
+    with pytest.raises(ValueError, match="trained on other folds"):  # They are not forgotten.
+        loaded.make_folds(X[::-1])
 
 
 def test_two_swapped_examples_among_many_are_noticed():

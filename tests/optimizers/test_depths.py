@@ -143,6 +143,27 @@ def test_depths_follow_the_forward_pass_of_a_subclass(names, between):
     assert not hasattr(model.head, "output")  # No symbolic call has stayed.
 
 
+class Positioned(keras.Model):
+    def __init__(self):
+        super().__init__(name="net")
+        self.scale = self.add_weight((1,), "zeros", name="last")
+        self.body, self.place, self.unused = (Shift(name=n) for n in ("body", "place", "unused"))
+        self.unused.build((1,))
+
+    def call(self, x):
+        return self.body(x + self.place(ops.zeros((1, 1)))) + self.scale
+
+
+def test_a_layer_that_is_called_on_a_constant_keeps_its_place():
+    model = Positioned()
+    model(np.zeros((1, 1)))
+    model.compile(optimizer := LayerwiseDecay("sgd", 0.5), "mse")
+    optimizer.build(model.trainable_variables)
+    paths = [variable.path for variable in model.trainable_variables]
+    found = dict(zip(paths, optimizer.get_config()["factors"], strict=True))
+    assert (found["net/place/kernel"], found["net/body/kernel"]) == (0.5, 1)
+
+
 def test_towers_of_a_graph_end_at_the_same_depth():
     inputs = keras.Input((1,))
     long, short = chain(["a_block1_x", "a_block2_x", "a_block3_x"]), chain(["b_block1_x"])

@@ -61,6 +61,8 @@ def test_a_trainer_uses_its_weights_or_raises():
         model.compile({"a": SGD(1.0)})
         with pytest.raises(ValueError, match="`compute_objectives` never uses them"):
             model.fit(x, LABELS, verbose=0, **given)
+    with pytest.raises(ValueError, match="never uses them"):
+        model.evaluate(x, LABELS, sample_weight=WEIGHTS)
     assert model.get_weights()[0].item() == WEIGHTS.mean()
 
 
@@ -126,6 +128,15 @@ def test_a_default_seed_is_the_global_one_and_is_saved(name, tmp_path):
     if name != "batches":
         whole.save(tmp_path / "a.keras")
         assert keras.saving.load_model(tmp_path / "a.keras").seed == 1
+
+
+def test_data_that_is_made_first_and_loaded_weights_leave_the_seed_to_the_run(tmp_path):
+    (model, (data,)), (trainer, _) = shuffled(), noisy()
+    trainer.save_weights(tmp_path / "a.weights.h5")
+    keras.utils.set_random_seed(7)
+    model.fit(data, verbose=0)
+    (trainer := noisy()[0]).load_weights(tmp_path / "a.weights.h5")
+    assert (data.seed, trainer.seed) == (7, 7)
 
 
 def test_members_of_other_processes_need_a_seed_for_their_folds():

@@ -129,6 +129,7 @@ class Resume(order.BringsCallbacks, Callback):
         self.reopen = _checks.boolean("reopen", reopen)
         self._sigterm = sigterm.Notice()
         self._seeds: dict[str, int] = {}
+        self._of_ensemble: State = {}
 
     def on_test_begin(self, logs: Logs = None) -> None:
         if self._call is not None and _finished.validates_on_dataset(self._call):
@@ -160,14 +161,16 @@ class Resume(order.BringsCallbacks, Callback):
     def _period(self) -> int | None:
         return self.every_steps
 
-    def _for_member(self, index: int) -> "Resume":
+    def _for_member(self, index: int, seed: int | None) -> "Resume":
         """The callback for one member of an ensemble that is trained in sequence."""
         if (folder := Folder(self.directory)).saves():
             raise ValueError(f"{self._shown} holds a run of `fit`, not of one member at a time.")
         names = inspect.signature(Resume).parameters.keys() - former_names(Resume).keys()
         same = {name: getattr(self, name) for name in names}
         same["directory"] = folder.store.join(f"{MEMBER}{index}")
-        return Resume(**same)
+        made = Resume(**same)
+        made._of_ensemble = {"the ensemble's seed": seed}  # The member's config does not show it.
+        return made
 
     def _brought_callbacks(self) -> order.Callbacks:
         return self.callbacks
@@ -199,6 +202,7 @@ class Resume(order.BringsCallbacks, Callback):
             use_former_defaults([*call.callbacks, *_optimizers.all_optimizers(call.model)])
         call.configs, call.data = configs_of(call.callbacks, call.model), source.data
         self._compared = experiment.details(call.model, call.complete(), call.callbacks)
+        self._compared |= settings.described(self._of_ensemble)
         epochs, batches = (saved["epochs"], saved["batches"]) if saved else (0, None)
         for unit, count in ("epochs", epochs), ("further batches", batches or 0):
             if len(set(found := backend.workers(call.model).numbers(count))) > 1:

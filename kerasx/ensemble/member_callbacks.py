@@ -39,10 +39,10 @@ def make(factories: Sequence[Any], index: int) -> Callbacks:
     return made
 
 
-def in_turn(callbacks: Any, index: int) -> Callbacks:
+def in_turn(callbacks: Any, index: int, seed: int | None) -> Callbacks:
     """The callbacks of a member that is trained by itself."""
     shared, factories = split(callbacks)
-    own = [c._for_member(index) if isinstance(c, Resume) else c for c in shared]
+    own = [c._for_member(index, seed) if isinstance(c, Resume) else c for c in shared]
     return [*own, *make(factories, index)]
 
 

@@ -285,10 +285,7 @@ class Ensemble(SoupMaker):
         if isinstance(arguments.get("x"), Iterator):
             _checks.refuse("x", "data that can be read once for each member", arguments["x"])
         combiner_fit.check_held_out(self, arguments)
-        own = [
-            member_callbacks.in_turn(arguments.get("callbacks"), i)
-            for i in range(len(self.members))
-        ]
+        own = [self._callbacks_of(index, arguments) for index in range(len(self.members))]
         member_callbacks.check_own_files(own)
         histories, shared = [], member_callbacks.split(arguments.get("callbacks"))[0]
         limits = [callback for callback in shared if isinstance(callback, TimeLimit)]
@@ -333,7 +330,7 @@ class Ensemble(SoupMaker):
         if are_drawn and self._has_default_seed and self.seed:
             rule = "given with `folds` and `fit_member`, so that all processes make the same folds"
             _checks.refuse("seed", rule, None)
-        callbacks = member_callbacks.in_turn(arguments.get("callbacks"), index)
+        callbacks = self._callbacks_of(index, arguments)
         return self._fit_one(index, arguments | {"callbacks": callbacks})
 
     def merge_sub_models(self) -> None:
@@ -445,6 +442,10 @@ class Ensemble(SoupMaker):
     def _follow_seed(self) -> None:
         if self._folds:
             self._folds.follow_seed(self.seed)
+
+    def _callbacks_of(self, index: int, arguments: Arguments) -> list[keras.callbacks.Callback]:
+        seed = None if self._has_default_seed else self.seed
+        return list(member_callbacks.in_turn(arguments.get("callbacks"), index, seed))
 
     def _fit_one(self, index: int, arguments: Arguments) -> History:
         if not self.compiled:

@@ -151,10 +151,12 @@ class LayerwiseDecay(RateMultipliers):
             self._factors = None
             self._build(trained_variables(self))
 
-    def _groups(self, variables: Variables, has_keys: bool) -> list[Hashable] | None:
+    def _groups(
+        self, variables: Variables, has_keys: bool, model: keras.Model | None
+    ) -> list[Hashable] | None:
         """The group of each variable, or None if each of `layers` is one."""
         if self.group_by == "layer":
-            return _layers(variables)
+            return _layers(variables, model)
         named = [_BLOCK] if self._is_former else [_BLOCK, _FIRST_BLOCK]
         if self.group_by is not None:
             blocks = _blocks(variables, named if self.group_by == "block" else [self.group_by])
@@ -165,11 +167,11 @@ class LayerwiseDecay(RateMultipliers):
             return blocks
         whole = self._whole()
         if self._is_former or (has_keys and whole is None):
-            return None if has_keys else _layers(variables)
+            return None if has_keys else _layers(variables, model)
         if _has_blocks(variables):
             return _blocks(variables, named)
         if whole is None:
-            return _layers(variables)
+            return _layers(variables, model)
         places = {id(w): place for place, layer in enumerate(whole.layers) for w in layer.weights}
         return [places[id(variable)] for variable in variables]
 
@@ -178,8 +180,8 @@ class LayerwiseDecay(RateMultipliers):
         factors = products(self._decayed(keys), variables, "layers")
         listed = _variables.unique(v for key in keys for v in variables if matches(key, v))
         members = listed or variables
-        if (groups := self._groups(members, bool(keys))) is not None:
-            model = None if self._is_former else self._whole() if keys else self._model()
+        model = None if self._is_former else self._whole() if keys else self._model()
+        if (groups := self._groups(members, bool(keys), model)) is not None:
             found = dict(
                 zip(map(id, members), depths.of_weights(members, groups, model), strict=True)
             )
@@ -214,9 +216,11 @@ def _watch_compile() -> None:
     intercept(keras.Model, "compile", compile)
 
 
-def _layers(variables: Variables) -> list[Hashable]:
+def _layers(variables: Variables, model: keras.Model | None) -> list[Hashable]:
     """For each variable, the outermost layer that the paths tell apart."""
-    paths = [variable.path.split("/")[:-1] for variable in variables]
+    # Only the layers that the model has built itself have its name in their paths.
+    root = "" if model is None else f"{model.name}/"
+    paths = [variable.path.removeprefix(root).split("/")[:-1] for variable in variables]
     levels = map(set, zip(*paths, strict=False))
     shared = len(list(itertools.takewhile(lambda names: len(names) == 1, levels)))
     return [tuple(path[: shared + 1]) for path in paths]

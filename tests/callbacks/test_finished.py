@@ -205,3 +205,18 @@ def test_other_validation_data_shows_in_the_score(tmp_path, monkeypatch):
         again("a", callbacks.PolyakAveraging())
     monkeypatch.setattr(OnDisk, "noise", 1)  # Such data never repeats a score.
     assert_same_weights(again("b"), again("b"), 0)
+
+
+def test_members_trained_in_turn_are_not_returned_for_another_seed(tmp_path):
+    def build():
+        return keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+
+    def train(seed):
+        ensemble = kerasx.ensemble.Ensemble(build, 2, seed=seed)
+        ensemble.compile("sgd", "mse", run_eagerly=BACKEND == "tensorflow")
+        ensemble.fit_sequentially(X, Y, callbacks=[Resume(tmp_path)], verbose=0)
+        return ensemble
+
+    assert_same_weights(train(1), train(1))
+    with pytest.raises(ValueError, match="the ensemble's seed was 1 and is 2"):
+        train(2)

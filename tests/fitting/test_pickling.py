@@ -1,4 +1,5 @@
 import pickle
+import shutil
 
 import cloudpickle
 import keras
@@ -20,7 +21,8 @@ def test_a_pickled_callback_goes_on_as_the_original_does(cls, tmp_path, monkeypa
         arguments = {"validation_data": (DATA, DATA), "callbacks": [callback], "verbose": 0}
         return model.fit(DATA, DATA, 1, last, initial_epoch=first, **arguments).history
 
-    monkeypatch.chdir(tmp_path)
+    (tmp_path / "first").mkdir()
+    monkeypatch.chdir(tmp_path / "first")
     arguments = ARGUMENTS[cls]() | ({"optimizer": None} if "Annealed" in cls.__name__ else {})
     if cls.__module__.startswith("kerasx.gan"):
         model = kerasx.gan.AlternatingGAN(mlp(outputs=4), mlp(outputs=1), 4)
@@ -33,7 +35,10 @@ def test_a_pickled_callback_goes_on_as_the_original_does(cls, tmp_path, monkeypa
     fit(model, callback, 0, 3)
     assert type(cloudpickle.loads(cloudpickle.dumps(callback))) is cls
     copied, copy = pickle.loads(pickle.dumps((model, callback)))
-    assert_same_logs(fit(copied, copy, 3, 5), fit(model, callback, 3, 5), 1e-6)
+    shutil.copytree(".", tmp_path / "copy")  # Neither may overwrite what the other writes.
+    expected = fit(model, callback, 3, 5)
+    monkeypatch.chdir(tmp_path / "copy")
+    assert_same_logs(fit(copied, copy, 3, 5), expected, 1e-6)
     assert_same_weights(copied, model, 1e-6)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import keras
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx._renamed import former_names, present_names
+from kerasx import _stored_names, _walk
 from kerasx._secrets import hidden
 from kerasx._types import T
 
@@ -36,12 +36,12 @@ class Configurable:
     def from_config(cls, config: dict[str, Any]) -> Self:
         """Builds an instance from the result of `get_config`."""
         load = keras.saving.deserialize_keras_object
+        config = _stored_names.converted(config, _walk.argument_names(cls))
         return cls(**{name: load(value) for name, value in config.items()})
 
     def __repr__(self) -> str:
-        present = present_names(type(self))
         shown = [
-            f"{present.get(parameter.name, parameter.name)}={describe(value)}"
+            f"{parameter.name}={describe(value)}"
             for parameter, value in self._arguments()
             if repr(value) != repr(parameter.default)
         ]
@@ -54,7 +54,6 @@ class Configurable:
             (parameter, getattr(self, parameter.name))
             for parameter in parameters
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            and parameter.name not in former_names(type(self))
             and (strict or hasattr(self, parameter.name))
         ]
 

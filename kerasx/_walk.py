@@ -25,12 +25,16 @@ def is_users(value: Any) -> bool:
     return package not in _LIBRARIES and package not in sys.stdlib_module_names
 
 
+def argument_names(cls: type) -> set[str]:
+    """The names of the arguments of a class's constructor, and of those of its base classes."""
+    constructors = [base.__init__ for base in cls.__mro__]  # type: ignore[misc]
+    signatures = map(inspect.signature, filter(inspect.isfunction, constructors))
+    return {name for signature in signatures for name in signature.parameters}
+
+
 def arguments_of(value: object) -> dict[str, Any]:
     """The attributes of `value` that are named like arguments of its constructors."""
-    constructors = [cls.__init__ for cls in type(value).__mro__]  # type: ignore[misc]
-    names = {
-        n for f in filter(inspect.isfunction, constructors) for n in inspect.signature(f).parameters
-    }
+    names = argument_names(type(value))
     return {name: item for name, item in getattr(value, "__dict__", {}).items() if name in names}
 
 

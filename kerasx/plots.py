@@ -296,7 +296,7 @@ def _mark_events(ax: "Axes", callbacks: list[Any], best: int | None, epochs: np.
     # Learning rate reductions and the start of averaging fall between two epochs.
     cuts = [epoch + 0.5 for one in callbacks for epoch in getattr(one, "cut_epochs", ())]
     mark("rate cut", cuts, "C3", ":")
-    starts = [one.start + 0.5 for one in callbacks if "averaged_weights" in dir(one)]
+    starts = [one.start_epoch + 0.5 for one in callbacks if "averaged_weights" in dir(one)]
     mark("averaging starts", starts, "C4", "-.")
     bests = [one.best_epoch for one in callbacks if getattr(one, "best_epoch", None)]
     best = bests[0] if bests else best

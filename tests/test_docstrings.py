@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import kerasx
-from kerasx._renamed import former_names
 from kerasx.training.step import Step
 from tests.test_public import public
 
@@ -29,11 +28,10 @@ def examples(name, value):
 def test_the_docstring_is_whole_and_its_example_runs(name, tmp_path, monkeypatch):
     value = DOCUMENTED[name]
     text = inspect.cleandoc(value.__doc__)
-    former = former_names(value).values() if inspect.isclass(value) else ()
     signature = inspect.signature(value.__init__ if inspect.isclass(value) else value)
     for argument in signature.parameters.values():
         is_named = argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
-        if is_named and argument.name not in ("self", *former) and value not in (kerasx.fit, Step):
+        if is_named and argument.name != "self" and value not in (kerasx.fit, Step):
             assert re.search(rf"^    {argument.name}: ", text, re.MULTILINE), argument.name
     assert "Examples:\n" in text and ">>> " in text
     monkeypatch.chdir(tmp_path)

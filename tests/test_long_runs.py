@@ -84,7 +84,7 @@ def at_step(model, step):
     ("optimizer", "listed", "expected"),
     [
         (lambda: SGD(1.0), lambda: [callbacks.PolyakAveraging()], 3.5),
-        (lambda: Averaged(SGD(1.0), start=9), list, 3.5),
+        (lambda: Averaged(SGD(1.0), start_step=9), list, 3.5),
         (lambda: Lookahead(SGD(1.0), 3), list, 3),
         (lambda: SGD(1.0), lambda: [callbacks.LinearDecay(0, 9, 0.5)], 3),
         (lambda: SGD(1.0), lambda: [callbacks.AnnealedLearningRate(2**30)], 3),

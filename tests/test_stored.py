@@ -80,7 +80,7 @@ def adopted():
 
 
 def averaged():
-    inner = optimizers.Lookahead(optimizers.Averaged(SGD(0.05, momentum=0.5), period=2), 5)
+    inner = optimizers.Lookahead(optimizers.Averaged(SGD(0.05, momentum=0.5), every_steps=2), 5)
     return compiled(keras.optimizers.LossScaleOptimizer(inner, 4.0, 3))
 
 
@@ -325,7 +325,9 @@ def test_a_stored_run_owns_no_other_file_without_a_stamp(tmp_path):
     folder = shutil.copytree(STORED / "resume_2", tmp_path / "run")
     (path := tmp_path / "other.weights.h5").write_text("the user's")
     listed = [
-        callbacks.PolyakAveraging(c.start, path) if type(c) is callbacks.PolyakAveraging else c
+        callbacks.PolyakAveraging(c.start_epoch, path)
+        if type(c) is callbacks.PolyakAveraging
+        else c
         for c in jobs.control()
     ]
     listed += [

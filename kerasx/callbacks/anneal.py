@@ -10,7 +10,6 @@ from kerasx import _checks, _optimizers, _variables
 from kerasx._config import register
 from kerasx._keras import losses, models
 from kerasx._patching import patched, together
-from kerasx._renamed import formerly
 from kerasx._types import Function, Logs, State, Tensor
 from kerasx.backends.base import StepHook
 from kerasx.fitting.callback import Callback, OptimizerChoice, check_optimizer_choice
@@ -234,7 +233,6 @@ def _hyperparameters(optimizer: keras.Optimizer) -> list[str]:
 
 
 @register
-@formerly(start_epoch="start", end_epoch="saturate")
 class MomentumAdjustor(Anneal):
     """Changes the optimizer's momentum linearly between two epochs, and then holds it.
 
@@ -277,13 +275,13 @@ class MomentumAdjustor(Anneal):
         optimizer: OptimizerChoice = None,
     ) -> None:
         self.final_momentum = _checks.number("final_momentum", final_momentum, at_least=0, below=1)
-        self.start = _checks.integer("start_epoch", start_epoch)
-        self.saturate = _checks.integer("end_epoch", end_epoch, at_least=self.start)
+        self.start_epoch = _checks.integer("start_epoch", start_epoch)
+        self.end_epoch = _checks.integer("end_epoch", end_epoch, at_least=self.start_epoch)
         super().__init__("momentum", self.final_momentum, "epoch", optimizer=optimizer)
 
     def _value(self, optimizer: keras.Optimizer, time: Tensor = None) -> Tensor:
         epoch = time + 1
-        if epoch >= self.saturate:
+        if epoch >= self.end_epoch:
             return self.final_momentum
-        progress = max(epoch - self.start, 0) / max(self.saturate - self.start, 1)
+        progress = max(epoch - self.start_epoch, 0) / max(self.end_epoch - self.start_epoch, 1)
         return optimizer.momentum + progress * (self.final_momentum - optimizer.momentum)

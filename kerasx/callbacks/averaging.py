@@ -8,7 +8,6 @@ import keras
 
 from kerasx import _checks, _optimizers, _paths, _variables
 from kerasx._config import register
-from kerasx._renamed import formerly
 from kerasx._types import Context, Data, Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
@@ -44,7 +43,7 @@ class _Averaging(Callback):
     _marks: Sequence[tuple[keras.Variable, int]] = ()
     _average: average.Average
     _files: Files
-    period: int | None = 1
+    every_steps: int | None = 1
 
     def __init__(
         self,
@@ -57,11 +56,11 @@ class _Averaging(Callback):
         overwrite: bool,
     ) -> None:
         super().__init__()
-        self.start = _checks.integer("start_epoch", start_epoch)
+        self.start_epoch = _checks.integer("start_epoch", start_epoch)
         if filepath is not None:
             filepath = _paths.template("filepath", filepath, _paths.MODEL_SUFFIXES)
-        self.save_path = filepath
-        self.save_freq = _checks.integer("save_every_epochs", save_every_epochs, at_least=1)
+        self.filepath = filepath
+        self.save_every_epochs = _checks.integer("save_every_epochs", save_every_epochs, at_least=1)
         self.log_raw = _checks.boolean("log_raw", log_raw)
         if batch_norm_data is not None:
             batch_norm.check_data("batch_norm_data", batch_norm_data)
@@ -125,9 +124,9 @@ class _Averaging(Callback):
         self._follow_writes()
         self._marks = ()
         self._average.show(False)
-        if epoch == self.start:
+        if epoch == self.start_epoch:
             self._average.clear_if_empty()
-        self._average.active.assign(int(epoch >= self.start))
+        self._average.active.assign(int(epoch >= self.start_epoch))
         self._training, self._shown = True, False
 
     def on_test_begin(self, logs: Logs = None) -> None:
@@ -151,13 +150,13 @@ class _Averaging(Callback):
                 data = with_split_made(call.arguments)["validation_data"]
                 raw = call.evaluate(self.model, data, steps=call["validation_steps"])
             logs.update({f"val_raw_{name}": value for name, value in raw.items()})
-        if self.save_path is not None and (epoch + 1) % self.save_freq == 0:
-            self._run.once_logged(_paths.fields(self.save_path), logs, self._save)
+        if self.filepath is not None and (epoch + 1) % self.save_every_epochs == 0:
+            self._run.once_logged(_paths.fields(self.filepath), logs, self._save)
         self._run.defer(self._follow_writes, Later.CHANGE)
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._average.show(True)  # A loop of the user's own may have no epochs.
-        if self.save_path is not None and self._run.is_chief and self._lacks_last_file():
+        if self.filepath is not None and self._run.is_chief and self._lacks_last_file():
             self._save()
 
     def _weighting(self) -> average.Weighting:
@@ -171,7 +170,7 @@ class _Averaging(Callback):
 
     def _swap_in(self) -> None:
         self._training = False
-        if self.period is None:
+        if self.every_steps is None:
             self._average.update()
         self._average.show(True)
         if self.batch_norm_data is not None and not self._average.empty:
@@ -203,13 +202,13 @@ class _Averaging(Callback):
         self._note_weights()
 
     def _save(self) -> None:
-        if self.save_path is not None and not self._average.empty:
-            path = self._run.path("filepath", self.save_path, *self._run.latest)
+        if self.filepath is not None and not self._average.empty:
+            path = self._run.path("filepath", self.filepath, *self._run.latest)
             self._files.save_model(self.model, path)
 
     def _lacks_last_file(self) -> bool:
         """Whether `filepath` is to be written once more as `fit` ends."""
-        run, template = self._run, self.save_path or ""
+        run, template = self._run, self.filepath or ""
         if not _paths.fields(template) and self._trains:
             return True
         # A name with fields stands for the weights at the end of its epoch.
@@ -243,12 +242,12 @@ class _Averaging(Callback):
                 f"overwrite that of {type(self).__name__} when `fit` ends. Use one of the two."
             )
         if not keep:
-            self._average = average.Average(weights, self._weighting(), self.period or 1)
+            self._average = average.Average(weights, self._weighting(), self.every_steps or 1)
         else:  # A weight that is frozen in mid-fit is kept, so that its mean catches up with it.
             self._average.cover(_variables.unique([*self._average.weights, *weights]))
         variables = [*self._average.variables, *self._average.later_variables]
         hook = AfterStep(variables, clocks, self._average.update, last=True)
-        return [] if self.period is None else [hook]
+        return [] if self.every_steps is None else [hook]
 
     def _reset(self) -> None:
         self._average.reset()
@@ -267,9 +266,9 @@ class _Averaging(Callback):
         run.root.defer(self._leave_out)  # Again, once every `Anneal` has named its variable.
         if self.log_raw and not run.call.has_validation:
             raise ValueError(f"{name} has log_raw=True, but `fit` has no validation data.")
-        if self.save_path is not None:
+        if self.filepath is not None:
             _variables.check_whole(f"The `filepath` of {name}", self.model.weights)
-            self._files = Files(self, "filepath", self.save_path, "average")
+            self._files = Files(self, "filepath", self.filepath, "average")
         if any(isinstance(other, keras.callbacks.BackupAndRestore) for other in run.callbacks):
             raise ValueError(
                 f"BackupAndRestore would save the average of {name} in place of the weights being "
@@ -277,9 +276,9 @@ class _Averaging(Callback):
             )
         for part in () if self.batch_norm_data is None else self._parts():
             batch_norm.check_fits("batch_norm_data", part, self.batch_norm_data)
-        if run.call["epochs"] is not None and self.start >= run.call["epochs"]:
+        if run.call["epochs"] is not None and self.start_epoch >= run.call["epochs"]:
             warnings.warn(
-                f"{name} starts after {self.start} epochs, so this fit of "
+                f"{name} starts after {self.start_epoch} epochs, so this fit of "
                 f"{run.call['epochs']} averages nothing.",
                 stacklevel=2,
             )
@@ -289,13 +288,12 @@ class _Averaging(Callback):
                 "Use one, or give each its own `layer`."
             )
         run.averages.append(self._average)
-        self._average.active.assign(int(run.call.epoch >= self.start))
+        self._average.active.assign(int(run.call.epoch >= self.start_epoch))
         for inventory in _variables.unique([run.inventory, run.root.inventory]):
             inventory.followers.append(self._follow_rewind)
 
 
 @register
-@formerly(start_epoch="start", filepath="save_path", save_every_epochs="save_freq")
 class PolyakAveraging(_Averaging):
     """Averages the weights over all training steps, with an equal share for each.
 
@@ -363,7 +361,6 @@ class PolyakAveraging(_Averaging):
 
 
 @register
-@formerly(start_epoch="start", filepath="save_path", save_every_epochs="save_freq")
 class ExponentialMovingAverage(_Averaging):
     """Keeps an exponential moving average (EMA) of the weights.
 
@@ -446,9 +443,6 @@ class ExponentialMovingAverage(_Averaging):
 
 
 @register
-@formerly(
-    every_steps="period", start_epoch="start", filepath="save_path", save_every_epochs="save_freq"
-)
 class StochasticWeightAveraging(_Averaging):
     """Averages samples of the weights, taken once an epoch or at a fixed interval of steps.
 
@@ -514,6 +508,6 @@ class StochasticWeightAveraging(_Averaging):
         super().__init__(
             start_epoch, filepath, save_every_epochs, log_raw, batch_norm_data, layer, overwrite
         )
-        self.period = (
+        self.every_steps = (
             None if every_steps is None else _checks.integer("every_steps", every_steps, at_least=1)
         )

@@ -8,7 +8,6 @@ from keras import ops
 
 from kerasx import _checks
 from kerasx._config import register
-from kerasx._renamed import formerly
 from kerasx._types import Logs, Tensor
 from kerasx.fitting.callback import Callback, OptimizerChoice, check_optimizer_choice
 from kerasx.fitting.lengths import CLOCKS, batch_count
@@ -56,17 +55,11 @@ class _ByEpoch(_Decay):
         self._now.assign(self._factor(epoch + 1))
 
 
-class _Line(_Decay):
-    def _set_line(self, unit: str, start: int, end: int, decay_factor: float) -> None:
-        self.start = _checks.integer(f"start_{unit}", start)
-        self.saturate = _checks.integer(f"end_{unit}", end, at_least=self.start)
-        self.decay_factor = _checks.number("decay_factor", decay_factor, at_least=0)
-
-    def _factor(self, time: Tensor) -> Tensor:
-        length = self.saturate - self.start + 1
-        # Counted down from the end, so that a small `decay_factor` is reached exactly.
-        left = ops.clip(ops.cast(self.saturate - time, "float32") / length, 0.0, 1.0)
-        return left + (1 - left) * self.decay_factor
+def _on_line(time: Tensor, start: int, end: int, last: float) -> Tensor:
+    """The factor that falls from 1 before `start` to `last` at `end`."""
+    # Counted down from the end, so that a small `last` is reached exactly.
+    left = ops.clip(ops.cast(end - time, "float32") / (end - start + 1), 0.0, 1.0)
+    return left + (1 - left) * last
 
 
 @register
@@ -172,8 +165,7 @@ class ExponentialDecay(_Decay):
 
 
 @register
-@formerly(start_step="start", end_step="saturate")
-class LinearDecay(_Line):
+class LinearDecay(_Decay):
     """Decays the learning rate linearly between two steps, and then holds it.
 
     At step `t`, counted from 0, the learning rate is multiplied by
@@ -220,12 +212,16 @@ class LinearDecay(_Line):
         clock: str = "steps",
     ) -> None:
         super().__init__(optimizer, clock)
-        self._set_line("step", start_step, end_step, decay_factor)
+        self.start_step = _checks.integer("start_step", start_step)
+        self.end_step = _checks.integer("end_step", end_step, at_least=self.start_step)
+        self.decay_factor = _checks.number("decay_factor", decay_factor, at_least=0)
+
+    def _factor(self, time: Tensor) -> Tensor:
+        return _on_line(time, self.start_step, self.end_step, self.decay_factor)
 
 
 @register
-@formerly(start_epoch="start", end_epoch="saturate")
-class LinearDecayOverEpoch(_Line, _ByEpoch):
+class LinearDecayOverEpoch(_ByEpoch):
     """Decays the learning rate linearly between two epochs, and then holds it.
 
     Throughout epoch `e`, counted from 1, the learning rate is multiplied by
@@ -266,11 +262,15 @@ class LinearDecayOverEpoch(_Line, _ByEpoch):
         optimizer: OptimizerChoice = None,
     ) -> None:
         super().__init__(optimizer)
-        self._set_line("epoch", start_epoch, end_epoch, decay_factor)
+        self.start_epoch = _checks.integer("start_epoch", start_epoch)
+        self.end_epoch = _checks.integer("end_epoch", end_epoch, at_least=self.start_epoch)
+        self.decay_factor = _checks.number("decay_factor", decay_factor, at_least=0)
+
+    def _factor(self, time: Tensor) -> Tensor:
+        return _on_line(time, self.start_epoch, self.end_epoch, self.decay_factor)
 
 
 @register
-@formerly(start_epoch="start")
 class OneOverEpoch(_ByEpoch):
     """Holds the learning rate for some epochs, and then decays it like `1 / epoch`.
 
@@ -313,10 +313,10 @@ class OneOverEpoch(_ByEpoch):
         optimizer: OptimizerChoice = None,
     ) -> None:
         super().__init__(optimizer)
-        self.start = _checks.integer("start_epoch", start_epoch)
-        half_life = self.start + 1 if half_life is None else half_life
+        self.start_epoch = _checks.integer("start_epoch", start_epoch)
+        half_life = self.start_epoch + 1 if half_life is None else half_life
         self.half_life = _checks.number("half_life", half_life, above=0)
         self.min_lr = _checks.number("min_lr", min_lr, at_least=0)
 
     def _factor(self, time: Tensor) -> Tensor:
-        return self.half_life / (max(time - self.start, 0) + self.half_life)
+        return self.half_life / (max(time - self.start_epoch, 0) + self.half_life)

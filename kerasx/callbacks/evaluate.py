@@ -9,7 +9,6 @@ import numpy as np
 from kerasx import _checks
 from kerasx._config import register
 from kerasx._patching import patched
-from kerasx._renamed import formerly
 from kerasx._types import Function, Logs, State
 from kerasx.backends.base import StepHook
 from kerasx.fitting.callback import Callback
@@ -18,7 +17,6 @@ from kerasx.state.encoding import storable
 
 
 @register
-@formerly(every_epochs="every")
 class Evaluate(Callback):
     """Evaluates the model on further data sets at the end of each epoch.
 
@@ -84,7 +82,7 @@ class Evaluate(Callback):
         if batch_size is not None:
             batch_size = _checks.integer("batch_size", batch_size, at_least=1)
         self.batch_size = batch_size
-        self.every = _checks.integer("every_epochs", every_epochs, at_least=1)
+        self.every_epochs = _checks.integer("every_epochs", every_epochs, at_least=1)
         self.steps = None if steps is None else _checks.integer("steps", steps, at_least=1)
         self.before_training = _checks.boolean("before_training", before_training)
         self._reset()
@@ -103,7 +101,7 @@ class Evaluate(Callback):
             raise ValueError(
                 "A data set named 'val' would overwrite the logs of `validation_data`."
             )
-        if self.every > 1:
+        if self.every_epochs > 1:
             self._run.optional_logs |= {f"{name}_" for name in self.datasets}
         if self.before_training:
             self._run.build()
@@ -111,7 +109,7 @@ class Evaluate(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
-        if (epoch + 1) % self.every == 0:
+        if (epoch + 1) % self.every_epochs == 0:
             logs.update(self._results())
 
     def _evaluate_first(self) -> None:

@@ -11,7 +11,6 @@ import numpy as np
 
 from kerasx import _checks, _paths, _variables
 from kerasx._config import register
-from kerasx._renamed import formerly
 from kerasx._types import Data, Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
@@ -34,7 +33,6 @@ _MOST_SNAPSHOTS = 2000
 
 
 @register
-@formerly(every_epochs="every")
 class PostHocAveraging(Callback):
     """Lets you choose the length of a weight average after training, without training again.
 
@@ -100,7 +98,7 @@ class PostHocAveraging(Callback):
         super().__init__()
         self.directory = _paths.local("directory", directory)
         self.widths = _check_widths(widths, most=8)
-        self.every = _checks.integer("every_epochs", every_epochs, at_least=1)
+        self.every_epochs = _checks.integer("every_epochs", every_epochs, at_least=1)
         self.layer = _averaged.check_layer(layer)
         self.scores: dict[float, float] = {}
         self.overwrite = _checks.boolean("overwrite", overwrite)
@@ -245,7 +243,7 @@ class PostHocAveraging(Callback):
         self._hooks = self._make_hooks()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if (epoch + 1) % self.every == 0:
+        if (epoch + 1) % self.every_epochs == 0:
             self._snapshot()
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -346,9 +344,9 @@ class PostHocAveraging(Callback):
         self._files = Files(self, "directory", index, "post hoc", self._may_replace)
         if run.is_chief:
             run.root.defer(self._take_stock, Later.SAVE)
-        if (epochs := run.call["epochs"] or 0) // self.every > _MOST_SNAPSHOTS:
+        if (epochs := run.call["epochs"] or 0) // self.every_epochs > _MOST_SNAPSHOTS:
             rule = f"so large that {epochs} epochs give at most {_MOST_SNAPSHOTS} snapshots"
-            _checks.refuse("every_epochs", rule, self.every)
+            _checks.refuse("every_epochs", rule, self.every_epochs)
         for inventory in _variables.unique([run.inventory, run.root.inventory]):
             inventory.followers.append(self._start_over)
 

@@ -14,7 +14,6 @@ from kerasx import _checks, _optimizers, _paths, _variables, _walk
 from kerasx._config import register
 from kerasx._keras.models import all_layers
 from kerasx._patching import patched
-from kerasx._renamed import former_names, formerly
 from kerasx._secrets import hidden
 from kerasx._seeds import Seeded
 from kerasx._types import Logs, State
@@ -37,7 +36,6 @@ _TERMINATED, _TIME_IS_UP = 1, 2
 
 
 @register
-@formerly(every_epochs="every")
 class Resume(order.BringsCallbacks, Callback):
     """Writes checkpoints of a run, so that running the same script again continues it exactly.
 
@@ -117,7 +115,7 @@ class Resume(order.BringsCallbacks, Callback):
         for callback in self.callbacks:
             if not isinstance(callback, keras.callbacks.Callback) or not can_keep(callback):
                 _checks.refuse("callbacks", "callbacks with `get_state` and `set_state`", callback)
-        self.every = _checks.integer("every_epochs", every_epochs, at_least=1)
+        self.every_epochs = _checks.integer("every_epochs", every_epochs, at_least=1)
         if every_steps is not None:
             every_steps = _checks.integer("every_steps", every_steps, at_least=1)
         if every_seconds is not None:
@@ -165,8 +163,7 @@ class Resume(order.BringsCallbacks, Callback):
         """The callback for one member of an ensemble that is trained in sequence."""
         if (folder := Folder(self.directory)).saves():
             raise ValueError(f"{self._shown} holds a run of `fit`, not of one member at a time.")
-        names = inspect.signature(Resume).parameters.keys() - former_names(Resume).keys()
-        same = {name: getattr(self, name) for name in names}
+        same = {name: getattr(self, name) for name in inspect.signature(Resume).parameters}
         same["directory"] = folder.store.join(f"{MEMBER}{index}")
         made = Resume(**same)
         made._of_ensemble = {"the ensemble's seed": seed}  # The member's config does not show it.
@@ -291,7 +288,13 @@ class Resume(order.BringsCallbacks, Callback):
         run, done, stopped = self._run, epoch + 1, bool(self.model.stop_training)
         run.history.append((epoch, storable(logs)))
         terminated, is_due = self._poll()
-        if terminated or is_due or stopped or done >= run.call["epochs"] or done % self.every == 0:
+        if (
+            terminated
+            or is_due
+            or stopped
+            or done >= run.call["epochs"]
+            or done % self.every_epochs == 0
+        ):
             self._save({"epochs": done, "batches": None, "stopped": stopped})
         if terminated:
             self._wait()

@@ -50,7 +50,7 @@ def check_own_files(per_member: Sequence[Callbacks]) -> None:
     writers: dict[str, int] = {}
     for index, callbacks in enumerate(per_member):
         for callback in callbacks:
-            for attribute in ("filepath", "save_path", "filename", "directory"):
+            for attribute in ("filepath", "filename", "directory"):
                 path = getattr(callback, attribute, None)
                 if path is not None and writers.setdefault(str(path), index) != index:
                     raise ValueError(

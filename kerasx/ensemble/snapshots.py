@@ -4,14 +4,12 @@ import keras
 
 from kerasx import _checks
 from kerasx._config import register
-from kerasx._renamed import formerly
 from kerasx._types import Logs, State
 from kerasx.fitting.callback import Callback
 from kerasx.state.inventory import Inventory, Snapshot
 
 
 @register
-@formerly(every_epochs="every")
 class Snapshots(Callback):
     """Collects the members of an ensemble from a single training run (Huang et al. 2017).
 
@@ -48,7 +46,7 @@ class Snapshots(Callback):
 
     def __init__(self, every_epochs: int, keep: int | None = None) -> None:
         super().__init__()
-        self.every = _checks.integer("every_epochs", every_epochs, at_least=1)
+        self.every_epochs = _checks.integer("every_epochs", every_epochs, at_least=1)
         self.keep = None if keep is None else _checks.integer("keep", keep, at_least=1)
         self._reset()
 
@@ -63,7 +61,7 @@ class Snapshots(Callback):
         """
         if not self.epochs:
             raise ValueError(
-                f"There is no snapshot yet: the first is taken after epoch {self.every}."
+                f"There is no snapshot yet: the first is taken after epoch {self.every_epochs}."
             )
         return list(map(Inventory(self.model).copy, self._weights))
 
@@ -74,7 +72,7 @@ class Snapshots(Callback):
         self.epochs, self._weights = state["epochs"], state["weights"]
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if (epoch + 1) % self.every == 0:
+        if (epoch + 1) % self.every_epochs == 0:
             latest = slice(-(self.keep or 0), None)
             self.epochs = [*self.epochs, epoch + 1][latest]
             self._weights = [*self._weights, self._run.inventory.snapshot()][latest]

@@ -11,7 +11,6 @@ from keras import optimizers
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import _checks
-from kerasx._renamed import present_names, present_signature
 from kerasx._secrets import hidden
 from kerasx.flags import _names
 from kerasx.flags._calls import Call, build
@@ -102,12 +101,10 @@ def _call(cls: type, args: list[ast.expr], keywords: list[ast.keyword], depth: i
         if name in nodes:
             raise ValueError(f"{cls.__name__}: `{name}` is given twice")
         nodes[name] = keyword.value
-    present = present_names(cls)
     try:
-        present_signature(cls).bind(*args, **{present.get(n, n): x for n, x in nodes.items()})
+        inspect.signature(cls).bind(*args, **nodes)
     except TypeError as error:
-        takes = ", ".join(dict.fromkeys(present.get(name, name) for name in named))
-        raise ValueError(f"{cls.__name__}: {error}. It takes: {takes}") from None
+        raise ValueError(f"{cls.__name__}: {error}. It takes: {', '.join(named)}") from None
     # Arguments beyond the last parameter, as in Product(a, b, c), are of that one's kind.
     ordered = list(named.values())
     parameters = [ordered[min(index, len(ordered) - 1)] for index in range(len(args))]

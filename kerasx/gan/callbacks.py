@@ -9,7 +9,6 @@ import numpy as np
 
 from kerasx import _checks, _variables
 from kerasx._config import register
-from kerasx._renamed import formerly
 from kerasx._types import Data, Nested
 from kerasx.gan import scores, structures
 from kerasx.gan.sampling import Sampling
@@ -35,7 +34,6 @@ def _side_by_side(examples: Nested) -> np.ndarray:
 
 
 @register
-@formerly(every_epochs="every")
 class ParzenScore(Sampling):
     """A callback that logs the Parzen window log-likelihood of real data under a GAN's samples.
 
@@ -145,7 +143,6 @@ class _FeatureScore(Sampling):
 
 
 @register
-@formerly(every_epochs="every")
 class FrechetScore(_FeatureScore):
     """A callback that logs the Fréchet distance between a GAN's samples and real data.
 
@@ -193,7 +190,6 @@ class FrechetScore(_FeatureScore):
 
 
 @register
-@formerly(every_epochs="every")
 class KernelScore(_FeatureScore):
     """A callback that logs the kernel distance (KID) between a GAN's samples and real data.
 
@@ -241,7 +237,6 @@ class KernelScore(_FeatureScore):
 
 
 @register
-@formerly(every_epochs="every")
 class PrecisionRecallScore(_FeatureScore):
     """A callback that logs how real a GAN's samples look, and how much of the data they cover.
 

@@ -14,7 +14,6 @@ import numpy as np
 from kerasx import _checks, _paths
 from kerasx._config import register
 from kerasx._patching import patched
-from kerasx._renamed import formerly
 from kerasx._types import Logs, Nested, State
 from kerasx.fitting.files import Files
 from kerasx.fitting.order import Later
@@ -22,7 +21,6 @@ from kerasx.gan.sampling import Sampling
 
 
 @register
-@formerly(every_epochs="every")
 class SampleGrid(Sampling):
     """A callback that saves a grid of a GAN's samples as an image, to watch them improve.
 

@@ -27,7 +27,7 @@ class Sampling(Callback):
         self.labels = None if labels is None else structures.as_arrays(labels)
         if self.labels is not None and not structures.count(self.labels):
             _checks.refuse("labels", "an array of labels, or a dict or tuple of such", labels)
-        self.every = _checks.integer("every_epochs", every_epochs, at_least=1)
+        self.every_epochs = _checks.integer("every_epochs", every_epochs, at_least=1)
 
     def _check(self) -> None:
         if not isinstance(self.model, AlternatingGAN):
@@ -42,7 +42,7 @@ class Sampling(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
-        if (epoch + 1) % self.every == 0:
+        if (epoch + 1) % self.every_epochs == 0:
             samples = self._generate(self.count)
             # A diverged generator scores NaN. Stopping the run is left to other callbacks.
             finite = all(np.isfinite(part).all() for part in keras.tree.flatten(samples))

@@ -7,14 +7,12 @@ import keras
 
 from kerasx import _checks, _optimizers
 from kerasx._config import register
-from kerasx._renamed import formerly
 from kerasx._types import Context, Tensor, Variables
 from kerasx.optimizers.following import Following
 from kerasx.step import average
 
 
 @register
-@formerly(start_step="start", every_steps="period")
 class Averaged(Following):
     """Wraps an optimizer, and keeps an average of the variables that it updates.
 
@@ -73,8 +71,8 @@ class Averaged(Following):
     ) -> None:
         super().__init__(optimizer, name)
         self.decay = None if decay is None else _checks.number("decay", decay, at_least=0, below=1)
-        self.start = _checks.integer("start_step", start_step)
-        self.period = _checks.integer("every_steps", every_steps, at_least=1)
+        self.start_step = _checks.integer("start_step", start_step)
+        self.every_steps = _checks.integer("every_steps", every_steps, at_least=1)
         self._has_default_warmup = warmup is None
         self.warmup = decay is not None if warmup is None else _checks.boolean("warmup", warmup)
         if self.warmup and decay is None:
@@ -130,12 +128,12 @@ class Averaged(Following):
         if "_average" in vars(self):  # It is being built anew, for other variables.
             self._average.cover(variables)
         else:
-            self._average = average.Average(variables, self._fraction, self.period)
+            self._average = average.Average(variables, self._fraction, self.every_steps)
         super()._build(variables)
 
     def _updating(self, variables: Variables) -> Context:
         steps = keras.ops.max(keras.ops.stack(list(map(average.update_count, self._leaves()))))
         # Once active it stays active, since a 32-bit counter may wrap around.
-        active, begun = self._average.active, (steps >= self.start) | (steps < 0)
+        active, begun = self._average.active, (steps >= self.start_step) | (steps < 0)
         active.assign(active.value | keras.ops.cast(begun, active.dtype))
         return average.stepping(self._leaves(), self._average.update)

@@ -20,7 +20,7 @@ from kerasx.state.inventory import Stateful
 # The key, beside the callbacks' states, for each one's settings and variables.
 ABOUT = "__about__"
 _MOST_ITEMS = 20
-_PATHS = ("directory", "filepath", "log_dir", "save_path")
+_PATHS = ("directory", "filepath", "log_dir")
 _FREE_TO_CHANGE = (*_PATHS, "callbacks", "overwrite", "verbose")
 _STOCK_STATE = {
     keras.callbacks.EarlyStopping: ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),

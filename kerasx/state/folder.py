@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import warnings
 import zipfile
@@ -174,22 +173,9 @@ def _shared(names: list[str]) -> list[str]:
 def choose_directory(given: Any) -> str:
     """Checks the `directory` of `Resume`."""
     directory = _paths.anywhere("directory", given)
-    written = os.fspath(given)
-    # The first release took `~` for the name of a folder, and its runs must still resume.
-    if written.startswith("~") and _has_saves(written) and not _has_saves(directory):
-        warnings.warn(
-            f"The run continues in {os.path.abspath(written)}, where it was saved. Move that "
-            f"folder to {directory}, which is what {written} means.",
-            stacklevel=3,
-        )
-        return os.path.abspath(written)
     if _paths.fields(directory):
         warnings.warn(
             f"A run has one folder, so the fields in {hidden(directory)} are not filled in.",
             stacklevel=3,
         )
     return directory
-
-
-def _has_saves(directory: str) -> bool:
-    return any(Folder(os.path.join(directory, part)).saves() for part in ("", f"{MEMBER}0"))

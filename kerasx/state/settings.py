@@ -18,7 +18,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _models, _optimizers, _variables, _walk
+from kerasx import _models, _optimizers, _stored_names, _variables, _walk
 from kerasx._constants import to_bytes
 from kerasx._keras import models, optimizers
 from kerasx._patching import setting
@@ -84,6 +84,7 @@ def loss_names(model: keras.Model) -> str:
 
 def changes(saved: Settings, now: Settings) -> list[str]:
     """The differences in settings that both have: another Keras may have more or fewer."""
+    saved = _stored_names.converted(saved, now)
     saved = {name: hidden(text) for name, text in saved.items()}  # Older formats kept URLs whole.
     return [f"{n} was {old} and is {now[n]}" for n, old in saved.items() if now.get(n, old) != old]
 

@@ -33,8 +33,8 @@ def ema(**arguments):
         (callbacks.PolyakAveraging(2), np.mean(range(7, 13))),
         (callbacks.PolyakAveraging(9), 12),
         (callbacks.StochasticWeightAveraging(1), np.mean([6, 9, 12])),
-        (callbacks.StochasticWeightAveraging(1, period=4), np.mean([7, 11])),
-        (ema(start=3), 11.25),
+        (callbacks.StochasticWeightAveraging(1, every_steps=4), np.mean([7, 11])),
+        (ema(start_epoch=3), 11.25),
         (callbacks.ExponentialMovingAverage(0.2, 3), 12 - 0.2 * (1 + 2 / 11)),
     ],
     ids=repr,
@@ -110,7 +110,7 @@ def test_the_averaged_model_is_saved(tmp_path):
     look = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda *_: seen.append(path.exists() and w(keras.saving.load_model(path)))
     )
-    count(counter(), [ema(save_path=path, save_freq=3), look], 4)
+    count(counter(), [ema(filepath=path, save_every_epochs=3), look], 4)
     assert (seen, w(keras.saving.load_model(path))) == ([False, False, 2.25, 2.25], 3.125)
 
 

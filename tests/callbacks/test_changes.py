@@ -282,7 +282,7 @@ def table(path):
 
 def test_a_csv_file_gets_the_columns_that_its_first_row_lacks(tmp_path):
     listed = [
-        callbacks.Evaluate({"other": ones()}, every=2),
+        callbacks.Evaluate({"other": ones()}, every_epochs=2),
         callbacks.PolyakAveraging(log_raw=True),
         CSVLogger(tmp_path / "a.csv"),
     ]
@@ -297,7 +297,9 @@ def test_a_csv_logger_of_the_users_keeps_its_own_column(tmp_path):
         def on_epoch_end(self, epoch, logs=None):
             super().on_epoch_end(epoch, logs | {"seconds": 1})
 
-    count(counter(), [callbacks.Evaluate({"b": ones()}, every=2), Timed(tmp_path / "a.csv")], 2)
+    count(
+        counter(), [callbacks.Evaluate({"b": ones()}, every_epochs=2), Timed(tmp_path / "a.csv")], 2
+    )
     assert [table(tmp_path / "a.csv")[n] for n in ("seconds", "b_loss")] == [
         ["1", "1"],
         ["NA", "-2.0"],
@@ -306,14 +308,20 @@ def test_a_csv_logger_of_the_users_keeps_its_own_column(tmp_path):
 
 def test_a_table_of_another_kind_is_only_appended_to(tmp_path):
     (path := tmp_path / "a.csv").write_text("epoch;loss\n0;1\n")
-    count(counter(), [callbacks.Evaluate({"b": ones()}, every=2), CSVLogger(path, append=True)], 2)
+    count(
+        counter(),
+        [callbacks.Evaluate({"b": ones()}, every_epochs=2), CSVLogger(path, append=True)],
+        2,
+    )
     assert path.read_text().splitlines()[:3] == ["epoch;loss", "0;1", "0,1.0,0.0"]
 
 
 @pytest.mark.parametrize("after", [2, 5])
 def test_appending_writes_each_row_once_and_keeps_those_of_other_runs(after, tmp_path):
     def run(*listed):
-        count(counter(), [CSVLogger(path, append=True), Resume(tmp_path, every=3), *listed], 7)
+        count(
+            counter(), [CSVLogger(path, append=True), Resume(tmp_path, every_epochs=3), *listed], 7
+        )
 
     (path := tmp_path / "a.csv").write_text("epoch,z,loss\n4,1,9\n")
     for _ in range(2):
@@ -336,7 +344,7 @@ def test_appending_writes_each_row_once_and_keeps_those_of_other_runs(after, tmp
 def test_a_members_csv_file_is_whole(append, tmp_path):
     def run(*listed):
         own = [lambda index: CSVLogger(tmp_path / f"{index}.csv", append=append)]
-        count(ensemble(), [*own, Resume(tmp_path, every=2), *listed], 5)
+        count(ensemble(), [*own, Resume(tmp_path, every_epochs=2), *listed], 5)
 
     with pytest.raises(KeyboardInterrupt):
         run(Interrupt(3))

@@ -1,5 +1,6 @@
 """A finished run is returned only to the same experiment."""
 
+import inspect
 import random
 
 import keras
@@ -128,9 +129,8 @@ def test_every_argument_of_every_callback_is_kept_where_it_is_compared():
     kinds = [cls for cls in ARGUMENTS if issubclass(cls, callbacks.Callback)]
     assert len(kinds) > 25
     for cls in set(kinds) - {Resume, callbacks.TimeLimit}:
-        made, former = cls(**ARGUMENTS[cls]()), kerasx._renamed.former_names(cls)
-        names = kerasx._renamed.present_signature(cls).parameters.keys() - FREE
-        assert {former.get(name, name) for name in names} <= made._details().keys(), cls
+        names = inspect.signature(cls).parameters.keys() - FREE
+        assert names <= cls(**ARGUMENTS[cls]())._details().keys(), cls
 
 
 class Rows(keras.utils.PyDataset):

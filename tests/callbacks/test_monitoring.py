@@ -113,7 +113,10 @@ def test_a_metric_must_be_one_number():
 
 def test_further_data_sets_can_be_monitored_in_any_order():
     model, (x, y) = counter(), ones()
-    listed = [patient(monitor="flipped_loss"), callbacks.Evaluate({"flipped": (-x, y)}, every=2)]
+    listed = [
+        patient(monitor="flipped_loss"),
+        callbacks.Evaluate({"flipped": (-x, y)}, every_epochs=2),
+    ]
     history = count(model, listed, 10, validate=True)
     assert (history["flipped_loss"], w(model)) == ([2, 4, 6], 2)
     assert history["val_loss"] == [-1, -2, -3, -4, -5, -6]

@@ -30,9 +30,9 @@ def files(folder):
 
 WRITERS = [
     lambda path: callbacks.SaveBest(path, "v1.0_loss"),
-    lambda path: callbacks.PolyakAveraging(save_path=path),
-    lambda path: callbacks.ExponentialMovingAverage(save_path=path),
-    lambda path: callbacks.StochasticWeightAveraging(save_path=path),
+    lambda path: callbacks.PolyakAveraging(filepath=path),
+    lambda path: callbacks.ExponentialMovingAverage(filepath=path),
+    lambda path: callbacks.StochasticWeightAveraging(filepath=path),
 ]
 
 
@@ -83,12 +83,11 @@ def test_resume_goes_to_the_home_folder(home):
         Resume("~/{epoch}")
 
 
-def test_a_run_in_a_folder_named_tilde_goes_on(home):
+def test_a_folder_named_tilde_is_not_the_home_folder(home):
     count(counter(), [Resume("./~/runs")], 2)
-    with pytest.warns(UserWarning, match="Move that folder"):
-        resume = Resume("~/runs")
-    count(counter(), [resume], 3)
-    assert "epoch-000003.zip" in os.listdir("./~/runs")
+    assert count(counter(), [Resume("~/runs")], 1)["loss"] == [0]
+    assert "epoch-000002.zip" in os.listdir("./~/runs")
+    assert "runs/epoch-000001.zip" in files(home)
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,9 @@ def test_two_replicas_and_xla_keep_the_same_average(tmp_path, mirrored):
 def test_it_counts_updates_and_takes_a_folder_over_if_told_to(tmp_path):
     count(counter(), [PostHocAveraging(tmp_path)], 9)
     model = counter(SGD(1.0, gradient_accumulation_steps=2))
-    count(model, [average := PostHocAveraging(tmp_path, every=2, overwrite=True)], 3, steps=4)
+    count(
+        model, [average := PostHocAveraging(tmp_path, every_epochs=2, overwrite=True)], 3, steps=4
+    )
     assert json.loads((tmp_path / "averages.json").read_text())["steps"] == [4, 6]
     average.rebuild(model, 0.1)
     assert w(model) == pytest.approx(by_hand(np.arange(1, 7), 0.1), 1e-5)

@@ -288,7 +288,7 @@ def test_an_update_that_never_asks_for_the_rate_is_refused():
     ("optimizer", "callback", "expected"),
     [
         (Halved, callbacks.ExponentialDecay(2.0), [2, 1, 0.5]),
-        (Constant, callbacks.StochasticWeightAveraging(9, period=1), [1, 1, 1]),
+        (Constant, callbacks.StochasticWeightAveraging(9, every_steps=1), [1, 1, 1]),
         (Constant, callbacks.TerminateOnNonFinite(), [1, 1, 1]),
     ],
 )

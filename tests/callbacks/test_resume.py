@@ -105,7 +105,7 @@ def test_a_users_callback_joins_and_csv_rows_are_whole(tmp_path):
             self.total = state["total"]
 
     path = tmp_path / "log.csv"
-    interrupted(lambda: [Total(), keras.callbacks.CSVLogger(path)], tmp_path, 3, 5, every=2)
+    interrupted(lambda: [Total(), keras.callbacks.CSVLogger(path)], tmp_path, 3, 5, every_epochs=2)
     assert list(np.genfromtxt(path, delimiter=",", names=True)["total"]) == [0, 1, 3, 6, 10]
 
 
@@ -223,7 +223,7 @@ def test_sigterm_stops_promptly_and_leaves_a_save(hook, saved, tmp_path):
     with pytest.raises(SystemExit, match="143"):
         count(
             model,
-            [Resume(tmp_path, every=2), keras.callbacks.LambdaCallback(**{hook: terminate})],
+            [Resume(tmp_path, every_epochs=2), keras.callbacks.LambdaCallback(**{hook: terminate})],
             9,
             5,
         )
@@ -331,3 +331,14 @@ def test_pythons_and_numpys_generators_go_on(tmp_path):
 
     train(tmp_path / "halves", 1)
     assert train(tmp_path / "halves", 3) == train(tmp_path / "whole", 3)
+
+
+def test_a_subclass_of_resume_hands_all_its_settings_to_the_members(tmp_path):
+    class KeepOne(Resume):
+        def __init__(self, folder):
+            super().__init__(folder, keep=1)
+
+    (ensemble := kerasx.ensemble.Ensemble([mlp(seed=0)])).compile("sgd", "mse")
+    data = kerasx.data.batches(regression(8), 8)
+    ensemble.fit_sequentially(data, epochs=2, callbacks=[KeepOne(tmp_path)], verbose=0)
+    assert [path.name for path in tmp_path.glob("*/epoch-*")] == ["epoch-000002.zip"]

@@ -80,7 +80,7 @@ def test_on_two_replicas(mirrored, tmp_path):
 def test_saves_come_after_the_call_that_reaches_each_multiple(tmp_path_factory, every, steps, size):
     steps = 1 if OLD_KERAS and BACKEND == "torch" else steps
     folder, model = tmp_path_factory.mktemp("run"), counter(steps_per_execution=steps)
-    count(model, [Resume(folder, every=9, every_steps=every, keep=99)], 3, size)
+    count(model, [Resume(folder, every_epochs=9, every_steps=every, keep=99)], 3, size)
     ends = [e * size + min(b, size) for e in range(3) for b in range(steps, size + steps, steps)]
     due = {min(end for end in ends if end >= n) for n in range(every, 3 * size + 1, every)}
     places = [divmod(total, size) for total in sorted({*due, 3 * size})]
@@ -126,7 +126,7 @@ def test_sigterm_in_validation_lets_the_epoch_end(tmp_path):
             os.kill(os.getpid(), signal.SIGTERM)
 
     with pytest.raises(SystemExit, match="143"):
-        count(counter(), [Resume(tmp_path, every=5), InValidation()], 3, 4, validate=True)
+        count(counter(), [Resume(tmp_path, every_epochs=5), InValidation()], 3, 4, validate=True)
     assert saves(tmp_path) == ["000001"]
 
 

@@ -26,8 +26,9 @@ SCHEDULES = {
 class Mean:
     """A uniform or moving average of every `period`-th value."""
 
-    def __init__(self, decay=None, period=1, warmup=False, start=0, **_):
-        self.decay, self.period, self.warmup, self.start = decay, period, warmup, start
+    def __init__(self, decay=None, every_steps=1, warmup=False, start_epoch=0, start_step=0, **_):
+        self.decay, self.period, self.warmup = decay, every_steps, warmup
+        self.start = start_epoch or start_step
         self.restart()
 
     def add(self, weights):

@@ -55,20 +55,20 @@ WRAPPERS = [
     part("RateMultipliers", multipliers=({"head": 2.0}, {"head": 0.5, "head/kernel": 0.0})),
     part("LayerwiseDecay", decay=0.5, layers=["head", "kernel"]),
 ]
-AVERAGED = part("Averaged", decay=(None, 0.75), warmup=False, start=(0, 4), period=(1, 2))
+AVERAGED = part("Averaged", decay=(None, 0.75), warmup=False, start_step=(0, 4), every_steps=(1, 2))
 SCALER = part("keras.LossScaleOptimizer", initial_scale=1024.0, dynamic_growth_steps=4)
 AVERAGES = [
-    part("PolyakAveraging", start=(0, 1, 3), log_raw=EITHER),
-    part("ExponentialMovingAverage", decay=0.75, start=(0, 2), warmup=EITHER),
-    part("StochasticWeightAveraging", start=(0, 1), period=(None, 2, 4)),
+    part("PolyakAveraging", start_epoch=(0, 1, 3), log_raw=EITHER),
+    part("ExponentialMovingAverage", decay=0.75, start_epoch=(0, 2), warmup=EITHER),
+    part("StochasticWeightAveraging", start_epoch=(0, 1), every_steps=(None, 2, 4)),
 ]
 PLATEAU = part("ReduceLROnPlateau", monitor=SCORE, factor=0.5, patience=0)
 CALLBACKS = [
     part("ExponentialDecay", decay_factor=1.05),
     part("AnnealedLearningRate", anneal_start=4),
-    part("LinearDecay", start=2, saturate=12, decay_factor=0.25),
-    part("LinearDecayOverEpoch", start=2, saturate=5, decay_factor=0.25),
-    part("OneOverEpoch", start=1, half_life=2),
+    part("LinearDecay", start_step=2, end_step=12, decay_factor=0.25),
+    part("LinearDecayOverEpoch", start_epoch=2, end_epoch=5, decay_factor=0.25),
+    part("OneOverEpoch", start_epoch=1, half_life=2),
     part("MonitorBasedLRAdjuster", monitor=SCORE, shrink_amt=0.75, low_trigger=0.5, grow_amt=1.1),
     part("Anneal", target="weight_decay", unit=("step", "epoch")),
     part(
@@ -80,13 +80,13 @@ CALLBACKS = [
         restore_best_weights=EITHER,
     ),
     part("SaveBest", monitor=SCORE),
-    part("Evaluate", every=(1, 2)),
-    part("Snapshots", every=2),
+    part("Evaluate", every_epochs=(1, 2)),
+    part("Snapshots", every_epochs=2),
     part("keras.EarlyStopping", monitor=SCORE, mode="min", patience=2, restore_best_weights=EITHER),
     part("keras.ModelCheckpoint", monitor=SCORE, mode="min", save_best_only=EITHER),
     part("keras.CSVLogger", append=EITHER),
 ]
-FOR_MOMENTUM = [part("MomentumAdjustor", final_momentum=0.8, start=1, saturate=4)]
+FOR_MOMENTUM = [part("MomentumAdjustor", final_momentum=0.8, start_epoch=1, end_epoch=4)]
 FOR_FLOAT_RATES = [
     part("keras.LearningRateScheduler"),
     part("keras.ReduceLROnPlateau", monitor=SCORE, mode="min", factor=0.5, patience=1),

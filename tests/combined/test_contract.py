@@ -24,18 +24,18 @@ EXPORTS = [
 # Where the general arguments would not act within a few epochs, or not fit these models.
 CHANGES = {
     callbacks.AnnealedLearningRate: {"optimizer": None},
-    callbacks.MomentumAdjustor: {"start": 3, "saturate": 4},
+    callbacks.MomentumAdjustor: {"start_epoch": 3, "end_epoch": 4},
     callbacks.PatienceStopping: {
         "initial_patience": 9,
         "prop_decrease": 0.01,
         "restore_best_weights": True,
     },
-    callbacks.PolyakAveraging: {"start": 0, "save_path": None},
-    callbacks.PostHocAveraging: {"every": 1},  # Or the end of a first fit adds a snapshot.
+    callbacks.PolyakAveraging: {"start_epoch": 0, "filepath": None},
+    callbacks.PostHocAveraging: {"every_epochs": 1},  # Or the end of a first fit adds a snapshot.
     callbacks.ReduceLROnPlateau: {"patience": 0, "threshold": 100.0, "cooldown": 1},
     callbacks.Resume: {"every_steps": 1},
     callbacks.SaveBest: {"filepath": "best.weights.h5"},
-    callbacks.StochasticWeightAveraging: {"start": 0, "period": 3},
+    callbacks.StochasticWeightAveraging: {"start_epoch": 0, "every_steps": 3},
     callbacks.Unfreeze: {"stages": {2: "head"}},
     optimizers.LARS: {"momentum": 1e-9},  # It holds the rate, and so outlasts a cut.
     optimizers.LayerwiseDecay: {"layers": ["body", "head"]},

@@ -11,7 +11,7 @@ from kerasx.flags import DEFINE_callbacks, DEFINE_optimizer, DEFINE_schedule, DE
 ARGUMENTS = [
     "--rate=LinearWarmup(CosineDecay(0.05, 4000), 200, 0, 0.05)",
     "--optimizer=Lookahead(SGD(momentum=0.9))",
-    "--callbacks=PolyakAveraging(start=5), ReduceLROnPlateau(monitor='loss'), TerminateOnNaN",
+    "--callbacks=PolyakAveraging(start_epoch=5), ReduceLROnPlateau(monitor='loss'), TerminateOnNaN",
     "--strategy=Multi-Worker",
 ]
 

@@ -160,7 +160,7 @@ def test_a_name_means_the_class_that_fits_its_place():
         (parse_optimizer, "SGD(StepLR(0.1, 0))", "step_size"),
         (parse_optimizer, "Lookahead(SGD(-1))", "learning_rate"),
         (parse_optimizer, "Lookahead(0.1)", "an optimizer"),
-        (parse_callbacks, "PolyakAveraging(start=-1)", "start"),
+        (parse_callbacks, "PolyakAveraging(start_epoch=-1)", "start"),
         (parse_callbacks, "PolyakAveraging(1) TerminateOnNaN()", "comma"),
         (parse_callbacks, "PolyakAveraging(1)\nTerminateOnNaN()", "comma"),
         (parse_callbacks, "PolyakAveraging)(1", "Cannot read"),
@@ -187,7 +187,7 @@ def test_factories_build_new_objects():
     make = parse_optimizer("sgd(1, momentum=0)")
     assert make() is not make()
     assert float(make().learning_rate) == 1
-    make = parse_callbacks("PolyakAveraging(start=5),")
+    make = parse_callbacks("PolyakAveraging(start_epoch=5),")
     assert make()[0] is not make()[0]
     assert parse_callbacks("")() == parse_callbacks("none")() == []
 

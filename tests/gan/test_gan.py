@@ -299,7 +299,7 @@ def test_scores_can_be_monitored_and_grids_are_written(tmp_path):
     listed = [
         callbacks.SaveBest(tmp_path / "best.keras", "parzen_log_likelihood"),
         callbacks.PatienceStopping(0.0, 9, monitor="frechet_distance"),
-        ParzenScore(data, sigma=0.5, count=50, every=2),
+        ParzenScore(data, sigma=0.5, count=50, every_epochs=2),
         FrechetScore(data, mlp(), count=50),
         SampleGrid(tmp_path, 6, tensorboard=True),
     ]

@@ -136,7 +136,7 @@ def test_an_optimizers_average_follows_a_rewind(wrapper):
     [
         (lambda: SGD(1.0), lambda: [callbacks.PolyakAveraging(3)]),
         (lambda: Adam(1.0), lambda: [callbacks.ExponentialMovingAverage(0.5, warmup=False)]),
-        (lambda: Averaged(Lookahead(SGD(1.0, 0.5), 3), start=3), list),
+        (lambda: Averaged(Lookahead(SGD(1.0, 0.5), 3), start_step=3), list),
         (lambda: SGD(1.0, use_ema=True), lambda: [SwapEMAWeights(True)]),
     ],
 )

@@ -106,7 +106,7 @@ def test_a_pattern_that_matches_nothing_is_an_error():
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
-    [({"decay": 0.5, "warmup": False}, 3.125), ({"start": 1}, 3), ({"period": 2}, 3)],
+    [({"decay": 0.5, "warmup": False}, 3.125), ({"start_step": 1}, 3), ({"every_steps": 2}, 3)],
 )
 def test_averaging_in_a_loop_of_ones_own(arguments, expected):
     weight = keras.Variable(0.0)

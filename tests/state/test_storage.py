@@ -75,7 +75,7 @@ def test_a_run_and_its_checkpoints_at_a_url(url, tmp_path):
         listed = [
             Scores([3, 1, 2]),
             SaveBest(url + "/best-{epoch}.keras", keep=1),
-            callbacks.PolyakAveraging(save_path=f"{url}/mean.keras", save_freq=9),
+            callbacks.PolyakAveraging(filepath=f"{url}/mean.keras", save_every_epochs=9),
             keras.callbacks.CSVLogger(tmp_path / "log.csv", append=True),
         ]
         return count(counter(), [*listed, job, Resume(f"{url}/run", keep=2)], 3, 2)
@@ -134,7 +134,7 @@ def test_training_goes_on_while_a_save_is_written_from_a_copy(faulty):
 
 @pytest.mark.parametrize("path", ["nonesuch://a/b.keras", "", None])
 def test_an_unknown_kind_of_url_is_refused_at_once(path):
-    for make in (Resume, SaveBest, lambda path: callbacks.PolyakAveraging(save_path=path or 1)):
+    for make in (Resume, SaveBest, lambda path: callbacks.PolyakAveraging(filepath=path or 1)):
         with pytest.raises(ValueError, match=r"must be a path,? or a URL"):
             make(path)
 
@@ -186,7 +186,7 @@ def test_a_save_does_not_grow_with_the_run(tmp_path):
 
         filling = keras.callbacks.LambdaCallback(on_epoch_end=fill)
         model = counter(run_eagerly=keras.backend.backend() == "torch")
-        history = count(model, [filling, Resume(tmp_path, every=16, keep=1)], epochs)
+        history = count(model, [filling, Resume(tmp_path, every_epochs=16, keep=1)], epochs)
         return history, (tmp_path / f"epoch-{epochs:06d}.zip").stat().st_size
 
     early, (history, late) = train(17)[1], train(65)

@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 import kerasx
 from kerasx import callbacks, optimizers, schedules
 from kerasx.control.rules import Spike
-from tests.helpers import Scores, count, counter, downhill, mlp, regression, values, w
+from tests.helpers import Scores, count, counter, downhill, mlp, ones, regression, values, w
 
 
 def test_a_moving_average_is_about_as_good_as_the_raw_weights():
@@ -56,6 +56,16 @@ def test_reductions_last_after_fit_and_in_files(name, tmp_path):
         before = w(each)
         count(each, listed, 1)
         assert w(each) - before == pytest.approx(1e-4, 1e-3)
+
+
+def test_steps_with_and_without_the_plateau_use_the_latest_reduction():
+    model, plateau = counter(RATES["kerasx"]()), callbacks.ReduceLROnPlateau("val_loss", 0.5, 0)
+    for rate in (0.1, 0.05, 0.025):
+        before = w(model)
+        count(model, [Scores([1, 2]), plateau], 2)
+        model.train_on_batch(*ones(1, 1))
+        count(model, [], 1)
+        assert w(model) - before == pytest.approx(2 * rate + 2 * rate / 2, 1e-4)
 
 
 def test_a_callback_that_is_kept_does_not_keep_the_former_optimizers_trace():

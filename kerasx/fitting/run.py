@@ -294,7 +294,7 @@ class Run:
         finally:
             model.train_function = plain_of.get(model.train_function, model.train_function)
             if reductions != optimizer_state.get_reductions(model):
-                model.train_function = None  # An earlier trace has the schedule without them.
+                model.train_function = self.steering.after_reduction(model, make)
 
     def follow(self) -> None:
         """Has the callbacks bind anew, if the model is compiled anew or trains other weights."""

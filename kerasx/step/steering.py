@@ -4,13 +4,14 @@ The model keeps its own optimizer throughout, so a checkpoint is a plain Keras f
 `model.train_function` is exchanged, for one that runs the callbacks' hooks around each step.
 """
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from kerasx._patching import together
+from kerasx._patching import patched, together
 from kerasx._types import Context, Function, Variables
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
@@ -70,3 +71,24 @@ class Steering(StepHook):
             # While `plain` lives, JAX gives its trace to any later function of the model's step.
             self._functions = weakref.ref(plain), steered
         return self._functions[1] if self._functions else plain
+
+    def after_reduction(self, model: keras.Model, make: Function) -> Function | None:
+        """A train function to replace the model's, whose trace may hold a schedule's old factor.
+
+        The function with the hooks reads the factor from a variable, so its trace stays in use.
+        """
+        plain = model.train_function
+        if plain is None or self._functions is None or self._functions[0]() is not plain:
+            return None
+
+        @functools.cache
+        def remade() -> Function:  # Not before its first call: JAX would reuse `plain`'s trace.
+            with patched(model, train_function=None):
+                make(force=True)
+                return model.train_function
+
+        def function(*args: Any) -> Any:
+            return remade()(*args)
+
+        self._functions = weakref.ref(function), self._functions[1]
+        return function

@@ -82,8 +82,9 @@ def gan(settings):
 class Translator(kerasx.Trainer):
     def compute_objectives(self, batch, step):
         x, y = batch
-        fake = self.networks["generator"](x + 0.1 * step.normal(4))
-        d, g = kerasx.gan.losses.least_squares(*map(self.networks["critic"], (y, fake)))
+        fake = self.networks["generator"](x + 0.1 * step.normal(4), training=step.training)
+        scores = [self.networks["critic"](each, training=step.training) for each in (y, fake)]
+        d, g = kerasx.gan.losses.least_squares(*scores)
         return {"critic": d, "generator": {"adversarial": g, "l2": keras.ops.square(y - fake)}}
 
 

@@ -48,10 +48,10 @@ def make(kind):
     return model, (X, Y), "val_loss"
 
 
-def train(kind, *extra):
+def train(kind, *extra, warmup=None):
     model, data, monitor = make(kind)
     listed = [
-        callbacks.ExponentialMovingAverage(0.8),
+        callbacks.ExponentialMovingAverage(0.8, warmup=warmup),
         callbacks.PatienceStopping(0.9, 9, monitor=monitor, restore_best_weights=True),
         callbacks.Rollback(every_steps=4),
         *extra,
@@ -96,7 +96,8 @@ def second(shared, own):
         found = {kind: result(train(kind, saving(folder))) for kind, folder in folders.items()}
         stored = train("stock", watcher := Signal(), saving(shared / "stored"))
         assert watcher.batches == 5
-        assert_same_logs(result(stored), found["stock"], 1e-4)
+        # The stored run keeps the default that it began with.
+        assert_same_logs(result(stored), result(train("stock", warmup=False)), 1e-4)
         yield found
 
 

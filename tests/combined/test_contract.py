@@ -55,8 +55,8 @@ each_export = pytest.mark.parametrize("cls", EXPORTS, ids=lambda cls: cls.__name
 
 def make(cls, folder=None, **given):
     arguments = ARGUMENTS.get(cls, dict)() | CHANGES.get(cls, {}) | given
-    for name in {"filepath", "directory"} & {name for name in arguments if arguments[name]}:
-        arguments[name] = folder / Path(arguments[name])
+    for name in {"filepath", "directory"} & set(arguments):
+        arguments[name] = arguments[name] and folder / Path(arguments[name])
     try:
         inspect.signature(cls).bind(**arguments)
     except TypeError as error:

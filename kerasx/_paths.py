@@ -58,6 +58,11 @@ def is_url(path: str | Path) -> bool:
     return "://" in str(path)
 
 
+def real(path: str) -> str:
+    """A local path without links or relative parts. A URL is returned as it is."""
+    return path if is_url(path) else os.path.realpath(path)
+
+
 def join(url: str, name: str) -> str:
     return url + "/" * (not url.endswith("/")) + name
 

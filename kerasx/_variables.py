@@ -169,3 +169,8 @@ def new_variable(value: Any, dtype: str = "float32", name: str = "control") -> k
     """A variable that every replica holds and updates for itself."""
     initializer, shape = keras.initializers.Constant(value), np.shape(value)
     return keras.Variable(initializer, shape, dtype, trainable=False, aggregation="none", name=name)
+
+
+def narrowed(array: np.ndarray) -> np.ndarray:
+    """Converts float64 to Keras's `floatx`, as `fit` does."""
+    return array.astype(keras.config.floatx(), copy=False) if array.dtype == float else array

@@ -11,6 +11,7 @@ import numpy as np
 from kerasx import _checks
 from kerasx._seeds import Seeded
 from kerasx._types import Data, Nested
+from kerasx._variables import narrowed
 from kerasx.backends import backend
 from kerasx.fitting.call import Call
 
@@ -177,7 +178,7 @@ class Batches(Seeded, FromArrays):
         self.batch_size = _checks.integer("batch_size", self.batch_size, at_least=1, at_most=most)
 
     def _bytes(self) -> int:
-        return sum(_narrowed(a[: self.batch_size]).nbytes for a in keras.tree.flatten(self.arrays))
+        return sum(narrowed(a[: self.batch_size]).nbytes for a in keras.tree.flatten(self.arrays))
 
     def _in_pass(self) -> int:
         """The number of batches in one pass over the examples."""
@@ -235,7 +236,7 @@ def take(arrays: Nested, rows: np.ndarray) -> Nested:
         # `take` is quicker, but it first copies the whole of an array that is not in C order.
         is_plain = array.flags.c_contiguous and array.flags.aligned
         part = array.take(rows, axis=0) if is_plain else np.ascontiguousarray(array[rows])
-        part = _narrowed(part)
+        part = narrowed(part)
         # Keras knows no NumPy type for text, and only TensorFlow has tensors of it.
         is_text = part.dtype.kind in "OSU" and keras.backend.backend() == "tensorflow"
         return keras.ops.convert_to_tensor(part.tolist()) if is_text else part
@@ -264,7 +265,7 @@ def in_place(arrays: Nested) -> Nested:
 
 def to_arrays(arrays: Nested) -> Nested:
     """As `in_place`, but with float64 converted as `fit` converts it."""
-    return keras.tree.map_structure(_narrowed, in_place(arrays))
+    return keras.tree.map_structure(narrowed, in_place(arrays))
 
 
 def class_weights(y: np.ndarray, class_weight: Mapping[int, float]) -> np.ndarray:
@@ -286,7 +287,3 @@ def _to_numpy(array: Any) -> np.ndarray:
         if all(dtype.kind in "biuf" for dtype in dtypes):
             return np.asarray(array.to_numpy(keras.config.floatx(), na_value=np.nan))
     return np.asarray(array)
-
-
-def _narrowed(array: np.ndarray) -> np.ndarray:
-    return array.astype(keras.config.floatx(), copy=False) if array.dtype == float else array

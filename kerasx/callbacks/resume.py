@@ -227,9 +227,7 @@ class Resume(order.BringsCallbacks, Callback):
 
     def _first_state(self) -> settings.Settings:
         run, past = self._run, owners.past_of(self.model)
-        place = (
-            self.directory if _paths.is_url(self.directory) else os.path.realpath(self.directory)
-        )
+        place = _paths.real(self.directory)
         has_run_here = place in past.folders
         past.folders.add(place)
         return experiment.start(self.model, run.call.complete(), has_run_here, run.writers)

@@ -55,8 +55,7 @@ class Files:
         self._name, self._overwrite = type(callback).__name__, callback.overwrite
         self._argument, self._template, self._kind = argument, template, kind
         self._belongs, self._past = belongs, owners.past_of(run.call.model)
-        place = template if _paths.is_url(template) else os.path.realpath(template)
-        if (other := run.root.writers.setdefault(place, callback)) is not callback:
+        if (other := run.root.writers.setdefault(_paths.real(template), callback)) is not callback:
             raise ValueError(
                 f"{type(other).__name__} and {self._name} would both write {hidden(template)}. "
                 f"Pass another `{argument}` to one of them."

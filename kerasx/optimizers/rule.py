@@ -75,9 +75,8 @@ class Rule(WholeUpdate):
         def scalars(first: int, dtype: str) -> dict[str, Any]:
             with counting_from(self, first):
                 count = ops.cast(self.iterations, scalar_dtype())
-            step = (
-                ops.where(count < 0, count + 2.0**32, count) + 1
-            )  # A 32-bit counter wraps around.
+            # A 32-bit counter wraps around.
+            step = ops.where(count < 0, count + 2.0**32, count) + 1
             return in_dtype(self._numbers(step) | {"rate": rate}, dtype)
 
         for grad, variable in zip(grads, variables, strict=True):

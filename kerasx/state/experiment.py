@@ -50,14 +50,14 @@ def start(
 
 def _initial_weights(model: keras.Model, written: Iterable[str]) -> Arguments:
     """Their `mark`, under a name that is the same only if the script is sure to repeat them."""
-    held = [value for layer in models.all_layers(model) for value in vars(layer).values()]
-    seeds = [getattr(x, "seed", None) for x in held if isinstance(x, keras.Initializer)]
     if _seeds.users_seed() is None:
         return {}
     # The script may load its start from a file that the run has since improved.
     paths = [path for each in written if _stamps.can_hold(each) for path in _stores.existing(each)]
     if (found := mark(model)) in [(_stamps.read(path) or {}).get("mark") for path in paths]:
         return {}
+    held = [value for layer in models.all_layers(model) for value in vars(layer).values()]
+    seeds = [getattr(x, "seed", None) for x in held if isinstance(x, keras.Initializer)]
     draws = [keras.backend.backend(), *(seed for seed in seeds if isinstance(seed, int))]
     return {f"the checksum of the initial weights (draw {zlib.crc32(repr(draws).encode())})": found}
 

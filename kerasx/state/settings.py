@@ -94,7 +94,7 @@ def in_first_format(saved: Settings, now: Settings, fit: Arguments) -> tuple[Set
     arrays = keras.tree.flatten(getattr(fit["x"], "arrays", (fit["x"], fit["y"])))
     arrays = [a for a in arrays if isinstance(a, np.ndarray) and a.ndim and not a.dtype.hasobject]
     rows = [a[:: len(a) // 64 + 1] for a in arrays]
-    rows = list(map(_as_read, rows)) if hasattr(fit["x"], "arrays") else rows
+    rows = list(map(_variables.narrowed, rows)) if hasattr(fit["x"], "arrays") else rows
     checksum = zlib.crc32(b"".join(map(to_bytes, rows)))
     kept = {n: text for n, text in saved.items() if n == "loss" or text[0] not in "'\""}
     return kept, now | {"the data's checksum": str(checksum)}
@@ -155,7 +155,7 @@ def _open(value: Any) -> tuple[str, Mapping[Any, Any]]:
         place = (_places.get() or {}).get(id(value))
         return type(value).__name__, {} if place is None else {"place": place}
     if isinstance(value, _AsRead):
-        return _array(value.array, _as_read), {}
+        return _array(value.array, _variables.narrowed), {}
     if contents.is_dataset(value):
         return type(value).__name__, contents.of_dataset(value)
     if hasattr(value, "shape") and hasattr(value, "__array__"):
@@ -206,10 +206,6 @@ class _AsRead:
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
-
-
-def _as_read(rows: np.ndarray) -> np.ndarray:
-    return rows.astype(keras.config.floatx()) if rows.dtype == float else rows
 
 
 def _array(array: Any, convert: Function = np.asarray) -> str:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _variables
+from kerasx._util import _variables
 from kerasx.step import average
 
 _DECAY = 1 - 1e-6

@@ -12,7 +12,7 @@ from kerasx import (
     plots,
     schedules,
 )
-from kerasx.fitting.entry import fit
+from kerasx.loop.entry import fit
 from kerasx.range_finder import find_learning_rate
 from kerasx.training.model import Model
 from kerasx.training.plan import Phase

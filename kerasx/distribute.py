@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks
-from kerasx._types import Nested
+from kerasx._util import _checks
+from kerasx._util._types import Nested
 from kerasx.backends import backend, cluster
 
 __all__ = ["STRATEGIES", "get_strategy", "global_batch", "is_chief", "split_cpu"]

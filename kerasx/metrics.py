@@ -7,10 +7,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _checks
-from kerasx._config import register
 from kerasx._keras import models
-from kerasx._types import Tensor
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Tensor
 
 __all__ = ["ExpectedCalibrationError"]
 

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _checks
-from kerasx.control.monitor import Monitor
+from kerasx._util import _checks
+from kerasx.callbacks._monitor import Monitor
 from kerasx.metrics import ExpectedCalibrationError
 from kerasx.schedules.base import check_schedule, evaluate
 

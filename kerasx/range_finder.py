@@ -8,18 +8,18 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _optimizers, _variables, plots
-from kerasx._keras import optimizers
+from kerasx import plots
+from kerasx._keras import functions, optimizers
 from kerasx._keras.losses import compiled
-from kerasx._patching import patched
-from kerasx._types import Data, Logs, Tensor
+from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util._types import Data, Logs, Tensor
 from kerasx.backends import backend
 from kerasx.backends.base import Driven
-from kerasx.control.monitor import Monitor
-from kerasx.data import batches
-from kerasx.fitting import tasks, totals
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.entry import BUILT_EARLY
+from kerasx.callbacks._monitor import Monitor
+from kerasx.data.batching import batches
+from kerasx.loop import tasks, totals
+from kerasx.loop.callback import Callback
+from kerasx.loop.preparing import BUILT_EARLY
 from kerasx.state import optimizers as optimizer_state
 from kerasx.state.held import generators_in
 from kerasx.state.inventory import RANDOM, Inventory, by_path
@@ -130,14 +130,16 @@ def find_learning_rate(
             undo.callback(vars(model).update, {BUILT_EARLY: True})
         parts = by_path(lambda: generators_in("data", data, model))
         undo.callback(parts.set_state, _variables.detached(parts.get_state()))
-        changes = {"train_function": None, "steps_per_execution": 1, "stop_training": False}
-        undo.enter_context(patched(model, history=None, **changes))
         undo.enter_context(totals.left_alone(model))
-        if not model.optimizer.built and not isinstance(model.optimizer, _optimizers.Several):
+        changes = {"history": None, "steps_per_execution": 1, "stop_training": False}
+        if not model.optimizer.built and not isinstance(
+            model.optimizer, _optimizers.OptimizerGroup
+        ):
             # Building an optimizer cannot be undone, so the test uses a clone. An optimizer that
             # cannot be cloned is built, and reset afterwards.
             with contextlib.suppress(ValueError), backend.scope(model):
-                undo.enter_context(patched(model, optimizer=optimizers.clone(model.optimizer)))
+                changes["optimizer"] = optimizers.clone(model.optimizer)
+        undo.enter_context(functions.set_aside(model, "train", **changes))
         # Each rate lasts for a whole update.
         each = max(o.gradient_accumulation_steps or 1 for o in _optimizers.all_optimizers(model))
         sweep = _Sweep(rates, each, Monitor(monitor, "min"), undo, verbose)
@@ -176,7 +178,8 @@ class _Sweep(Callback):
     def _check(self) -> None:
         self.undo.callback(self.model.reset_metrics)
         self.undo.enter_context(optimizer_state.preserved(self.model))
-        self.undo.enter_context(self._run.inventory.preserved("model", "held", "global_seed"))
+        parts = "model", "held", "global_seed", "accumulated"
+        self.undo.enter_context(self._run.inventory.preserved(*parts))
         shown = int(bool(self.verbose) and self._run.is_chief)
         self._bar = keras.utils.Progbar(
             len(self.rates), verbose=shown, stateful_metrics=["rate", "loss"]

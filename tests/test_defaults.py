@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 
 import kerasx
 from kerasx import callbacks, optimizers, schedules
-from kerasx.control.rules import Spike
+from kerasx.callbacks._rules import Spike
 from tests.helpers import Scores, count, counter, downhill, mlp, ones, regression, values, w
 
 

@@ -24,8 +24,10 @@ from keras.src.trainers.compile_utils import CompileLoss
 
 import kerasx
 from kerasx import callbacks
-from kerasx._keras import guard, losses, models, optimizers
-from kerasx._keras.fit import BUILD_METHODS, around_placing_batches, batch_spec
+from kerasx._keras import guard, jax_arrays, losses, models, optimizers
+from kerasx._keras.fit import BUILD_METHODS
+from kerasx._keras.iterators import around_placing_batches, batch_spec
+from kerasx._keras.seeds import global_seed_state
 from kerasx.backends import backend
 from kerasx.ensemble import Ensemble
 from kerasx.optimizers import LARS, SAM, Cautious, RAdam
@@ -61,7 +63,6 @@ def foreign_names(inside):
         {
             "_replace",
             "_asdict",
-            "_kerasx_run",
             "_kerasx_by_example",
             "_optimizer",
             "_loss",
@@ -173,7 +174,7 @@ def test_replica_hooks_that_keras_no_longer_calls(change, monkeypatch):
 
 @pytest.mark.only("jax")
 def test_an_array_that_a_variable_no_longer_shows(monkeypatch):
-    monkeypatch.setattr(models, "set_arrays", lambda variables, values: None)
+    monkeypatch.setattr(jax_arrays, "set_arrays", lambda variables, values: None)
     with refused("add to the compiled step"):
         count(counter(), [callbacks.PolyakAveraging()], 1)
 
@@ -205,7 +206,7 @@ def test_exclusions_that_are_kept_elsewhere(monkeypatch):
 @pytest.mark.only("tensorflow")
 def test_a_shuffle_counter_that_is_gone(monkeypatch, tmp_path):
     (model := mlp()).compile("sgd", "mse")
-    monkeypatch.setattr("kerasx._keras.fit.shuffles", lambda iterator: None)
+    monkeypatch.setattr("kerasx._keras.iterators.shuffles", lambda iterator: None)
     with pytest.warns(UserWarning, match=f"Keras {keras.__version__} shuffles arrays"):
         model.fit(*regression(), 8, 1, 0, [callbacks.Resume(tmp_path)])
 
@@ -219,7 +220,7 @@ def test_a_direction_that_is_gone_is_not_guessed():
 
 def under_data_parallel(model):
     with keras.distribution.DataParallel().scope():
-        models.sharding_also(model, [])
+        jax_arrays.sharding_also(model, [])
 
 
 class PerReplicaSpec:
@@ -247,8 +248,8 @@ READS = {
         lambda m: optimizers.moving_averages(m.optimizer),
     ),
     "_symbolic_build": (lambda m: keras.Model, lambda m: models.build(m, ones())),
-    "_value": (lambda m: m.weights[0], lambda m: models.holding(m.weights, [0]).__enter__()),
-    "global_seed_generator": (lambda m: seed_generator, lambda m: models.global_seed_state()),
+    "_value": (lambda m: m.weights[0], lambda m: jax_arrays.holding(m.weights, [0]).__enter__()),
+    "global_seed_generator": (lambda m: seed_generator, lambda m: global_seed_state()),
     "get_keras_mask": (lambda m: masking, lambda m: Ensemble([m])(np.ones((1, 1)))),
     "get_attr_skipset": (lambda m: saving_lib, lambda m: optimizers.prepare_saving()),
 }

@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import kerasx
 from kerasx import callbacks
-from kerasx._secrets import hidden
+from kerasx._util._secrets import hidden
 from tests.helpers import Scores, count, counter, mlp
 
 SECRET = "hunter2"

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 
 from kerasx._keras.guard import changed, module, read
-from kerasx._patching import patched
-from kerasx._types import Context, Function, Tensor
+from kerasx._util._patching import patched
+from kerasx._util._types import Context, Function, Tensor
 
 _FEATURE = "weight the loss of each output"
 
@@ -49,6 +49,12 @@ def unscaled() -> Context:
         scale_loss_for_distribution=lambda loss: loss,
         unscale_loss_for_distribution=lambda loss: loss,
     )
+
+
+def without_replica_scaling(loss: Tensor) -> Tensor:
+    """A loss as it is logged. On TensorFlow's replicas, Keras has divided it by their number."""
+    scaling = module("keras.src.losses.loss", "train on several replicas")
+    return read(scaling, "unscale_loss_for_distribution", "train on several replicas")(loss)
 
 
 def _entries(loss: keras.Loss) -> list[Any]:

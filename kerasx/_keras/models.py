@@ -2,18 +2,38 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
-from kerasx._keras.fit import BUILD_METHODS, batch_spec
+from kerasx._keras import losses
+from kerasx._keras.fit import BUILD_METHODS
 from kerasx._keras.guard import changed, module, read
-from kerasx._patching import patched
-from kerasx._types import Context, Function, Nested, Tensor, Variables
+from kerasx._keras.iterators import batch_spec
+from kerasx._util._types import Function, Nested, Tensor
+from kerasx._util._variables import is_float, unique, without
 
 _RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze")
-_UNSEEDED = 87654321  # What TensorFlow gives for a global seed that was never set.
+# What XLA runs faster than TensorFlow's own CPU kernels. It slows convolutions there, sixfold in
+# a loop of its own, and would give Dropout other masks than a stock fit draws.
+_DENSE_LAYERS = (
+    keras.Model,
+    keras.layers.Activation,
+    keras.layers.Add,
+    keras.layers.BatchNormalization,
+    keras.layers.Concatenate,
+    keras.layers.Dense,
+    keras.layers.Flatten,
+    keras.layers.InputLayer,
+    keras.layers.LayerNormalization,
+    keras.layers.LeakyReLU,
+    keras.layers.ReLU,
+    keras.layers.Rescaling,
+    keras.layers.Reshape,
+    keras.layers.Softmax,
+)
 
 try:  # Keras exports no name for the class of `keras.Model(inputs, outputs)`.
     Functional: Any = type(keras.Model.__new__(keras.Model, None, None))
@@ -87,32 +107,6 @@ def leaving_no_trace(model: keras.Layer) -> Iterator[None]:
             del nodes[length:]
 
 
-def global_seed_state() -> keras.Variable:
-    """The state behind `keras.random` functions that are given no seed."""
-    feature = "keep the global seed"
-    seeds = module("keras.src.random.seed_generator", feature)
-    return read(seeds, "global_seed_generator", feature)().state
-
-
-def global_seed() -> int | None:
-    """The number that was last given to `keras.utils.set_random_seed`, if it can be told."""
-    feature = "follow the global seed"
-    utilities = module("keras.src.utils.rng_utils", feature)
-    seed: int | None = getattr(utilities, "get_random_seed", lambda: None)()
-    # Older Keras does not keep the seed, and `clear_session` forgets it. TensorFlow was given it.
-    lazy = read(module("keras.src.utils.module_utils", feature), "tensorflow", feature)
-    if seed is None and (tf := read(lazy, "module", feature)) is not None:
-        seed = tf.compat.v1.get_seed(1)[0]
-    return None if seed == _UNSEEDED else seed
-
-
-def tensorflow_generator() -> Any:
-    """TensorFlow's global generator, or None. Its public getter would make one."""
-    feature = "keep TensorFlow's global generator"
-    holder = module("tensorflow.python.ops.stateful_random_ops", feature)
-    return read(holder, "global_generator", feature)
-
-
 def traces_for_xla() -> bool:
     """Whether TensorFlow is tracing a function for XLA. Only speed may depend on the answer."""
     internal = getattr(module("tensorflow", "choose the faster branch"), "__internal__", None)
@@ -165,57 +159,79 @@ def _masking(name: str) -> Callable[..., Tensor]:
 def keeping_added_losses(model: keras.Layer) -> Iterator[None]:
     """Puts back, on leaving, what the layers' `add_loss` and activity regularizers had recorded."""
     lists = [read(x, "_losses", "train on several replicas") for x in all_layers(model)]
-    recorded = [list(losses) for losses in lists]
+    recorded = list(map(list, lists))
     yield
-    for losses, before in zip(lists, recorded, strict=True):
-        losses[:] = before
+    for added, before in zip(lists, recorded, strict=True):
+        added[:] = before
 
 
-def set_arrays(variables: Variables, values: list[Tensor]) -> None:
-    """Points JAX variables at arrays, without the cost of `assign`."""
-    for variable, value in zip(variables, values, strict=True):
-        variable._value = value
-
-
-@contextlib.contextmanager
-def holding(variables: Variables, values: list[Tensor]) -> Iterator[None]:
-    """Has JAX variables hold traced values, so that code inside can read and assign them.
-
-    A `StatelessScope` will not do: the scopes that Keras opens inside it do not see its values.
-    """
-    feature = "add to the compiled step"
-    before = [read(variable, "_value", feature) for variable in variables]
-    set_arrays(variables, values)
-    try:
-        # An NNX variable lays out what it is given, and then holds the result.
-        if variables and variables[-1].value is not values[-1] and not is_nnx_enabled():
-            raise changed(feature, "a variable does not show the array that it was given")
-        yield
-    finally:
-        set_arrays(variables, before)
-
-
-def sharding_also(model: keras.Model, variables: Variables) -> Context:
-    """A context in which JAX shards a step's state as `(Keras's state, values of variables)`."""
-    if keras.distribution.distribution() is None:
-        return contextlib.nullcontext()
-    spec = read(model, "_get_state_sharding_spec", "add to a distributed step")
-    return patched(
-        model, _get_state_sharding_spec=lambda: (spec(), [v.value.sharding for v in variables])
+def is_dense(model: keras.Model, *also: type) -> bool:
+    """Whether the model is made of such layers alone. One without a `call` only holds state."""
+    return all(
+        (isinstance(layer, (*_DENSE_LAYERS, *also)) or hasattr(layer, "_is_dense"))
+        and type(layer).call.__module__.startswith(("keras.", "kerasx."))
+        for layer in all_layers(model)
+        if type(layer).call is not keras.Layer.call
     )
 
 
-def taking_own_step() -> Context:
-    """A context in which JAX's train function is made from the instance's `train_step`.
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """The layer's weights, without those of the layers in it."""
+    return without(layer.weights, (w for x in all_layers(layer, False)[1:] for w in x.weights))
 
-    With NNX Keras takes the class's, only because Flax cannot compile a bound method.
+
+def stock_kernels(layer: keras.Layer) -> list[keras.Variable]:
+    """The kernels and embedding tables of one of Keras's or keras-hub's layers.
+
+    Calling the layer does not change these. When frozen they may be most of a model, so code that
+    tracks what a call changes leaves them out. A user's layer may change a weight of any name.
     """
-    if not is_nnx_enabled():
-        return contextlib.nullcontext()
-    feature = "add to the compiled step with NNX enabled"
-    read(trainer := module("keras.src.backend.jax.trainer", feature), "is_nnx_enabled", feature)
-    return patched(trainer, is_nnx_enabled=lambda: False)
+    if not type(layer).__module__.startswith(("keras.", "keras_hub.")):
+        return []
+    return [weight for weight in own_weights(layer) if weight.name in ("kernel", "embeddings")]
 
 
-def is_nnx_enabled() -> bool:
-    return bool(getattr(keras.config, "is_nnx_enabled", bool)())  # Keras 3.10 has no NNX.
+def graph(model: keras.Model) -> tuple[Nested, Nested]:
+    """The inputs and outputs of a Functional or built Sequential model, nested as given."""
+    if not isinstance(model, keras.Sequential):
+        return model.input, model.output
+    inputs, outputs = model.inputs[0], model.outputs
+    return inputs, keras.tree.pack_sequence_as(model.compute_output_spec(inputs), outputs)
+
+
+def call(model: keras.Layer, x: Nested, training: bool) -> Nested:
+    """Calls the model, with `training` if it takes it."""
+    return model(x, **_training(model.call, training))
+
+
+def compute_loss(model: keras.Model, *batch: Nested, training: bool) -> Tensor:
+    """Calls `compute_loss(x, y, y_pred, sample_weight)`, with `training` if it takes it."""
+    return model.compute_loss(*batch, **_training(model.compute_loss, training))
+
+
+def output_spec(function: Function, *args: Nested) -> Nested:
+    """The symbolic result of any function of tensors. Layers that it calls get built."""
+    operation = keras.Operation(name="networks")
+    operation.call = function
+    return operation.compute_output_spec(*args)
+
+
+def seed_states(model: keras.Model) -> list[keras.Variable]:
+    """Those of the layers' seed generators."""
+    others = unique(without(model.variables, model.weights))
+    return [state for state in others if not is_float(state)]
+
+
+def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
+    """The metric that is logged as `loss`, once compiled, whatever a subclass lists."""
+    return next((m for m in keras.Model.metrics.fget(model) if m.name == "loss"), None)
+
+
+def is_ready(model: keras.Model) -> bool:
+    """Whether the layers, loss, metrics and optimizer are all built."""
+    parts = [*all_layers(model), losses.compiled(model), *model.metrics, model.optimizer]
+    return all(getattr(part, "built", True) for part in parts)
+
+
+def _training(method: Function, training: bool) -> dict[str, bool]:
+    return {"training": training} if "training" in inspect.signature(method).parameters else {}

@@ -9,10 +9,10 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _optimizers, _variables
 from kerasx._keras.guard import changed, module, read
-from kerasx._patching import patched, together
-from kerasx._types import Context, Function, Tensor
+from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util._patching import patched, together
+from kerasx._util._types import Context, Function, Tensor
 
 _FIRST_STEPS, _OWN_STEPS = "kerasx_first_steps", "count the steps of an unfrozen weight"
 _COMMUNICATING = (
@@ -29,7 +29,7 @@ def rate_source(optimizer: keras.Optimizer) -> Any:
     return read(optimizer, "_learning_rate", "tell a schedule from a fixed learning rate")
 
 
-def schedule_of(optimizer: keras.Optimizer) -> object:
+def schedule_of(optimizer: keras.Optimizer) -> Any:
     """As `rate_source`, but it never raises, since a `fit` that uses no kerasx calls it too."""
     return getattr(optimizer, "_learning_rate", None)
 
@@ -37,6 +37,22 @@ def schedule_of(optimizer: keras.Optimizer) -> object:
 def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that the optimizer was built for."""
     return list(read(optimizer, "_trainable_variables", "tell what an optimizer trains"))
+
+
+def batches_given(optimizer: keras.Optimizer) -> Tensor:
+    """The batches that the optimizer has had, with those that it has only accumulated."""
+    counter = next((v for v in optimizer.variables if v.name == "iteration"), None)
+    if counter is None:
+        return optimizer.iterations * (optimizer.gradient_accumulation_steps or 1)
+    return counter
+
+
+def accumulators(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The sum of the waiting gradients of each trained variable."""
+    found = [v for v in optimizer.variables if v.name.endswith("gradient_accumulator")]
+    if len(found) != len(trained_variables(optimizer)):
+        raise changed("follow accumulated gradients", "the accumulators were not found")
+    return found
 
 
 def moving_averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
@@ -156,13 +172,17 @@ def with_rate(optimizer: keras.Optimizer, rate: Callable[[], Tensor]) -> Context
     """
     if "_get_current_learning_rate" in vars(optimizer):
         return contextlib.nullcontext()
+    return _giving_rate(optimizer, rate)
+
+
+def _giving_rate(optimizer: keras.Optimizer, rate: Callable[[], Tensor]) -> Context:
     return patched(optimizer, _get_current_learning_rate=rate)
 
 
 def check_takes_rate(optimizer: keras.Optimizer) -> None:
     """Raises unless `with_rate` reaches the optimizer's `learning_rate`."""
     rates = [1.0]
-    with patched(optimizer, _get_current_learning_rate=lambda: rates.pop() if rates else 1.0):
+    with _giving_rate(optimizer, lambda: rates.pop() if rates else 1.0):
         _ = optimizer.learning_rate
     if rates:
         raise ignores_rate(optimizer)

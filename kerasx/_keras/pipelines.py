@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from kerasx._keras.guard import module, read
-from kerasx._types import Data
+from kerasx._util._types import Data
 
 RANDOM_OPERATIONS = re.compile(
     "Random(?!Dataset|Index).*|(Parameterized)?TruncatedNormal|Multinomial"

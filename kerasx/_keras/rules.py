@@ -7,7 +7,7 @@ import keras
 
 from kerasx._keras import optimizers
 from kerasx._keras.guard import changed
-from kerasx._types import Tensor, Variables
+from kerasx._util._types import Tensor, Variables
 
 
 class WholeUpdate(keras.Optimizer):

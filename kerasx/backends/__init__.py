@@ -7,7 +7,7 @@ import keras
 from kerasx.backends.base import Backend
 
 backend: Backend = (
-    importlib.import_module(f"{__name__}.{keras.backend.backend()}").Adapter()
+    importlib.import_module(f"{__name__}.{keras.backend.backend()}.ops").Adapter()
     if keras.backend.backend() in ("tensorflow", "jax", "torch")
     else Backend()
 )

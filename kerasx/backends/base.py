@@ -1,8 +1,7 @@
 """The interface of a backend adapter. Its defaults suit one device and mutable variables."""
 
 import dataclasses
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -10,11 +9,12 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import keras
 import numpy as np
 
-from kerasx import _variables
-from kerasx._constants import Constant, Spread
-from kerasx._patching import patched
-from kerasx._types import Context, Data, Function, Nested, Part, State, Tensor, Variables
+from kerasx._keras import functions
+from kerasx._util import _variables
+from kerasx._util._constants import LazyArray, ShardedArray
+from kerasx._util._types import Context, Data, Function, Nested, Part, State, Tensor, Variables
 from kerasx.backends.cluster import Cluster, Workers
+from kerasx.backends.portion import Portion
 
 # In a dict of inputs, the key of the whole dataset's arrays, from which a step gathers its rows.
 WHOLE = "whole_arrays"
@@ -78,12 +78,12 @@ class StepHook:
 
 
 @dataclasses.dataclass(eq=False)
-class SteeredStep:
+class HookedStep:
     """A `train_step` with a hook around it."""
 
     inner: Function
     hook: StepHook
-    __name__ = "steered_step"
+    __name__ = "hooked_step"
 
     def __call__(self, data: Nested) -> Any:
         with self.hook.step():
@@ -156,36 +156,35 @@ class Backend:
     def flush_summaries(self) -> None:
         """Writes out what the framework's own writer holds for TensorBoard."""
 
-    # The data that Keras hands to a train function.
+    # The training loop.
 
-    def drop_batches(self, data: Any, count: int, iterator: Any) -> Any:
-        """The data of one call without its first `count` batches. `StopIteration` if it is empty.
+    def open_pass(self, model: keras.Model, iterator: Any, seed: int | None) -> Iterator[Nested]:
+        """Begins a pass over the data of Keras's epoch iterator.
 
-        Args:
-            data: What `iterator` has yielded for this call of the train function.
-            count: How many batches to drop, at most `steps_per_execution`.
-            iterator: Keras's epoch iterator.
+        `seed` is for a backend on which Keras would give shuffled arrays the same order each time.
         """
-        if isinstance(data, list):
-            return data[count:]
-        if not sum(1 for _ in itertools.islice(data, count)):
-            raise StopIteration
-        return data
-
-    def traces_by_shape(self, model: keras.Model) -> bool:
-        """Whether the first batch's shape decides the traced program, and so its rounding."""
-        return False
-
-    def trace(self, model: keras.Model, data: Any) -> None:
-        """Traces the train function on the next batch of `data`, without training on it."""
         raise NotImplementedError
+
+    def portion(self, iterator: Iterator[Nested], count: int, steps: int) -> Portion:
+        """The `Portion` for the backend's `trainer`."""
+        return Portion(iterator, count, steps)
+
+    def trainer(self, model: keras.Model) -> Function:
+        """A function that runs the model's train function on a `Portion`, and returns the logs.
+
+        It sets `taken` in the portion, and leaves the new values in the variables.
+        """
+        raise NotImplementedError
+
+    def trace_on(self, model: keras.Model, batch: Nested) -> None:
+        """Traces the train function on a skipped batch, if the first one decides its rounding."""
 
     def reads_ahead(self) -> bool:
         """Whether batches are prefetched beyond the one that is being trained on."""
         return False
 
-    def keeps_iterators(self, model: keras.Model) -> bool:
-        """Whether `set_iterator_state` can work for the data of `model`."""
+    def distributes_data(self, model: keras.Model) -> bool:
+        """Whether the batches of a pass come split between the replicas of a strategy."""
         return False
 
     def iterator_state(self, iterator: Any) -> list[np.ndarray] | None:
@@ -198,14 +197,14 @@ class Backend:
 
     # State that Keras does not know of.
 
-    def copy(self, value: Tensor) -> Constant:
+    def copy(self, value: Tensor) -> LazyArray:
         """A snapshot of an array, tensor or variable, in the host's memory unless it is sharded."""
-        if _variables.is_spread(value):  # It stays on the devices.
-            return Spread(keras.ops.copy(keras.ops.convert_to_tensor(value)))
+        if _variables.is_sharded(value):  # It stays on the devices.
+            return ShardedArray(keras.ops.copy(keras.ops.convert_to_tensor(value)))
         array = _variables.to_numpy(value)
         if array.dtype.hasobject:  # The text that a string variable holds.
-            return Constant.of(array.astype(bytes))
-        return Constant.of(array if array.flags.owndata and array is not value else array.copy())
+            return LazyArray.of(array.astype(bytes))
+        return LazyArray.of(array if array.flags.owndata and array is not value else array.copy())
 
     def checksum(self, variable: keras.Variable) -> int:
         """A checksum that is the same however the variable is sharded. All workers must call it."""
@@ -249,19 +248,18 @@ class Backend:
 
     # Making the compiled function.
 
-    def steered_function(self, model: keras.Model, hook: StepHook, make: Function) -> Function:
-        """The function that `make(force=True)` builds, with `hook.step()` around each step."""
-        with patched(model, train_step=SteeredStep(model.train_step, hook)):
-            make(force=True)
-        return model.train_function
+    def hooked_function(
+        self, model: keras.Model, hook: StepHook, make: Function, has_short_calls: bool
+    ) -> Function:
+        """The function that `make()` builds, with `hook.step()` around each step.
 
-    def make_function(self, model: keras.Model, training: bool) -> Function:
-        """The train or test function of `model`, right on any number of replicas."""
-        if training:
-            keras.Model.make_train_function(model, force=True)
-            return model.train_function
-        keras.Model.make_test_function(model, force=True)
-        return model.test_function
+        `has_short_calls` says that many calls will run fewer steps than `steps_per_execution`.
+        """
+        return functions.made_from(model, make, HookedStep(model.train_step, hook))
+
+    def make_function(self, model: keras.Model, kind: str) -> Function:
+        """The "train" or "test" function of `model`, right on any number of replicas."""
+        return functions.made_by_keras(model, getattr(model, f"{kind}_step"), kind)
 
     def stacked_function(
         self, model: keras.Model, rows: Function, step: Function, plain: Function
@@ -280,10 +278,6 @@ class Backend:
     def run_step(self, model: keras.Model, step: Function, args: Sequence[Any]) -> Nested:
         """Runs `step(data)`, which assigns to variables, as `train_step(*args)` or `test_step`."""
         return step(*args)
-
-    def call_step(self, model: keras.Model, train_step: Function, data: Nested) -> Nested:
-        """Inside `run_step`, runs a function with the signature of Keras's `train_step`."""
-        return train_step(data)
 
     # Inside the step.
 
@@ -353,6 +347,10 @@ class Backend:
     def through_branches(self, variables: Variables) -> Context:
         """A context in which the functions of `branch` may also assign to a hook's `variables`."""
         return nullcontext()
+
+    def is_carried(self, variable: keras.Variable) -> bool:
+        """Whether the step may assign to a hook's variable. JAX needs `through_branches`."""
+        return True
 
     def whole_gradients(self, model: keras.Model, grads: Sequence[Tensor]) -> Sequence[Tensor]:
         """The global batch's gradients, for logging, from those given to `optimizer.apply`."""

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from kerasx import _checks, _seeds
-from kerasx._types import Context, Data
+from kerasx._keras import seeds
+from kerasx._util import _checks
+from kerasx._util._types import Context, Data
 
 # Whether every worker reads the whole of each batch of this call, and is to take its own rows.
 reads_global_batches = contextvars.ContextVar("reads_global_batches", default=False)
@@ -166,4 +167,4 @@ def agree_on_seed(workers: Workers) -> None:
     """
     marks = workers.numbers(zlib.crc32(repr(random.getstate()).encode()))
     if len(set(marks)) > 1:
-        _seeds.set_made_up_seed(marks[0] % 2**31)
+        seeds.set_made_up_seed(marks[0] % 2**31)

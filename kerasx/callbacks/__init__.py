@@ -24,7 +24,7 @@ from kerasx.callbacks.rollback import Rollback
 from kerasx.callbacks.save_best import SaveBest
 from kerasx.callbacks.time_limit import TimeLimit
 from kerasx.callbacks.unfreeze import Unfreeze
-from kerasx.fitting.callback import Callback
+from kerasx.loop.callback import Callback
 
 __all__ = [
     "Anneal",

@@ -5,11 +5,11 @@ from typing import Any, TypeAlias
 
 import keras
 
-from kerasx import _checks, _models, _variables
 from kerasx._keras import models, optimizers
-from kerasx._types import Variables
-from kerasx.fitting.planned import Planned
-from kerasx.fitting.run import Run
+from kerasx._util import _checks, _variables
+from kerasx._util._types import Variables
+from kerasx.loop.planned import Planned
+from kerasx.loop.run import Run
 
 Part: TypeAlias = str | keras.Layer | None
 
@@ -45,7 +45,7 @@ def weights(run: Run, layer: Part) -> list[keras.Variable]:
         for part in parts(run.model, layer)
         for inner in models.all_layers(part)
         if inner.trainable
-        for weight in filter(_variables.is_float, _models.own_weights(inner))
+        for weight in filter(_variables.is_float, models.own_weights(inner))
         if weight.trainable or _variables.is_finite(weight)
     )
     frozen = run.model._frozen_weights() if isinstance(run.model, Planned) else ()

@@ -4,24 +4,27 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-from kerasx import _variables
-from kerasx._patching import setting
-from kerasx._types import State
+from kerasx._util import _variables
+from kerasx._util._patching import setting
+from kerasx._util._types import State
 from kerasx.callbacks._revising import listed
-from kerasx.data import FromArrays
-from kerasx.fitting.call import Call, is_by_kerasx
-from kerasx.fitting.run import Run
-from kerasx.state import contents, held
+from kerasx.data.batching import FromArrays
+from kerasx.loop.evaluation import is_by_kerasx
+from kerasx.loop.run import Run
+from kerasx.runs import contents
+from kerasx.state import held
 
 # Other hardware gives a score that differs by less than the first, and a repeat by less than the
 # second.
 _SAME_DATA, _REPEATABLE = 1e-3, 1e-6
 
 
-def other_length(state: State, call: Call) -> list[str]:
+def other_length(state: State, run: Run) -> list[str]:
     """The difference, if the saved run has trained for longer than this one is to."""
     begun = state["epochs"] + (state["batches"] is not None)
-    return [f"epochs was at least {begun} and is {call['epochs']}"] * (call["epochs"] < begun)
+    return [f"epochs was at least {begun} and is {run.arguments['epochs']}"] * (
+        run.arguments["epochs"] < begun
+    )
 
 
 def refuse_changes(directory: str, state: State, changes: list[str]) -> None:
@@ -34,9 +37,9 @@ def refuse_changes(directory: str, state: State, changes: list[str]) -> None:
         )
 
 
-def validates_on_dataset(call: Call) -> bool:
+def validates_on_dataset(run: Run) -> bool:
     """Whether the validation data must be read to be known. Arrays are compared by checksum."""
-    data = call["validation_data"]
+    data = run.arguments["validation_data"]
     # The position in an iterator is not saved, so it would give other batches.
     return contents.is_dataset(data) and not isinstance(data, FromArrays | Iterator)
 
@@ -47,7 +50,7 @@ def checking_score(run: Run, directory: str, state: State) -> Iterator[None]:
 
     If the validation data gives another score than it did, it raises, and undoes the restoring.
     """
-    if not validates_on_dataset(run.call):
+    if not validates_on_dataset(run):
         yield
         return
     before = _variables.detached(run.inventory.save("model", "optimizers"))
@@ -58,7 +61,7 @@ def checking_score(run: Run, directory: str, state: State) -> Iterator[None]:
 
 
 def _other_scores(run: Run, validated: int | None) -> list[str]:
-    model, call, logs = run.model, run.call, run.latest[1]
+    model, logs = run.model, run.latest[1]
     saved = {name[4:]: x for name, x in logs.items() if name[:4] == "val_" and type(x) is float}
     # The weights may have been rewound since, and a stateful layer was in another state.
     has_those_weights = run.agree(validated == _variables.fingerprint(model))
@@ -66,8 +69,8 @@ def _other_scores(run: Run, validated: int | None) -> list[str]:
         return []
 
     def scores() -> State:
-        how = {"steps": call["validation_steps"], "verbose": 0, "return_dict": True}
-        return dict(model.evaluate(call["validation_data"], **how))
+        how = {"steps": run.arguments["validation_steps"], "verbose": 0, "return_dict": True}
+        return dict(model.evaluate(run.arguments["validation_data"], **how))
 
     with run.inventory.undisturbed(), setting(is_by_kerasx, True):
         first = scores()

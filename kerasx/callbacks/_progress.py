@@ -1,24 +1,25 @@
 """What `Resume` adds to the inventory: how far the run has come, in its epochs and its data."""
 
-import copy
+import math
 import warnings
+from collections.abc import Callable
 
 import keras
 import numpy as np
 
-from kerasx import _constants, _variables
-from kerasx._keras import fit as private
-from kerasx._types import Part, State
+from kerasx._keras import iterators
+from kerasx._util import _constants, _variables
+from kerasx._util._types import Part, State
 from kerasx.backends import backend
-from kerasx.fitting import order
-from kerasx.fitting.run import Run
-from kerasx.reading import loaders
-from kerasx.reading.cursor import Cursor
-from kerasx.reading.position import Position
-from kerasx.reading.sources import Source, validation_doubt
-from kerasx.state import held
-from kerasx.state.encoding import seal, storable, unseal
-from kerasx.state.inventory import RANDOM, Stateful, by_path
+from kerasx.data import randomness
+from kerasx.data.position import ResumableFeed
+from kerasx.data.sources import validation_doubt
+from kerasx.loop import order
+from kerasx.loop.run import Run
+from kerasx.runs.encoding import seal, storable, unseal
+from kerasx.state import optimizers
+from kerasx.state.inventory import RANDOM, by_path
+from kerasx.step.rates import RateReduction
 
 _OF_EACH_WORKER = (*RANDOM, "data", "generators")
 _OTHER_WORKERS = (
@@ -30,22 +31,21 @@ _OTHER_WORKERS = (
 class Progress:
     """Adds its parts to the run's inventory, and takes up an epoch in its middle."""
 
-    def __init__(self, run: Run, cursor: Cursor, source: Source, verbose: bool) -> None:
-        self._run, self.cursor, self._has_warned = run, cursor, False
+    def __init__(self, run: Run, is_verbose: bool, on_skip: Callable[[], None]) -> None:
+        feed = run.feed
+        assert isinstance(feed, ResumableFeed)
+        self._run, self._feed, self._has_warned = run, feed, False
         self._resumed: State | None = None
-        parts, iterator = run.inventory.parts, cursor.iterator
-        random = {name: Part(parts[name].get_state, parts[name].set_state) for name in RANDOM}
-        random |= self._state_in("x", run.call["x"])
-        self._position = parts["data"] = Position(cursor, run.call["x"], source, random, verbose)
+        feed.is_verbose, feed.on_skip = is_verbose, on_skip
+        parts, iterator = run.inventory.parts, feed.iterator
+        parts["data"] = feed
         parts["history"] = Part(lambda: run.history, run.history.replace)
         parts["shuffles"] = Part(
-            lambda: private.shuffles(iterator), lambda count: private.set_shuffles(iterator, count)
+            lambda: iterators.shuffles(iterator), lambda n: iterators.set_shuffles(iterator, n)
         )
         parts["generators"] = by_path(self._generators)
         parts["counters"] = run.counters
-        parts["total_batches"] = Part(lambda: cursor.total, lambda n: setattr(cursor, "total", n))
-        run.cleanup.enter_context(self._position.following())
-        cursor.on_begin.insert(0, self._begin_epoch)
+        parts["total_batches"] = Part(lambda: feed.total, lambda n: setattr(feed, "total", n))
 
     def in_epoch(self) -> State:
         """What only a save in mid-epoch has. All workers must call it."""
@@ -53,11 +53,11 @@ class Progress:
         return {
             "metrics": backend.running_sums(run.model).get_state(),
             "rates": list(run.steering.rates.variables),
-            "logs": storable(self.cursor.logs or {}),
+            "logs": storable(run.logs or {}),
         }
 
     def of_other_workers(self) -> State:
-        """What those have for themselves, beside the chief's. All workers must call it."""
+        """The random state and data position of each worker but the chief. All must call it."""
         run = self._run
         if run.workers.count == 1:
             return {}
@@ -67,15 +67,15 @@ class Progress:
     def restore(self, state: State) -> None:
         run = self._run
         if len(others := state.get("workers", ())) + 1 != run.workers.count:
-            if not run.call.has_global_batches and run.is_chief:
+            if not run.has_global_batches and run.is_chief:
                 warnings.warn(_OTHER_WORKERS.format(len(others) + 1), stacklevel=2)
         elif not run.is_chief:
             state = state | unseal(np.asarray(others[run.workers.index - 1]))
         run.inventory.restore(state)
         if "reductions" not in state:  # Before format 3, only the callbacks held them.
-            run.reduce_by_cuts()
+            _reduce_as_callbacks_did(run)
         if "data" not in state:
-            self._position.assume(len(run.history))
+            self._feed.assume(len(run.history))
         for history in (c for c in run.callbacks if isinstance(c, keras.callbacks.History)):
             run.retell(history)
         run.latest = run.history[-1] if run.history else run.latest
@@ -87,27 +87,27 @@ class Progress:
     def warn_if_not_exact(self) -> None:
         if self._has_warned:
             return
-        self._has_warned, call = True, self._run.call
-        validation = call["validation_data"], call["validation_steps"]
-        if doubt := self._position.doubt() or validation_doubt(*validation):
+        self._has_warned, given = True, self._run.arguments
+        validation = given["validation_data"], given["validation_steps"]
+        if doubt := self._feed.doubt() or validation_doubt(*validation):
             warnings.warn(
                 f"kerasx cannot restore the order of this data: {doubt}. A resumed run would be "
                 "valid, but not exact.",
                 stacklevel=2,
             )
 
-    def _begin_epoch(self) -> None:
+    def begin_epoch(self) -> None:
+        """Takes up an epoch in its middle, if the checkpoint is from there."""
         state, self._resumed, run = self._resumed, None, self._run
         if state is not None:
-            # Once more: the save has had this epoch's `on_epoch_begin`, and Keras has repeated it.
+            # The save has had this epoch's `on_epoch_begin`, so what its repeat did is undone.
             run.inventory.restore(state)
             self._restore_sums(_constants.loaded(state["in_epoch"]))
-            run.model.make_train_function()
+            self._feed.resume_at, run.is_irregular = state["batches"], True
             _variables.release_memory(run.model.weights)
-        self._position.begin_epoch(state["batches"] if state else 0)
 
     def _restore_sums(self, state: State) -> None:
-        model, self.cursor.logs = self._run.model, state["logs"]
+        model, self._run.logs = self._run.model, state["logs"]
         self._run.steering.rates.set_used(state["rates"])
         shapes = [tuple(variable.shape) for variable in model.metrics_variables]
         if shapes == [sums.shape[1:] for sums in state["metrics"]]:
@@ -122,18 +122,17 @@ class Progress:
     def _generators(self) -> dict[str, Part]:
         """Those of the data and of the user's callbacks."""
         run = self._run
-        holders = {name: run.call[name] for name in ("x", "validation_data")}
+        holders = {name: run.arguments[name] for name in ("x", "validation_data")}
         for callback in filter(order.is_users, run.callbacks):
             name = type(callback).__name__
             holders[f"{name} {sum(key.split()[0] == name for key in holders)}"] = callback
-        found = [self._state_in(name, holder) for name, holder in holders.items()]
+        found = [randomness.held_by(name, holder, run.model) for name, holder in holders.items()]
         return {path: part for parts in found for path, part in parts.items()}
 
-    def _state_in(self, name: str, holder: object) -> dict[str, Part]:
-        found = held.generators_in(name, holder, self._run.model) | loaders.generators(name, holder)
-        if isinstance(holder, keras.utils.PyDataset) and isinstance(holder, Stateful):
-            found[name] = Part(
-                lambda: copy.deepcopy(_variables.detached(holder.get_state())),
-                lambda state: holder.set_state(copy.deepcopy(state)),
-            )
-        return found
+
+def _reduce_as_callbacks_did(run: Run) -> None:
+    """Sets the reduction of each schedule to the product of the callbacks' reductions."""
+    for optimizer in run.optimizers().values():
+        cuts = [h for h in run.hooks if isinstance(h, RateReduction) and h.optimizer is optimizer]
+        factor = math.prod(_variables.to_numpy(cut.product).item() for cut in cuts)
+        optimizers.set_reduction(optimizer, factor)

@@ -6,31 +6,31 @@ import re
 import warnings
 from typing import Any
 
-from kerasx import _walk
-from kerasx._types import State
-from kerasx.control import direction
-from kerasx.fitting import order
-from kerasx.fitting.call import Call
-from kerasx.state import settings
-from kerasx.state.callbacks import CallbackStates, Resumable
+from kerasx._util import _walk
+from kerasx._util._types import State
+from kerasx.callbacks import _direction
+from kerasx.loop import order
+from kerasx.loop.run import Run
+from kerasx.runs import settings
+from kerasx.runs.callbacks import CallbackStates, Resumable
 
 _MOST_CHANGES = 10
 
 
-def revise(state: State, call: Call, reopen: bool) -> list[str]:
-    """Fits a saved run to the callbacks of `call`, and returns how those have changed."""
+def revise(state: State, run: Run, reopen: bool) -> list[str]:
+    """Fits a saved run to the callbacks of `run`, and returns how those have changed."""
     ended = state["stopped"] or state["epochs"] >= state.get("last_epoch", math.inf)
-    changed = bool(settings.changes(state["settings"], settings.of_loss(call.model)))
-    revision = _Revision(call, changed, reopen and bool(ended))
-    if revision.apply(CallbackStates(order.arrange(call.callbacks)), state["callbacks"]):
+    changed = bool(settings.changes(state["settings"], settings.of_loss(run.model)))
+    revision = _Revision(run, changed, reopen and bool(ended))
+    if revision.apply(CallbackStates(order.arrange(run.given)), state["callbacks"]):
         state["stopped"] = False
     return revision.changes
 
 
-def changed_settings(state: State, call: Call, now: settings.Settings) -> list[str]:
+def changed_settings(state: State, run: Run, now: settings.Settings) -> list[str]:
     pair = state["settings"], now
     if "last_epoch" not in state:
-        pair = settings.in_first_format(*pair, call.complete())
+        pair = settings.in_first_format(*pair, run.arguments.complete())
     return settings.changes(*pair)
 
 
@@ -61,7 +61,7 @@ class _Revision:
         changes: The differences found so far, in words.
     """
 
-    call: Call
+    run: Run
     loss_changed: bool
     reopen: bool
     changes: list[str] = dataclasses.field(default_factory=list)
@@ -70,7 +70,7 @@ class _Revision:
         """Returns whether training goes on, if it had been stopped."""
         stoppers = []
         for label, callback, state, about in callbacks.match(states):
-            saved, now = _arguments(about, state), self.call.configs.get(id(callback), {})
+            saved, now = _arguments(about, state), self.run.configs.get(id(callback), {})
             changes = settings.changes(saved, now)
             self.changes += [f"{prefix}{label} {change}" for change in changes]
             about["afresh"] = self._is_incomparable(callback, saved, now)
@@ -90,7 +90,7 @@ class _Revision:
             return True
         modes = {str(each.get("mode")).strip("'") for each in (saved, now)}
         if len(modes) > 1 and "auto" in modes:
-            higher = direction.is_better_when_higher(monitor, self.call.model)
+            higher = _direction.is_better_when_higher(monitor, self.run.model)
             modes = modes - {"auto"} | {{True: "max", False: "min", None: "auto"}[higher]}
         return len(modes) > 1
 

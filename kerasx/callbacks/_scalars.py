@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from kerasx import _paths, _secrets
+from kerasx._util import _paths, _secrets
 
 
 class Scalars:

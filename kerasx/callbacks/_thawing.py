@@ -7,8 +7,9 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _models, _variables
+from kerasx._keras import models
 from kerasx._keras.models import all_layers
+from kerasx._util import _checks, _variables
 from kerasx.optimizers.patterns import matches
 
 # By `id`, the `trainable` of layers and weights.
@@ -29,7 +30,7 @@ class Plan:
             id(weight)
             for layer in self._layers
             if getattr(layer, "lora_enabled", False)
-            for weight in _models.own_weights(layer)
+            for weight in models.own_weights(layer)
             if weight.name in ("kernel", "embeddings")
         }
         self._epochs: dict[int, float] = {}

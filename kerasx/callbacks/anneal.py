@@ -6,15 +6,15 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _optimizers, _variables
-from kerasx._config import register
 from kerasx._keras import losses, models
-from kerasx._patching import patched, together
-from kerasx._types import Function, Logs, State, Tensor
+from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util._config import register
+from kerasx._util._patching import patched, together
+from kerasx._util._types import Function, Logs, State, Tensor
 from kerasx.backends.base import StepHook
-from kerasx.fitting.callback import Callback, OptimizerChoice, check_optimizer_choice
-from kerasx.fitting.lengths import CLOCKS, batch_count
-from kerasx.fitting.order import Stage
+from kerasx.loop.callback import Callback, OptimizerChoice, check_optimizer_choice
+from kerasx.loop.lengths import CLOCKS, batch_count
+from kerasx.loop.order import Stage
 from kerasx.optimizers.rule import Rule
 from kerasx.optimizers.sam import SAM
 from kerasx.optimizers.treatment import GradientTreatment
@@ -157,7 +157,7 @@ class Anneal(Callback):
         for optimizer, variable, *install in targets:
             value = functools.partial(self._value, optimizer) if self.unit == "step" else None
             self._scheduled.append((ScheduledValue(variable, value, *install), optimizer))
-        self.on_epoch_begin(self._run.call.epoch)  # In case the epoch has begun already.
+        self.on_epoch_begin(self._run.root.epoch)  # In case the epoch has begun already.
         return [scheduled for scheduled, _ in self._scheduled]
 
     def _check(self) -> None:

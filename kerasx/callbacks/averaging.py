@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import keras
 
-from kerasx import _checks, _optimizers, _paths, _variables
-from kerasx._config import register
-from kerasx._types import Context, Data, Logs, State
+from kerasx._util import _checks, _optimizers, _paths, _variables
+from kerasx._util._config import register
+from kerasx._util._types import Context, Data, Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.callbacks import _averaged
-from kerasx.fitting.call import with_split_made
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.files import Files
-from kerasx.fitting.order import Later, Stage, is_users
+from kerasx.loop import evaluation
+from kerasx.loop.callback import Callback
+from kerasx.loop.files import Files
+from kerasx.loop.order import Later, Stage, is_users
 from kerasx.optimizers.averaged import Averaged
 from kerasx.state import batch_norm
 from kerasx.step import average
@@ -135,20 +135,21 @@ class _Averaging(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
-        call = self._run.call
+        arguments = self._run.arguments
         if self._training:
             self._swap_in()
             if (
-                call.name == "loop"
+                not self._run.root.is_fit
                 and not self._average.empty
                 and not self._shown
                 and any(n.startswith("val_") for n in logs)
             ):
                 warnings.warn(_VALIDATED_RAW, stacklevel=2)
-        if self.log_raw and call.validates(epoch):
+        if self.log_raw and arguments.validates(epoch):
             with self.raw_weights():
-                data = with_split_made(call.arguments)["validation_data"]
-                raw = call.evaluate(self.model, data, steps=call["validation_steps"])
+                data = arguments.complete()["validation_data"]
+                size, steps = arguments.validation_batch_size, arguments["validation_steps"]
+                raw = evaluation.aside(self.model, data, size, steps)
             logs.update({f"val_raw_{name}": value for name, value in raw.items()})
         if self.filepath is not None and (epoch + 1) % self.save_every_epochs == 0:
             self._run.once_logged(_paths.fields(self.filepath), logs, self._save)
@@ -181,9 +182,7 @@ class _Averaging(Callback):
     def _note_weights(self) -> None:
         """Takes checksums of the swapped-in average, if the user's code could change it."""
         run = self._run
-        others = (
-            any(map(is_users, [*run.callbacks, *run.root.callbacks])) or run.call.name == "loop"
-        )
+        others = any(map(is_users, [*run.callbacks, *run.root.callbacks])) or not run.root.is_fit
         watched = self._average.weights if others and self._average.swapped else ()
         self._marks = [(weight, _variables.checksum([weight])) for weight in watched]
 
@@ -261,10 +260,10 @@ class _Averaging(Callback):
     def _check(self) -> None:
         name, run = type(self).__name__, self._run
         self._training, self._marks = False, ()
-        self._trains = run.call.has_epochs_left
+        self._trains = run.has_epochs_left
         self._leave_out()
         run.root.defer(self._leave_out)  # Again, once every `Anneal` has named its variable.
-        if self.log_raw and not run.call.has_validation:
+        if self.log_raw and not run.arguments.has_validation:
             raise ValueError(f"{name} has log_raw=True, but `fit` has no validation data.")
         if self.filepath is not None:
             _variables.check_whole(f"The `filepath` of {name}", self.model.weights)
@@ -276,10 +275,10 @@ class _Averaging(Callback):
             )
         for part in () if self.batch_norm_data is None else self._parts():
             batch_norm.check_fits("batch_norm_data", part, self.batch_norm_data)
-        if run.call["epochs"] is not None and self.start_epoch >= run.call["epochs"]:
+        if run.arguments["epochs"] is not None and self.start_epoch >= run.arguments["epochs"]:
             warnings.warn(
                 f"{name} starts after {self.start_epoch} epochs, so this fit of "
-                f"{run.call['epochs']} averages nothing.",
+                f"{run.arguments['epochs']} averages nothing.",
                 stacklevel=2,
             )
         if any(_variables.overlap(self._average.weights, other.weights) for other in run.averages):
@@ -288,7 +287,7 @@ class _Averaging(Callback):
                 "Use one, or give each its own `layer`."
             )
         run.averages.append(self._average)
-        self._average.active.assign(int(run.call.epoch >= self.start_epoch))
+        self._average.active.assign(int(run.root.epoch >= self.start_epoch))
         for inventory in _variables.unique([run.inventory, run.root.inventory]):
             inventory.followers.append(self._follow_rewind)
 

@@ -4,16 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from kerasx import _checks, _optimizers, _variables
-from kerasx._config import register
-from kerasx._types import State
+from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util._config import register
+from kerasx._util._types import State
 from kerasx.backends.base import StepHook
+from kerasx.callbacks import _rules
 from kerasx.callbacks.monitoring import Monitoring
-from kerasx.control import rules
-from kerasx.fitting.callback import OptimizerChoice, check_optimizer_choice
-from kerasx.fitting.order import Later
+from kerasx.loop.callback import OptimizerChoice, check_optimizer_choice
+from kerasx.loop.order import Later
 from kerasx.state.inventory import Snapshot
-from kerasx.step.rates import Cut
+from kerasx.step.rates import RateReduction
 
 
 class _Controller(Monitoring):
@@ -21,7 +21,7 @@ class _Controller(Monitoring):
 
     _TRANSIENT = (*Monitoring._TRANSIENT, "_cuts")
     _rule: Any
-    _cuts: Sequence[Cut] = ()
+    _cuts: Sequence[RateReduction] = ()
     min_lr: float
     max_lr = math.inf
 
@@ -42,7 +42,7 @@ class _Controller(Monitoring):
         self._run.build()
         known = {cut.optimizer: cut for cut in self._cuts}
         self._cuts = [
-            known.get(optimizer) or Cut(optimizer, self.min_lr, self.max_lr)
+            known.get(optimizer) or RateReduction(optimizer, self.min_lr, self.max_lr)
             for optimizer in self._run.optimizers(self.optimizer).values()
         ]
         return self._cuts
@@ -169,7 +169,7 @@ class ReduceLROnPlateau(_Controller):
         self.cut_epochs = []
 
     def _forget_best(self) -> None:
-        self._rule = rules.Plateau(
+        self._rule = _rules.Plateau(
             self.threshold,
             self.threshold_mode == "rel",
             patience=self.patience,
@@ -271,7 +271,7 @@ class MonitorBasedLRAdjuster(_Controller):
         self.max_lr = _checks.number("max_lr", max_lr, above=0, at_least=self.min_lr)
 
     def _forget_best(self) -> None:
-        self._rule = rules.Trend(
+        self._rule = _rules.Trend(
             self.high_trigger, self.shrink_amt, self.low_trigger, self.grow_amt
         )
 

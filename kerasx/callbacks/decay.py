@@ -6,11 +6,11 @@ import math
 import keras
 from keras import ops
 
-from kerasx import _checks
-from kerasx._config import register
-from kerasx._types import Logs, Tensor
-from kerasx.fitting.callback import Callback, OptimizerChoice, check_optimizer_choice
-from kerasx.fitting.lengths import CLOCKS, batch_count
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Logs, Tensor
+from kerasx.loop.callback import Callback, OptimizerChoice, check_optimizer_choice
+from kerasx.loop.lengths import CLOCKS, batch_count
 from kerasx.schedules._steps import as_step
 from kerasx.step.rates import RateTerm
 

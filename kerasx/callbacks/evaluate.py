@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from kerasx import _checks
-from kerasx._config import register
-from kerasx._patching import patched
-from kerasx._types import Function, Logs, State
+from kerasx._keras import functions
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Function, Logs, State
 from kerasx.backends.base import StepHook
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import Later, Stage
-from kerasx.state.encoding import storable
+from kerasx.loop import evaluation
+from kerasx.loop.callback import Callback
+from kerasx.loop.order import Later, Stage
+from kerasx.runs.encoding import storable
 
 
 @register
@@ -97,7 +98,7 @@ class Evaluate(Callback):
         self.initial_logs = {}
 
     def _check(self) -> None:
-        if "val" in self.datasets and self._run.call.has_validation:
+        if "val" in self.datasets and self._run.arguments.has_validation:
             raise ValueError(
                 "A data set named 'val' would overwrite the logs of `validation_data`."
             )
@@ -114,9 +115,9 @@ class Evaluate(Callback):
 
     def _evaluate_first(self) -> None:
         run = self._run
-        if not self.initial_logs and run.call.begun == run.call["initial_epoch"]:
+        if not self.initial_logs and run.root.begun == run.arguments["initial_epoch"]:
             self.initial_logs = self._results()
-            if run.call["verbose"]:
+            if run.arguments["verbose"]:
                 shown = (f"{n}: {np.round(v, 4)}" for n, v in self.initial_logs.items())
                 run.say(f"Before training: {' - '.join(shown)}")
 
@@ -130,14 +131,14 @@ class Evaluate(Callback):
         if (self.steps or 0) % (model := self.model).steps_per_execution == 0:
             yield
             return
-        with patched(model, steps_per_execution=1, test_function=self._function):
+        with functions.set_aside(model, steps_per_execution=1, test_function=self._function):
             yield
             self._function = model.test_function
 
     def _results(self) -> State:
-        call, logs = self._run.call, State()
+        size, logs = self.batch_size or self._run.arguments.validation_batch_size, State()
         for name, data in self.datasets.items():
             with self._exact_steps():
-                results = call.evaluate(self.model, data, self.batch_size, self.steps)
+                results = evaluation.aside(self.model, data, size, self.steps)
             logs |= {f"{name}_{metric}": value for metric, value in results.items()}
         return logs

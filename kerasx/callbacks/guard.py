@@ -1,10 +1,10 @@
 """A guard against diverged weights."""
 
-from kerasx import _variables
-from kerasx._config import register
-from kerasx._types import Logs
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import Stage
+from kerasx._util import _variables
+from kerasx._util._config import register
+from kerasx._util._types import Logs
+from kerasx.loop.callback import Callback
+from kerasx.loop.order import Stage
 
 
 @register
@@ -38,7 +38,7 @@ class TerminateOnNonFinite(Callback):
 
     def _check_before_saving(self) -> None:
         if not any(callback._mends_weights() for callback in self._run.joined):
-            self._look(self._run.call.epoch)
+            self._look(self._run.root.epoch)
 
     def _look(self, epoch: int) -> None:
         if broken := _variables.non_finite(self.model):

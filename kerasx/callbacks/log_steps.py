@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import keras
 
-from kerasx import _checks
-from kerasx._config import register
-from kerasx._types import Logs, State
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Logs, State
 from kerasx.backends.base import Driven, StepHook
 from kerasx.callbacks._scalars import Scalars
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import Stage
+from kerasx.loop.callback import Callback
+from kerasx.loop.order import Stage
 from kerasx.step.gradients import Recorder, Ring, Update
 
 # A user's step may update several times with one optimizer, and a loop may skip batch hooks.

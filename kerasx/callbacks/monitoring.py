@@ -1,12 +1,12 @@
 """The base of callbacks that act on a metric."""
 
-from kerasx import _checks
-from kerasx._secrets import hidden
-from kerasx._types import Logs, State
-from kerasx.control.monitor import Monitor
-from kerasx.fitting import order
-from kerasx.fitting.callback import Callback
-from kerasx.state.settings import loss_names
+from kerasx._util import _checks
+from kerasx._util._secrets import hidden
+from kerasx._util._types import Logs, State
+from kerasx.callbacks._monitor import Monitor
+from kerasx.loop import order
+from kerasx.loop.callback import Callback
+from kerasx.runs.settings import loss_names
 
 
 class Monitoring(Callback):
@@ -33,8 +33,8 @@ class Monitoring(Callback):
         self._seen, run = False, self._run
         self._loss = loss_names(run.model)
         supplied = (
-            run.call.name == "loop"
-            or run.call.has_validation
+            not run.root.is_fit
+            or run.arguments.has_validation
             or any(
                 order.is_users(c) or order.stage(c) == order.Stage.MEASURE for c in run.callbacks
             )

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from kerasx import _checks, _variables
-from kerasx._config import register
-from kerasx._types import Logs, State
+from kerasx._util import _checks, _variables
+from kerasx._util._config import register
+from kerasx._util._types import Logs, State
 from kerasx.backends.base import StepHook
+from kerasx.callbacks import _rules
 from kerasx.callbacks.monitoring import Monitoring
-from kerasx.control import rules
-from kerasx.fitting.run import Run
+from kerasx.loop.run import Run
 from kerasx.state.inventory import Snapshot
 
 
@@ -110,7 +110,7 @@ class PatienceStopping(Monitoring):
     def _reopen(self, run: Run) -> None:
         # A model that is compiled anew begins a new stage, from the best weights.
         set_aside, self._set_aside = self._set_aside, None
-        continues = run.call["initial_epoch"] and self._has_same_optimizers(run)
+        continues = run.arguments["initial_epoch"] and self._has_same_optimizers(run)
         if continues and set_aside and set_aside[0] == _variables.fingerprint(run.model):
             run.inventory.show(set_aside[1])  # Continue from the last weights, not the best.
 
@@ -129,7 +129,7 @@ class PatienceStopping(Monitoring):
             self._rule.seen = self._rule.best_at = 0
 
     def _reset(self) -> None:
-        self._rule = rules.Patience(
+        self._rule = _rules.Patience(
             self.prop_decrease, initial=self.initial_patience, increase=self.patience_increase
         )
         self.best_epoch = self.stopped_epoch = self._best_weights = None

@@ -9,18 +9,19 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _paths, _variables
-from kerasx._config import register
-from kerasx._types import Data, Logs, State
+from kerasx._util import _checks, _paths, _variables
+from kerasx._util._config import register
+from kerasx._util._types import Data, Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.callbacks import _averaged
-from kerasx.control.monitor import Monitor
-from kerasx.fitting.call import Call
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.files import Files
-from kerasx.fitting.order import Later, Stage
-from kerasx.state import batch_norm, profiles
+from kerasx.callbacks._monitor import Monitor
+from kerasx.loop import evaluation
+from kerasx.loop.callback import Callback
+from kerasx.loop.files import Files
+from kerasx.loop.order import Later, Stage
+from kerasx.runs import profiles
+from kerasx.state import batch_norm
 from kerasx.step import power
 from kerasx.step.average import Average
 from kerasx.step.steering import AfterStep
@@ -212,7 +213,7 @@ class PostHocAveraging(Callback):
         try:
             for width in widths:
                 self.rebuild(model, width, **settings)
-                logs = Call("evaluate", model, {}).evaluate(model, data, batch_size)
+                logs = evaluation.aside(model, data, batch_size)
                 if monitor not in logs:
                     raise judge.missing(logs)
                 cost, scores[width] = judge.cost(logs, model), float(logs[monitor])
@@ -327,7 +328,7 @@ class PostHocAveraging(Callback):
         return [AfterStep(self._state(), clocks, update, last=True)]
 
     def _reset(self) -> None:
-        self._steps, self._series, self._began = [], 0, self._run.call["initial_epoch"]
+        self._steps, self._series, self._began = [], 0, self._run.arguments["initial_epoch"]
         self._start_over()
 
     def _start_over(self) -> None:
@@ -344,7 +345,7 @@ class PostHocAveraging(Callback):
         self._files = Files(self, "directory", index, "post hoc", self._may_replace)
         if run.is_chief:
             run.root.defer(self._take_stock, Later.SAVE)
-        if (epochs := run.call["epochs"] or 0) // self.every_epochs > _MOST_SNAPSHOTS:
+        if (epochs := run.arguments["epochs"] or 0) // self.every_epochs > _MOST_SNAPSHOTS:
             rule = f"so large that {epochs} epochs give at most {_MOST_SNAPSHOTS} snapshots"
             _checks.refuse("every_epochs", rule, self.every_epochs)
         for inventory in _variables.unique([run.inventory, run.root.inventory]):

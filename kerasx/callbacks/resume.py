@@ -10,26 +10,25 @@ from collections.abc import Sequence
 
 import keras
 
-from kerasx import _checks, _optimizers, _paths, _variables, _walk
-from kerasx._config import register
 from kerasx._keras.models import all_layers
-from kerasx._patching import patched
-from kerasx._secrets import hidden
-from kerasx._seeds import Seeded
-from kerasx._types import Logs, State
+from kerasx._keras.seeds import Seeded
+from kerasx._util import _checks, _optimizers, _paths, _variables, _walk
+from kerasx._util._config import register
+from kerasx._util._secrets import hidden
+from kerasx._util._types import Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.callbacks import _finished
 from kerasx.callbacks._progress import Progress
 from kerasx.callbacks._revising import changed_settings, revise, warn_of_changes
-from kerasx.fitting import order, sigterm
-from kerasx.fitting.call import Call
-from kerasx.fitting.callback import Callback
-from kerasx.reading import sources
-from kerasx.state import experiment, identity, optimizers, owners, settings, shards, untracked
-from kerasx.state.callbacks import CallbackStates, can_keep, configs_of
-from kerasx.state.encoding import storable
-from kerasx.state.folder import MEMBER, Folder, choose_directory
+from kerasx.loop import order, sigterm
+from kerasx.loop.callback import Callback
+from kerasx.loop.run import Run
+from kerasx.runs import experiment, identity, owners, settings, shards, untracked
+from kerasx.runs.callbacks import CallbackStates, can_keep, configs_of
+from kerasx.runs.encoding import storable
+from kerasx.runs.folder import MEMBER, Folder, choose_directory
+from kerasx.state import optimizers
 
 # What one worker may have noticed, and all must then act on.
 _TERMINATED, _TIME_IS_UP = 1, 2
@@ -86,15 +85,14 @@ class Resume(order.BringsCallbacks, Callback):
         [0, 1, 2]
     """
 
-    _TRANSIENT = (*Callback._TRANSIENT, "_call", "_folder", "_progress", "_saved", "_source")
+    _TRANSIENT = (*Callback._TRANSIENT, "_prepared", "_folder", "_progress", "_saved")
     _stage = order.Stage.LAST
     _only_watches = True
-    _call: Call | None = None
+    _prepared: Run | None = None
     _saved: State | None = None
     _validated: int | None = None  # A checksum of the weights that were last validated.
     _folder: Folder
     _progress: Progress
-    _source: sources.Source
 
     def __init__(
         self,
@@ -130,7 +128,7 @@ class Resume(order.BringsCallbacks, Callback):
         self._of_ensemble: State = {}
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        if self._call is not None and _finished.validates_on_dataset(self._call):
+        if self._prepared is not None and _finished.validates_on_dataset(self._prepared):
             self._validated = _variables.fingerprint(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
@@ -172,57 +170,59 @@ class Resume(order.BringsCallbacks, Callback):
     def _brought_callbacks(self) -> order.Callbacks:
         return self.callbacks
 
-    def _before_fit(self, call: Call) -> None:
+    def _before_fit(self, run: Run) -> None:
         """Takes the folder, and has `fit` begin after the newest save."""
         if (folder := Folder(self.directory)).has_members():
             raise ValueError(f"{self._shown} holds a run of `fit_sequentially`, not of `fit`.")
-        for other in order.flatten(call["callbacks"]):
+        for other in order.flatten(run.arguments["callbacks"]):
             if isinstance(other, Resume | keras.callbacks.BackupAndRestore) and other is not self:
                 raise ValueError(
                     f"Resume cannot share a `fit` with another {type(other).__name__}."
                 )
-        call.cleanup.enter_context(self._sigterm.listening())
-        if backend.workers(call.model).is_chief:
-            call.cleanup.enter_context(folder.claimed())
-        call.cleanup.callback(folder.wait)
-        layers, loss = all_layers(call.model), getattr(call.model, "loss", None)
+        run.cleanup.enter_context(self._sigterm.listening())
+        if run.is_chief:
+            run.cleanup.enter_context(folder.claimed())
+        run.cleanup.callback(folder.wait)
+        layers, loss = all_layers(run.model), getattr(run.model, "loss", None)
         code = [*layers, *keras.tree.flatten(loss), *(getattr(x, "function", 0) for x in layers)]
         if any(map(_walk.is_users, code)):
-            call.cleanup.enter_context(backend.noticing_lost_randomness(call.model, _warn_of_noise))
-        self._keep_seeds(call.model, call["x"])
-        source = sources.of(call["x"], bool(call["shuffle"]))
-        own = patched(self, _call=call, _folder=folder, _source=source, _progress=None, _saved=None)
-        call.cleanup.enter_context(own)
+            run.cleanup.enter_context(backend.noticing_lost_randomness(run.model, _warn_of_noise))
+        self._keep_seeds(run.model, run.arguments["x"])
+        self._prepared, self._folder, run.is_resumable = run, folder, True
+        run.cleanup.callback(self._let_go)
         saved = self._saved = folder.read_newest()
         self._former_defaults = bool(saved and saved["former_defaults"])
         if self._former_defaults:
-            use_former_defaults([*call.callbacks, *_optimizers.all_optimizers(call.model)])
-        call.configs, call.data = configs_of(call.callbacks, call.model), source.data
-        self._compared = experiment.details(call.model, call.complete(), call.callbacks)
+            use_former_defaults([*run.given, *_optimizers.all_optimizers(run.model)])
+        run.configs = configs_of(run.given, run.model)
+        self._compared = experiment.details(run.model, run.arguments.complete(), run.given)
         self._compared |= settings.described(self._of_ensemble)
         epochs, batches = (saved["epochs"], saved["batches"]) if saved else (0, None)
         for unit, count in ("epochs", epochs), ("further batches", batches or 0):
-            if len(set(found := backend.workers(call.model).numbers(count))) > 1:
+            if len(set(found := run.workers.numbers(count))) > 1:
                 raise ValueError(
                     f"The workers found saves of {found} {unit} in {self._shown}. It must be "
                     "one folder that all of them can read."
                 )
         if saved:
-            if epochs < call["initial_epoch"]:
+            if epochs < run.arguments["initial_epoch"]:
                 rule = f"at most the {epochs} epochs saved in {self._shown}"
-                _checks.refuse("initial_epoch", rule, call["initial_epoch"])
-            self._changes = revise(saved, call, self.reopen)
-            call.epoch = max(epochs, call["epochs"]) if saved["stopped"] else epochs
-            call.begun, call.must_restore = epochs + (batches is not None), True
+                _checks.refuse("initial_epoch", rule, run.arguments["initial_epoch"])
+            self._changes = revise(saved, run, self.reopen)
+            run.epoch = max(epochs, run.arguments["epochs"]) if saved["stopped"] else epochs
+            run.begun, run.must_restore = epochs + (batches is not None), True
+
+    def _let_go(self) -> None:
+        self.__dict__.update(_prepared=None, _folder=None, _progress=None, _saved=None)
 
     def _choose_owner(self, saved: State | None) -> None:
         """Has the run's files belong to the run in the folder, in whichever process."""
-        call, folder = self._run.call, self._folder
+        run, folder = self._run, self._folder
         if known := owners.Owner(*saved["owner"]) if saved else folder.new_run(self._settings):
-            call.set_owner(known)
+            run.set_owner(known)
         else:
-            call.before_writing = functools.cache(
-                lambda: folder.note_new_run(call.owner(), self._settings)
+            run.before_writing = functools.cache(
+                lambda: folder.note_new_run(run.owner(), self._settings)
             )
 
     def _first_state(self) -> settings.Settings:
@@ -230,7 +230,7 @@ class Resume(order.BringsCallbacks, Callback):
         place = _paths.real(self.directory)
         has_run_here = place in past.folders
         past.folders.add(place)
-        return experiment.start(self.model, run.call.complete(), has_run_here, run.writers)
+        return experiment.start(self.model, run.arguments.complete(), has_run_here, run.writers)
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         self._run.build()
@@ -238,15 +238,14 @@ class Resume(order.BringsCallbacks, Callback):
 
     def _check(self) -> None:
         run = self._run
-        if self._call is not run.call:
+        if self._prepared is not run:
             raise RuntimeError(
                 "Resume chooses the epoch at which `fit` begins, so it cannot work in a loop of "
                 "your own. In `fit`, list it in `callbacks` or keep it as an attribute of one."
             )
         shards.check(self.directory, self.model.weights)
-        self._progress = Progress(run, run.cursor(self), self._source, self._talks())
-        self._progress.cursor.between.append(self._between_steps)
-        self._progress.cursor.on_skip = self._sigterm.exit_if_received  # Nothing is unsaved yet.
+        run.act_between_steps(self)
+        self._progress = Progress(run, self._talks(), self._sigterm.exit_if_received)
         run.journal = self._folder.store if run.is_chief else None
         run.save_now = self._save_now
         run.inventory.save("global_seed", "shuffles")  # Makes the seed, in every run at this point.
@@ -255,7 +254,7 @@ class Resume(order.BringsCallbacks, Callback):
         saved = self._saved or {}
         if "first_identity" in saved and saved["identity"] != self._first_identity:
             self._check_same(saved, "first_identity")
-        run.call.must_restore = False
+        run.must_restore = False
         run.defer(self._restore)
 
     def _check_same(self, state: State, key: str) -> None:
@@ -267,19 +266,21 @@ class Resume(order.BringsCallbacks, Callback):
 
     def _describe(self) -> dict[str, list[str]]:
         run = self._run
-        return identity.identity(self.model, CallbackStates(run.callbacks), run.call["x"])
+        return identity.identity(self.model, CallbackStates(run.callbacks), run.arguments["x"])
 
     def _talks(self) -> bool:
-        return self._run.is_chief and bool(self.verbose or self._run.call["verbose"])
+        return self._run.is_chief and bool(self.verbose or self._run.arguments["verbose"])
+
+    def _begin_steps(self) -> None:
+        self._progress.begin_epoch()
 
     def _between_steps(self) -> None:
-        cursor = self._progress.cursor
         self._folder.raise_if_failed()
         terminated, is_due = self._poll()
         if terminated:
             self._save_now()
             self._sigterm.exit()
-        if is_due and not cursor.is_at_end:  # Else the epoch's own save is about to come.
+        if is_due and self._run.feed.left:  # Else the epoch's own save is about to come.
             self._save_in_epoch()
 
     def _end_epoch(self, epoch: int, logs: State) -> None:
@@ -290,7 +291,7 @@ class Resume(order.BringsCallbacks, Callback):
             terminated
             or is_due
             or stopped
-            or done >= run.call["epochs"]
+            or done >= run.arguments["epochs"]
             or done % self.every_epochs == 0
         ):
             self._save({"epochs": done, "batches": None, "stopped": stopped})
@@ -302,7 +303,7 @@ class Resume(order.BringsCallbacks, Callback):
         """Whether any worker has had SIGTERM, and whether a save is due by steps or time."""
         late = time.monotonic() - self._saved_at >= (self.every_seconds or math.inf)
         flags = self._run.agree(_TERMINATED * self._sigterm.received | _TIME_IS_UP * late)
-        total, every = self._progress.cursor.total, self.every_steps
+        total, every = self._run.feed.total, self.every_steps
         by_steps = bool(every and total // every > self._saved_total // every)
         return bool(flags & _TERMINATED), by_steps or bool(flags & _TIME_IS_UP)
 
@@ -315,12 +316,11 @@ class Resume(order.BringsCallbacks, Callback):
         self._run.agree(0)  # A worker that left early could take the chief with it.
 
     def _save_in_epoch(self) -> None:
-        run, cursor = self._run, self._progress.cursor
-        if cursor.total != self._saved_total:
-            _ = self.model  # On JAX, brings the state back from the compiled step.
+        run = self._run
+        if run.feed.total != self._saved_total:
             for callback in run.joined:
                 callback._check_before_saving()
-            place = {"epochs": run.call.epoch, "batches": cursor.batches, "stopped": False}
+            place = {"epochs": run.epoch, "batches": run.feed.batches, "stopped": False}
             self._save(place | {"in_epoch": self._progress.in_epoch()})
 
     def _save(self, place: State) -> None:
@@ -328,19 +328,22 @@ class Resume(order.BringsCallbacks, Callback):
         place |= self._progress.of_other_workers()
         if run.is_chief:
             self._progress.warn_if_not_exact()
-        if run.is_chief or any(map(_variables.is_spread, model.weights)):
+        if run.is_chief or any(map(_variables.is_sharded, model.weights)):
             about: State = {"identity": self._describe(), "first_identity": self._first_identity}
             about |= {"settings": self._settings | settings.frozen(model)}
-            about |= {"trained": optimizers.get_trained(model), "last_epoch": run.call["epochs"]}
+            about |= {
+                "trained": optimizers.get_trained(model),
+                "last_epoch": run.arguments["epochs"],
+            }
             about |= {"start": self._start, "details": self._compared, "validated": self._validated}
-            about |= {"owner": run.call.owner(), "seeds": self._seeds}
+            about |= {"owner": run.owner(), "seeds": self._seeds}
             about |= {"former_defaults": self._former_defaults}
             state, frozen = run.inventory.save() | about | place, model.non_trainable_weights
             self._folder.write(state, frozen, self.keep, self.background, run.workers)
         self._note_save()
 
     def _note_save(self) -> None:
-        self._saved_total, self._saved_at = self._progress.cursor.total, time.monotonic()
+        self._saved_total, self._saved_at = self._run.feed.total, time.monotonic()
 
     def _restore(self) -> None:
         run, state, self._saved = self._run, self._saved, None
@@ -349,7 +352,7 @@ class Resume(order.BringsCallbacks, Callback):
         if state is not None:
             optimizers.build_as(self.model, state.get("trained"))
             untracked.fill_in(state, self.model)
-        self._settings = settings.of_run(self.model, run.call.complete(), run.callbacks)
+        self._settings = settings.of_run(self.model, run.arguments.complete(), run.callbacks)
         self._choose_owner(state)
         if state is not None:
             self._check_same(state, "identity")
@@ -358,18 +361,18 @@ class Resume(order.BringsCallbacks, Callback):
             self.model.stop_training = state["stopped"]
             if self._talks():
                 place = f" and {state['batches']} batches" if state["batches"] else ""
-                left = "" if run.call.has_epochs_left else " Nothing is left to train."
+                left = "" if run.has_epochs_left else " Nothing is left to train."
                 run.say(f"Resuming from {self._shown} after epoch {state['epochs']}{place}.{left}")
         self._note_save()
 
     def _restore_unless_refused(self, state: State) -> None:
-        call = self._run.call
-        changes = [*changed_settings(state, call, self._settings), *self._changes]
-        if call.has_epochs_left:
+        run = self._run
+        changes = [*changed_settings(state, run, self._settings), *self._changes]
+        if run.has_epochs_left:
             warn_of_changes(self._shown, changes)
             self._progress.restore(state)
             return
-        changes += _finished.other_length(state, call)
+        changes += _finished.other_length(state, run)
         changes += settings.changes(state["start"] | state["details"], self._start | self._compared)
         _finished.refuse_changes(self._shown, state, changes)
         with _finished.checking_score(self._run, self._shown, state):

@@ -9,18 +9,18 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _constants, _optimizers, _variables, _walk
-from kerasx._config import register
-from kerasx._keras import models
-from kerasx._types import Logs, Part, State
+from kerasx._keras.seeds import global_seed_state
+from kerasx._util import _checks, _constants, _optimizers, _variables, _walk
+from kerasx._util._config import register
+from kerasx._util._types import Logs, Part, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
+from kerasx.callbacks import _rules
 from kerasx.callbacks.log_steps import LogSteps
-from kerasx.control import rules
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import Stage, is_users
-from kerasx.state.encoding import storable
-from kerasx.step.rates import Cut
+from kerasx.loop.callback import Callback
+from kerasx.loop.order import Stage, is_users
+from kerasx.runs.encoding import storable
+from kerasx.step.rates import RateReduction
 
 
 @register
@@ -82,7 +82,7 @@ class Rollback(Callback):
     _only_watches = True  # So that it can be added to a run that has diverged.
     _changes_results = True
     _TRANSIENT = (*Callback._TRANSIENT, "_cuts", "_good", "_tracked", "_parts")
-    _cuts: Sequence[Cut] = ()
+    _cuts: Sequence[RateReduction] = ()
     _good: State | None = None  # The snapshot of the last check that passed, within an epoch.
     _skipped_epoch = False
 
@@ -123,7 +123,7 @@ class Rollback(Callback):
         return self.every_steps
 
     def _reset(self) -> None:
-        self._rule = rules.Spike(self.spike or math.inf)
+        self._rule = _rules.Spike(self.spike or math.inf)
         self.rollbacks = self._in_a_row = 0
         self._forget_optimizers()
 
@@ -135,21 +135,18 @@ class Rollback(Callback):
         self._run.build()
         known = {cut.optimizer: cut for cut in self._cuts}
         optimizers = self._run.optimizers().values()
-        self._cuts = [known.get(o) or Cut(o, 0.0, math.inf) for o in optimizers]
+        self._cuts = [known.get(o) or RateReduction(o, 0.0, math.inf) for o in optimizers]
         self._tracked: list[keras.Variable] | None = None
         # With `factor=1` the learning rate never changes, so the step needs no hook.
         return self._cuts if self.factor < 1 else []
 
     def _check(self) -> None:
-        run, self._good = self._run, None
+        run, self._good, self._tracked = self._run, None, None
         if any(isinstance(other, keras.callbacks.TerminateOnNaN) for other in run.callbacks):
             raise ValueError(
                 "TerminateOnNaN would stop the run before Rollback can act. Remove one."
             )
-        cursor = run.cursor(self)
-        cursor.on_begin.append(self._collect)
-        cursor.between.insert(0, self._between_steps)  # Before anything can save a broken state.
-        cursor.on_end.insert(0, self._end_steps)
+        run.act_between_steps(self)
 
     def _mends_weights(self) -> bool:
         return self._good is not None
@@ -167,10 +164,10 @@ class Rollback(Callback):
         for callback in filter(is_users, run.callbacks):
             kept = _walk.walk(callback, {}, enters=lambda _: False)
             own += [value for _, value in kept if isinstance(value, keras.Variable)]
-        self._tracked = _variables.unique([*own, models.global_seed_state()])
-        self._parts = run.inventory.held_parts() | {
-            "backend": run.inventory.parts["backend_random"]
-        }
+        self._tracked = _variables.unique([*own, global_seed_state()])
+        parts = run.inventory.parts
+        self._parts = run.inventory.held_parts() | {"backend": parts["backend_random"]}
+        self._parts["accumulated"] = parts["accumulated"]
         for index, log in enumerate(c for c in run.joined if isinstance(c, LogSteps)):
             self._parts[f"LogSteps {index}"] = Part(log.get_state, log.set_state)
         if self._good is not None and self._good["layout"] != self._layout():
@@ -179,47 +176,47 @@ class Rollback(Callback):
     def _layout(self) -> list[Any]:
         return [list(variable.shape) for variable in self._tracked or ()]
 
-    def _between_steps(self) -> bool:
-        """Runs a check if one is due, and returns whether it has rolled back."""
-        total, every = self._run.cursor(self).total, self.every_steps
+    def _between_steps(self) -> None:
+        total, every = self._run.feed.total, self.every_steps
         if self._tracked is None:
             self._collect()
         if self._good is None:
             self._good = self._snapshot()
-            return False
-        return total // every > self._good["total"] // every and self._undo_if_diverged()
+        elif total // every > self._good["total"] // every:
+            self._undo_if_diverged()
 
-    def _end_steps(self) -> bool:
-        """Checks the epoch's last batches, and returns whether it has rolled back."""
-        is_new = self._good is not None and self._run.cursor(self).total > self._good["total"]
-        went_back = is_new and self._tracked is not None and self._undo_if_diverged()
+    def _end_steps(self) -> None:
+        """Checks the epoch's last batches."""
+        is_new = self._good is not None and self._run.feed.total > self._good["total"]
+        if is_new and self._tracked is not None:
+            self._undo_if_diverged()
         counts = [count for _, count in _loss_sums(self.model).values()]
         self._skipped_epoch = bool(counts) and not any(counts) and self._in_a_row > 0
-        self._good = None
-        return went_back
+        self._good = self._tracked = None
 
     def _snapshot(self) -> State:
-        model, cursor = self.model, self._run.cursor(self)
+        model, feed = self.model, self._run.feed
         return {
-            "total": cursor.total,
+            "total": feed.total,
             "layout": self._layout(),
             "variables": list(map(backend.copy, self._tracked or ())),
             "parts": {name: _variables.detached(p.get_state()) for name, p in self._parts.items()},
-            "metrics": backend.running_sums(model).get_state() if cursor.batches else None,
-            "logs": storable(cursor.logs or {}) if cursor.batches else None,
+            "metrics": backend.running_sums(model).get_state() if feed.batches else None,
+            "logs": storable(self._run.logs or {}) if feed.batches else None,
             "losses": _loss_sums(model),
         }
 
-    def _undo_if_diverged(self) -> bool:
-        """Runs one check, and returns whether it has rolled back."""
+    def _undo_if_diverged(self) -> None:
+        """Runs one check."""
         good, now = self._good, self._snapshot()
         assert good is not None
         fault = self._broken_variable(good, now) or self._bad_loss(good, now)
         if fault is None:
             self._good, self._in_a_row = now, 0
-            return False
+            return
         self._restore(good)
-        lost, place = now["total"] - good["total"], f"in epoch {self._run.call.epoch + 1}"
+        self._run.undone, self._run.is_irregular = self._run.undone + 1, True
+        lost, place = now["total"] - good["total"], f"in epoch {self._run.root.epoch + 1}"
         if self._in_a_row >= self.max_in_a_row:
             raise FloatingPointError(
                 f"Training diverged {place}, after {self._in_a_row} rollbacks in a row: {fault}. "
@@ -238,7 +235,6 @@ class Rollback(Callback):
                 f"goes back, skips the last {lost} batches{lowered}.",
                 stacklevel=2,
             )
-        return True
 
     def _broken_variable(self, good: State, now: State) -> str | None:
         is_finite = _variables.all_finite
@@ -270,7 +266,7 @@ class Rollback(Callback):
             self.model.reset_metrics()
         else:
             backend.running_sums(self.model).set_state(rest["metrics"])
-            self._run.cursor(self).logs = rest["logs"] or self._run.cursor(self).logs
+            self._run.logs = rest["logs"] or self._run.logs
 
 
 def _loss_sums(model: keras.Model) -> dict[str, list[float]]:

@@ -9,14 +9,14 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from kerasx import _checks, _paths, _stamps, _variables
-from kerasx._config import register
-from kerasx._secrets import hidden
-from kerasx._types import State
+from kerasx._util import _checks, _paths, _variables
+from kerasx._util._config import register
+from kerasx._util._secrets import hidden
+from kerasx._util._types import State
 from kerasx.callbacks.monitoring import Monitoring
-from kerasx.fitting.files import Files
-from kerasx.fitting.order import Later
-from kerasx.state import encoding, settings
+from kerasx.loop.files import Files
+from kerasx.loop.order import Later
+from kerasx.runs import encoding, settings, stamps
 
 
 class _Saved(NamedTuple):
@@ -128,7 +128,7 @@ class SaveBest(Monitoring):
 
     def _check(self) -> None:
         super()._check()
-        self._data = settings.of_scored_data(self._run.call.complete(), self.monitor)
+        self._data = settings.of_scored_data(self._run.arguments.complete(), self.monitor)
         _variables.check_whole("SaveBest", self.model.weights)
         self._files = Files(self, "filepath", self.filepath, "best", self._may_replace)
         self._run.root.defer(self._take_stock, Later.SAVE)
@@ -148,7 +148,7 @@ class SaveBest(Monitoring):
 
     def _rank(self, files: list[_Saved]) -> None:
         ranked = sorted(files)
-        for saved in ranked[self.keep :] if self.keep and self._run.call.has_epochs_left else ():
+        for saved in ranked[self.keep :] if self.keep and self._run.has_epochs_left else ():
             self._files.delete(saved.path)
         self._kept = ranked[: self.keep or 1]
 
@@ -178,17 +178,17 @@ class SaveBest(Monitoring):
         files, measure = self._files, self._measure()
         there = files.stamps().items()
         later = {path: stamp for path, stamp in there if files.is_of_later_stage(stamp)}
-        stamps = later | {path: stamp for path, stamp in there if files.is_own(path, stamp)}
+        known = later | {path: stamp for path, stamp in there if files.is_own(path, stamp)}
         found = {
             path: _Saved(stamp["cost"], stamp["epoch"], path)
-            for path, stamp in stamps.items()
+            for path, stamp in known.items()
             if stamp.get("measure") == measure
         }
         for saved in self._kept:
             path = self._present_path(saved)
             if path is None or path in found:
                 continue
-            if _holds(stamps.get(path), saved) or (path not in stamps and self._fetch(saved, path)):
+            if _holds(known.get(path), saved) or (path not in known and self._fetch(saved, path)):
                 found[path] = saved._replace(path=path)
         if (
             self._kept
@@ -207,7 +207,7 @@ class SaveBest(Monitoring):
         """Copies a file that is still where an earlier `filepath` put it. Returns whether it is."""
         if not os.path.isfile(saved.path) or Path(saved.path).suffix != Path(path).suffix:
             return False
-        stamp = _stamps.read(saved.path)
+        stamp = stamps.read(saved.path)
         if stamp is None or not (self._files.is_of_model(stamp) and _holds(stamp, saved)):
             return False
         self._files.write(path, lambda to: shutil.copyfile(saved.path, to), **self._facts(saved))
@@ -216,7 +216,7 @@ class SaveBest(Monitoring):
     def _report_loss(self, best: _Saved) -> None:
         path = hidden(self._present_path(best) or self.filepath)
         lost = f"The best model of this run, that of epoch {best.epoch}, is not at {path} any more"
-        if not self._run.call.has_epochs_left:
+        if not self._run.has_epochs_left:
             raise ValueError(
                 f"{lost}, and no epoch is left to train. Put the file there, or train further."
             )

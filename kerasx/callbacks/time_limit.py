@@ -4,12 +4,11 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from kerasx import _checks
-from kerasx._config import register
-from kerasx._patching import patched
-from kerasx._types import Logs, State
-from kerasx.fitting.call import Call, Pause
-from kerasx.fitting.callback import Callback
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Logs, State
+from kerasx.loop.callback import Callback
+from kerasx.loop.run import Run
 
 
 @register
@@ -79,8 +78,11 @@ class TimeLimit(Callback):
     def _spanning_fits(self) -> Iterator[None]:
         """A context whose fits share one limit, as those of an ensemble's members do."""
         self._start_clock()
-        with patched(self, _spans_fits=True):
+        self._spans_fits = True
+        try:
             yield
+        finally:
+            self._spans_fits = False
 
     def _details(self) -> State:
         return {}  # With `Resume`, it only pauses.
@@ -88,31 +90,30 @@ class TimeLimit(Callback):
     def _start_clock(self) -> None:
         self._began, self._earlier, self.reached = time.monotonic(), 0.0, False
 
-    def _before_fit(self, call: Call) -> None:
+    def _before_fit(self, run: Run) -> None:
         if not self._spans_fits:
             self._start_clock()
 
     def _check(self) -> None:
         self._first_total: int | None = None
-        self._run.cursor(self).between.append(self._between_steps)
+        self._run.act_between_steps(self)
 
     def _between_steps(self) -> None:
-        run, cursor = self._run, self._run.cursor(self)
+        run, feed = self._run, self._run.feed
         if self._first_total is None:
-            self._first_total = cursor.total
+            self._first_total = feed.total
         spent = self._earlier if self.across_restarts else 0.0
-        if cursor.total > self._first_total:  # This job's time counts once it has trained a step.
+        if feed.total > self._first_total:  # This job's time counts once it has trained a step.
             spent += time.monotonic() - self._began
-        epoch_is_over = cursor.batches is None or cursor.is_at_end
-        is_finishing = epoch_is_over and run.call.epoch + 1 >= run.call["epochs"]
+        is_finishing = not feed.left and run.epoch + 1 >= run.arguments["epochs"]
         if is_finishing or not run.agree(bool(spent) and spent >= self.seconds):
             return
         self.reached = True
-        if self.verbose or run.call["verbose"]:
+        if self.verbose or run.arguments["verbose"]:
             fate = "pauses" if run.save_now else "stops"
-            run.say(f"\nEpoch {run.call.epoch + 1}: TimeLimit {fate} after {spent:.0f} seconds.")
+            run.say(f"\nEpoch {run.epoch + 1}: TimeLimit {fate} after {spent:.0f} seconds.")
         if run.save_now:
             run.save_now()
-            cursor.end()  # So that `Rollback` checks the weights that `fit` leaves.
-            raise Pause
-        self.model.stop_training = True
+            run.is_paused = True
+        else:
+            self.model.stop_training = True

@@ -9,17 +9,18 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _optimizers, _variables
-from kerasx._config import register
+from kerasx._keras import functions
 from kerasx._keras import optimizers as private
 from kerasx._keras.models import all_layers
 from kerasx._keras.optimizers import trained_variables
-from kerasx._types import Logs, State, Variables
+from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util._config import register
+from kerasx._util._types import Logs, State, Variables
 from kerasx.backends import backend
 from kerasx.callbacks._thawing import Plan
-from kerasx.fitting.call import Call
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.planned import Planned
+from kerasx.loop.callback import Callback
+from kerasx.loop.planned import Planned
+from kerasx.loop.run import Run
 from kerasx.optimizers import rebuilding
 from kerasx.optimizers.multipliers import Multipliers
 
@@ -120,14 +121,14 @@ class Unfreeze(Callback):
     def _use_former_defaults(self) -> None:
         self._counts_own_steps = False
 
-    def _before_fit(self, call: Call) -> None:
+    def _before_fit(self, run: Run) -> None:
         """Freezes before Keras builds the optimizer, whose state for all weights may not fit."""
-        model = call.model
+        model = run.model
         _check_model(model)
-        if sum(isinstance(callback, Unfreeze) for callback in call.callbacks) > 1:
+        if sum(isinstance(callback, Unfreeze) for callback in run.given) > 1:
             raise ValueError("A `fit` takes one Unfreeze. Put all stages in its dict.")
         if all(layer.built for layer in (model, *model.layers)):
-            self._begin(model, call)
+            self._begin(model, run)
         else:  # Keras builds the model first, and `_check` does the rest.
             _announce(model, lambda: self._plan(model).trained())
 
@@ -137,12 +138,12 @@ class Unfreeze(Callback):
             raise ValueError(_SEVERAL.format(run.root.model.name))
         _check_model(run.model)
         run.build()
-        self._begin(run.model, run.call)
+        self._begin(run.model, run)
 
-    def _begin(self, model: keras.Model, call: Call) -> None:
+    def _begin(self, model: keras.Model, run: Run) -> None:
         # A saved state fits the stage in which it was saved, not the one that may now be due.
-        resumed = call.must_restore or call.epoch >= (call["epochs"] or 2**31)
-        epoch = max(call.begun - 1, 0) if resumed else call.epoch
+        resumed = run.must_restore or run.epoch >= (run.arguments["epochs"] or 2**31)
+        epoch = max(run.begun - 1, 0) if resumed else run.epoch
         if not all(_shares(model, self._plan(model).trained(epoch)).values()):
             what = repr(model.name)
             what = f"A network of {what}" if isinstance(model, Planned) else what
@@ -154,8 +155,8 @@ class Unfreeze(Callback):
             for optimizer in _shares(model, ()):
                 rebuilding.check(optimizer)
         self._enter(model, epoch)
-        if call.epoch and not call.must_restore and model not in _thawed_here:
-            self._infer_first_steps(model, call.epoch)
+        if run.epoch and not run.must_restore and model not in _thawed_here:
+            self._infer_first_steps(model, run.epoch)
         _thawed_here.add(model)
 
     def _infer_first_steps(self, model: keras.Model, epoch: int) -> None:
@@ -182,7 +183,7 @@ class Unfreeze(Callback):
                     rebuilding.rebuild(optimizer, variables, self._counts_own_steps)
                 changed = True
         if changed:  # The other callbacks are bound again when `train_function` is remade.
-            model.train_function = model.test_function = model.predict_function = None
+            functions.forget(model)
 
     def _plan(self, model: keras.Model) -> Plan:
         parts = _parts(model)
@@ -236,7 +237,9 @@ def _check_model(model: keras.Model) -> None:
     found = _optimizers.optimizers_of(model)
     if not found:
         _checks.refuse("model", "compiled with an optimizer, for Unfreeze to extend", model)
-    is_joint = isinstance(model.optimizer, _optimizers.Several) and not isinstance(model, Planned)
+    is_joint = isinstance(model.optimizer, _optimizers.OptimizerGroup) and not isinstance(
+        model, Planned
+    )
     if list(found) != [""] or is_joint:
         raise ValueError(_SEVERAL.format(model.name))
     if getattr(model, "ddp_model", None) not in (None, model):

@@ -14,10 +14,10 @@ import keras
 import numpy as np
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx import _models, _variables
 from kerasx._keras import models, optimizers
-from kerasx._patching import patched, together
-from kerasx._types import Context, Variables
+from kerasx._util import _variables
+from kerasx._util._patching import patched, together
+from kerasx._util._types import Context, Variables
 from kerasx.training.model import Functional
 
 _FEWEST = 4
@@ -50,9 +50,7 @@ def rows(ensemble: keras.Model) -> list[Variables] | None:
     except _UnknownError:
         return None
     found: list[Variables] = [
-        _variables.unique(
-            [*m.variables, *m.optimizer.variables, *_models.loss_tracker(m).variables]
-        )
+        _variables.unique([*m.variables, *m.optimizer.variables, *models.loss_tracker(m).variables])
         for m in members
     ]
     every = [variable for row in found for variable in row]
@@ -72,7 +70,7 @@ def _suits(member: keras.Model) -> bool:
         type(member) in (keras.Sequential, models.Functional, Functional)
         and len(getattr(member, "outputs", ())) == 1
         and member.count_params() <= _MOST_WEIGHTS
-        and _models.is_dense(member, keras.layers.Dropout)
+        and models.is_dense(member, keras.layers.Dropout)
         and type(optimizer).__module__.startswith("keras.")
         and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         and not optimizer.gradient_accumulation_steps

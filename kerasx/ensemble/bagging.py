@@ -7,9 +7,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx._types import Arguments, Function, Nested, Tensor
-from kerasx.data import Batches, class_weights, to_arrays
-from kerasx.fitting.call import with_split_made
+from kerasx._util._types import Arguments, Function, Nested, Tensor
+from kerasx.data.arrays import class_weights, to_arrays
+from kerasx.data.batching import Batches
+from kerasx.loop.arguments import with_split_made
 
 _INPUTS, _DRAWS = "bagged_inputs", "bagged_draws"
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from kerasx import _variables
+from kerasx._util import _variables
 from kerasx.ensemble import heads
 from kerasx.ensemble.combine import Calibration, Combiner
 from kerasx.ensemble.heads import Head

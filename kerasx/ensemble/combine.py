@@ -9,9 +9,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _checks, _models, _variables
 from kerasx._keras import models
-from kerasx._types import Nested, Tensor
+from kerasx._util import _checks, _variables
+from kerasx._util._types import Nested, Tensor
 from kerasx.ensemble import heads, logits
 from kerasx.ensemble.heads import Head
 from kerasx.ensemble.members import shares
@@ -109,7 +109,7 @@ class Combiner:
         """A member's output, and the logits of each head where a calibration needs them."""
         if self.calibrations:
             return logits.call(member, x, training)
-        output = _models.call(member, x, training)
+        output = models.call(member, x, training)
         return output, [None] * len(keras.tree.flatten(output))
 
     def logits(self, outputs: Sequence[Nested], exact: Nested, index: int, head: Head) -> Tensor:

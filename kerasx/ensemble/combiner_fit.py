@@ -8,15 +8,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _variables
 from kerasx._keras import models
-from kerasx._types import Arguments, Tensor
+from kerasx._util import _variables
+from kerasx._util._types import Arguments, Tensor
 from kerasx.backends import backend
-from kerasx.data import DEFAULT_BATCH_SIZE, Batches
+from kerasx.data.arrays import DEFAULT_BATCH_SIZE
+from kerasx.data.batching import Batches
 from kerasx.ensemble import descent
 from kerasx.ensemble.held_out import Chunk, tensors
 from kerasx.ensemble.stacking import Stacking
-from kerasx.fitting.call import with_split_made
+from kerasx.loop.arguments import with_split_made
 from kerasx.training import losses
 
 

@@ -6,8 +6,8 @@ import math
 import keras
 import numpy as np
 
-from kerasx import _models, _variables
 from kerasx._keras import models
+from kerasx._util import _variables
 
 _BLOCK = 2**16
 
@@ -46,7 +46,7 @@ class Weight:
 
 
 def own_weights(layer: keras.Layer) -> list[Weight]:
-    own = _models.own_weights(layer)
+    own = models.own_weights(layer)
     named = {v.name: v for v in own} if getattr(layer, "lora_enabled", False) else {}
     found = [
         Weight(layer, v, [named[n] for ab in "ab" if (n := f"lora_{v.name}_{ab}") in named])

@@ -4,13 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from kerasx import _checks
-from kerasx._types import Arguments, Data, Nested
-from kerasx.data import DEFAULT_BATCH_SIZE, Batches, is_arrays, take
+from kerasx._util import _checks
+from kerasx._util._types import Arguments, Data, Nested
+from kerasx.data.arrays import DEFAULT_BATCH_SIZE, is_arrays, take
+from kerasx.data.batching import Batches
 from kerasx.ensemble import bagging
 from kerasx.ensemble.folds import Folds
 from kerasx.ensemble.member_batches import LeftOutBatches, MemberBatches, Selection
-from kerasx.fitting.call import with_split_made
+from kerasx.loop.arguments import with_split_made
 
 
 def inputs_of(data: Data) -> Nested:

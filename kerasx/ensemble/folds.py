@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from kerasx import _checks
-from kerasx._types import Nested
-from kerasx.data import permutation, to_arrays
+from kerasx._util import _checks
+from kerasx._util._types import Nested
+from kerasx.data.arrays import permutation, to_arrays
 
 _ROWS_AT_ONCE, _ROWS_SAMPLED = 4096, 1024
 _BY_CHANCE = 0.01  # The share of rows whose checksums may be those of other rows.

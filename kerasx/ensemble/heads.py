@@ -7,9 +7,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _checks
 from kerasx._keras import models
-from kerasx._types import Nested, Tensor
+from kerasx._util import _checks
+from kerasx._util._types import Nested, Tensor
 from kerasx.ensemble.members import label
 
 KINDS = ("classes", "labels", "values")

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from kerasx import _checks
 from kerasx._keras import models
-from kerasx._patching import setting
-from kerasx._types import Arguments, Data, Nested
-from kerasx.data import Batches, class_weights, in_place, is_arrays, take, to_arrays
+from kerasx._util import _checks
+from kerasx._util._patching import setting
+from kerasx._util._types import Arguments, Data, Nested
+from kerasx.data.arrays import class_weights, in_place, is_arrays, take, to_arrays
+from kerasx.data.batching import Batches
 from kerasx.ensemble import logits
 from kerasx.ensemble.folds import Folds, row_checksums
-from kerasx.fitting.call import is_by_kerasx
+from kerasx.loop.evaluation import is_by_kerasx
 from kerasx.state import batch_norm
 from kerasx.state.inventory import Inventory
 

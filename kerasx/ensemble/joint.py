@@ -3,20 +3,18 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import keras
 from keras import ops
 
-from kerasx import _models, _variables
 from kerasx._keras import models
-from kerasx._types import Function, Nested, Tensor, Variables
+from kerasx._util import _variables
+from kerasx._util._types import Function, Nested, Tensor, Variables
 from kerasx.backends import backend
 from kerasx.backends.base import Stacks, StepHook
 from kerasx.ensemble import alike, bagging, member_batches
 from kerasx.ensemble.scoring import compute_metrics
-from kerasx.training.losses import examples_in
-from kerasx.training.updates import Update, apply_updates
+from kerasx.step.updates import examples_in, train_on
 
 
 def plain_batch(data: Nested) -> tuple[Nested, Nested, Nested]:
@@ -92,37 +90,23 @@ def _score(
 ) -> dict[str, Tensor]:
     x, y, weights = batch
     loss = ensemble.compute_loss(x, y, output, weights, training)
-    _models.loss_tracker(ensemble).update_state(loss, sample_weight=examples_in(x))
+    models.loss_tracker(ensemble).update_state(loss, sample_weight=examples_in(x))
     return compute_metrics(ensemble, x, y, output, weights)
 
 
 def _test_one(ensemble: keras.Model, member: keras.Model, batch: Nested) -> tuple[Nested, Nested]:
     x, y, weights = batch
     output, exact = ensemble._combiner.call_member(member, x, training=False)
-    loss = _models.compute_loss(member, x, y, output, weights, training=False)
-    _models.loss_tracker(member).update_state(loss, sample_weight=examples_in(x))
+    loss = models.compute_loss(member, x, y, output, weights, training=False)
+    models.loss_tracker(member).update_state(loss, sample_weight=examples_in(x))
     compute_metrics(member, x, y, output, weights)
     return output, exact
 
 
 def _train_one(member: keras.Model, batch: Nested, enabled: Tensor) -> Nested:
-    x, y, weights = batch
-
-    def forward() -> tuple[list[Any], Any]:
-        output = _models.call(member, x, training=True)
-        loss = _models.compute_loss(member, x, y, output, weights, training=True)
-        return [loss], (output, [models.mask_of(head) for head in keras.tree.flatten(output)])
-
-    tracker = _models.loss_tracker(member)
-    update = Update(member.trainable_weights, member.optimizer, tracker, enabled)
     # A stopped member's forward pass must not move its statistics.
     with _undone_unless(enabled, [] if enabled is None else _moved_by_calls(member)):
-        output, masks = apply_updates(member, [update], forward, examples_in(x))
-    heads = [
-        models.with_mask(ops.stop_gradient(head), mask)
-        for head, mask in zip(keras.tree.flatten(output), masks, strict=True)
-    ]
-    return keras.tree.pack_sequence_as(output, heads)
+        return train_on(member, batch, enabled)
 
 
 @contextlib.contextmanager
@@ -149,5 +133,5 @@ def _joined(parts: Sequence[Nested]) -> Nested:
 
 def _moved_by_calls(member: keras.Model) -> list[keras.Variable]:
     layers = [layer for layer in models.all_layers(member) if layer.trainable]
-    statistics = [w for layer in layers for w in _models.own_weights(layer) if not w.trainable]
+    statistics = [w for layer in layers for w in models.own_weights(layer) if not w.trainable]
     return _variables.unique([*statistics, *_variables.without(member.variables, member.weights)])

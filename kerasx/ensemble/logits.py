@@ -5,10 +5,9 @@ import threading
 
 import keras
 
-from kerasx import _models
 from kerasx._keras import models
-from kerasx._patching import patched, shared, together
-from kerasx._types import Context, Function, Nested, Tensor
+from kerasx._util._patching import patched, shared, together
+from kerasx._util._types import Context, Function, Nested, Tensor
 
 _NORMALIZING = (keras.activations.sigmoid, keras.activations.softmax)
 
@@ -25,7 +24,7 @@ def call(member: keras.Model, x: Nested, training: bool) -> tuple[Nested, list[T
     """The member's output, and for each head the logits of its last activation, or None."""
     seen: list[tuple[Tensor, Tensor]] = []
     with shared((call, id(member)), lambda: _watching(member)), patched(_thread, seen=seen):
-        output = _models.call(member, x, training)
+        output = models.call(member, x, training)
     known = {id(result): logits for result, logits in seen}
     found = [known.get(id(head)) for head in keras.tree.flatten(output)]
     return output, [z if z is None else keras.ops.cast(z, "float32") for z in found]

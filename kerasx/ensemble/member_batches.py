@@ -14,12 +14,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx._types import Data, Nested, Tensor
+from kerasx._util._types import Data, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.backends.base import WHOLE
-from kerasx.data import Batches, FromArrays, permutation, take, to_arrays
+from kerasx.data.arrays import permutation, take, to_arrays
+from kerasx.data.batching import Batches, FromArrays, Reading
 from kerasx.ensemble.bagging import weighted
-from kerasx.fitting.call import Call
 
 _EACH, _PRESENT = "member_batches", "members_present"
 
@@ -78,13 +78,15 @@ class MemberBatches(Batches):
             if not each.kept.all()
         ]
 
-    def view(self, call: Call, steps: int | None) -> tuple[Data, int | None]:
+    def view(
+        self, model: keras.Model, reading: Reading, steps: int | None, class_weight: Any = None
+    ) -> tuple[Data, int | None]:
         x, *rest = self.arrays
-        if not (self._joint and backend.gathers_in_step(call.model, x)):
-            return super().view(call, steps)
+        if not (self._joint and backend.gathers_in_step(model, x)):
+            return super().view(model, reading, steps, class_weight)
         numbers = copy.copy(self)
         numbers.arrays = (np.arange(len(self._selections[0].kept), dtype="int32"), *rest)
-        data, steps = Batches.view(numbers, call, steps)
+        data, steps = Batches.view(numbers, model, reading, steps, class_weight)
         return backend.with_whole(data, to_arrays(x)), steps
 
     def _bytes(self) -> int:

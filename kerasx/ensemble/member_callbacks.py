@@ -5,20 +5,21 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _constants, _models, _variables
-from kerasx._patching import patched
-from kerasx._secrets import hidden
-from kerasx._types import Context, Function, Logs, State
+from kerasx._keras import models
+from kerasx._util import _checks, _constants, _variables
+from kerasx._util._patching import patched
+from kerasx._util._secrets import hidden
+from kerasx._util._types import Context, Function, Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.callbacks.resume import Resume, use_former_defaults
 from kerasx.ensemble.members import call_factory
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.dispatcher import Dispatcher
-from kerasx.fitting.order import Callbacks, Stage, arrange, flatten
-from kerasx.fitting.run import Run
-from kerasx.state.callbacks import CallbackStates
-from kerasx.state.encoding import storable
+from kerasx.loop.callback import Callback
+from kerasx.loop.dispatcher import Dispatcher
+from kerasx.loop.order import Callbacks, Stage, arrange, flatten
+from kerasx.loop.run import Run
+from kerasx.runs.callbacks import CallbackStates
+from kerasx.runs.encoding import storable
 from kerasx.training import steps
 
 
@@ -186,10 +187,11 @@ class Members(Callback):
         for member, callbacks in zip(self.model.members, self.callbacks, strict=True):
             run.cleanup.enter_context(steps.driven(member))
             member.history = keras.callbacks.History()
+            own = Run(member, run.arguments, run.is_fit, parent=run)
             dispatcher = Dispatcher([*callbacks, member.history])
             dispatcher.set_model(member)
             dispatcher.set_params(self.params)
-            dispatcher.open(run.call, run)
+            dispatcher.open(own)
             self._dispatchers.append(dispatcher)
 
     def _check(self) -> None:
@@ -212,7 +214,7 @@ class Members(Callback):
         def results(member: keras.Model) -> State:
             if with_metrics:
                 return member.get_metrics_result()
-            total, count = map(backend.metric_total, _models.loss_tracker(member).variables)
+            total, count = map(backend.metric_total, models.loss_tracker(member).variables)
             return {"loss": total / (count or 1)}
 
         return [
@@ -233,7 +235,6 @@ class WatchedMembers(Members):
     _watches_batches = True
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        _ = self.model  # On JAX, brings the weights back from the compiled step.
         self._forward("on_train_batch_begin", batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:

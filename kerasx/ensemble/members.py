@@ -8,10 +8,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _models, _optimizers, _variables
 from kerasx._keras import models
 from kerasx._keras import optimizers as private_optimizers
-from kerasx._types import Function, Nested
+from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util._types import Function, Nested
 from kerasx.backends import backend
 from kerasx.ensemble import mergeable
 from kerasx.state.inventory import Inventory
@@ -72,7 +72,7 @@ def gather(
                     "needs trainable weights of its own."
                 )
     if all(hasattr(member, "inputs") for member in members):
-        check_outputs(members, [_models.graph(member)[1] for member in members])
+        check_outputs(members, [models.graph(member)[1] for member in members])
     if random_states is not None and not shared_start:
         _check_differ(members, random_states, differ_in_data)
     return list(members)
@@ -174,7 +174,7 @@ def _check_differ(
     weights = list(map(_variables.fingerprint, members))
     is_seeded = len(set(zip(weights, random_states, strict=True))) < len(members)
     starts = [
-        (mark, *(_variables.to_numpy(state).tobytes() for state in _models.seed_states(member)))
+        (mark, *(_variables.to_numpy(state).tobytes() for state in models.seed_states(member)))
         for mark, member in zip(weights, members, strict=True)
         if member.weights
     ]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from kerasx import _checks, _variables
 from kerasx._keras import models as private
-from kerasx._patching import together
+from kerasx._util import _checks, _variables
+from kerasx._util._patching import together
 from kerasx.ensemble import effective, mergeable
 from kerasx.ensemble.members import labels, shares
 from kerasx.ensemble.merge_rules import Rule

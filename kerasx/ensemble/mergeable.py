@@ -7,10 +7,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _variables
 from kerasx._keras import models
+from kerasx._util import _variables
 from kerasx.ensemble import effective
-from kerasx.state import learned, settings
+from kerasx.runs import settings
+from kerasx.state import learned
 
 # Independent starts give about 0, and a shared one well over 0.5 even after long training.
 _LEAST_CORRELATION = 0.3

@@ -8,17 +8,18 @@ from typing import Any
 import keras
 from keras.callbacks import History
 
-from kerasx import _checks, _models, _variables
-from kerasx._config import register
+from kerasx._keras import functions, models
 from kerasx._keras import losses as private_losses
 from kerasx._keras import optimizers as private_optimizers
-from kerasx._patching import patched, together
-from kerasx._seeds import default_seed, follow_global_seed
-from kerasx._types import Arguments, Nested, Tensor
+from kerasx._keras.seeds import default_seed, follow_global_seed
+from kerasx._util import _checks, _variables
+from kerasx._util._config import register
+from kerasx._util._patching import together
+from kerasx._util._types import Arguments, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.callbacks.resume import Resume
 from kerasx.callbacks.time_limit import TimeLimit
-from kerasx.data import is_arrays
+from kerasx.data.arrays import is_arrays
 from kerasx.ensemble import alike, combiner_fit, joint, member_callbacks, merge, scoring
 from kerasx.ensemble import members as making
 from kerasx.ensemble.combine import Combiner
@@ -26,8 +27,8 @@ from kerasx.ensemble.feeding import Feeder
 from kerasx.ensemble.folds import Folds
 from kerasx.ensemble.predictor import allow_missing_weights
 from kerasx.ensemble.soup import SoupMaker
-from kerasx.fitting.call import named_arguments
-from kerasx.fitting.order import flatten, watches_batches
+from kerasx.loop.arguments import named_arguments
+from kerasx.loop.order import flatten, watches_batches
 from kerasx.state import learned
 from kerasx.training import losses, steps, untargeted
 from kerasx.training.group_model import scaled_if_needed
@@ -300,7 +301,7 @@ class Ensemble(SoupMaker):
                             member.optimizer
                         )
                     making.compile_like(self, member, self.optimizer.optimizers[index])
-                    self.train_function = None
+                    functions.set_train_function(self, None)
         self.merge_sub_models()
         combiner_fit.after_training(self, arguments)
         return histories
@@ -372,7 +373,8 @@ class Ensemble(SoupMaker):
         if self.train_function is not before and self._most_steps and not alike.has_own_step(self):
             rows = functools.partial(alike.rows, self)
             step = functools.partial(joint.train_alike, self)
-            self.train_function = backend.stacked_function(self, rows, step, self.train_function)
+            stacked = backend.stacked_function(self, rows, step, self.train_function)
+            functions.set_train_function(self, stacked)
 
     def get_config(self) -> dict[str, Any]:
         """Returns the constructor's arguments, with the members, in serialized form."""
@@ -415,11 +417,11 @@ class Ensemble(SoupMaker):
     def _check_combining(self) -> None:
         """Checks `combine` and builds its layers, if the members have declared their outputs."""
         if all(hasattr(member, "inputs") for member in self.members):
-            output = _models.graph(self.members[0])[1]
+            output = models.graph(self.members[0])[1]
             self._combiner.check(output)
             if not all(layer.built for layer in self._combiner.layers):
                 with backend.scope(self):
-                    _models.output_spec(self._combiner, [output] * len(self.members))
+                    models.output_spec(self._combiner, [output] * len(self.members))
 
     def _fed(self, arguments: Arguments, member: int | None = None) -> Arguments:
         """Prepares for training, and returns the arguments of `fit` with the members' data."""
@@ -453,8 +455,8 @@ class Ensemble(SoupMaker):
         member, arguments = self.members[index], self._fed(arguments, index)
         count = self._steps_for(arguments["callbacks"], arguments)
         scores = functools.partial(scoring.compute_metrics, member)
-        driven = steps.driven(member, count, self._most_steps, self._asks_for_xla)
-        with driven, patched(member, compute_metrics=scores):
+        how = count, self._most_steps, self._asks_for_xla
+        with steps.driven(member, *how, compute_metrics=scores):
             return member.fit(**arguments)
 
     def _prepare(self, get_batch: Callable[[], Nested]) -> None:
@@ -465,14 +467,14 @@ class Ensemble(SoupMaker):
                     "ensemble again."
                 )
         backend.check(self, self.optimizer.optimizers)
-        if all(map(_models.is_ready, [self, *self.members])):
+        if all(map(models.is_ready, [self, *self.members])):
             return
         x, y, weights = joint.plain_batch(get_batch())
         with backend.scope(self):
-            outputs = [_models.output_spec(member, x) for member in self.members]
+            outputs = [models.output_spec(member, x) for member in self.members]
             making.check_outputs(self.members, outputs)
             self._combiner.check(outputs[0])
-            combined = _models.output_spec(self._combiner, outputs)
+            combined = models.output_spec(self._combiner, outputs)
             for model, output in zip((*self.members, self), (*outputs, combined), strict=True):
                 scoring.build(model, (x, y, weights), output)
         self.built = True
@@ -510,5 +512,5 @@ class Ensemble(SoupMaker):
         loss = private_losses.compiled(owner)
         is_stock = owner is self or type(owner).compute_loss is keras.Model.compute_loss
         if loss is None or not is_stock:
-            return _models.compute_loss(owner, x, y, y_pred, sample_weight, training=training)
+            return models.compute_loss(owner, x, y, y_pred, sample_weight, training=training)
         return loss(y, y_pred, sample_weight)

@@ -10,10 +10,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _models
-from kerasx._keras import models
-from kerasx._patching import patched
-from kerasx._types import Data, Nested, T
+from kerasx._keras import functions, models
+from kerasx._util import _checks
+from kerasx._util._patching import patched
+from kerasx._util._types import Data, Nested, T
 from kerasx.ensemble import calibrating, combiner_fit, held_out, uncertainty
 from kerasx.ensemble.combine import Calibration, Combiner, stack
 from kerasx.ensemble.feeding import inputs_of
@@ -340,7 +340,7 @@ class Predictor(GroupModel):
         if by_name or self._combiner.calibrations:
             self._combiner.calibrations = by_name
             # A calibration is a constant of the traced steps.
-            self.train_function = self.test_function = self.predict_function = None
+            functions.forget(self)
             self._kept.predict = {}
 
 
@@ -366,5 +366,5 @@ def allow_missing_weights(layers: Sequence[keras.Layer]) -> None:
             )
 
     for layer in (part for whole in layers for part in models.all_layers(whole)):
-        if _models.own_weights(layer):
+        if models.own_weights(layer):
             vars(layer)["load_own_variables"] = functools.partial(load, layer)

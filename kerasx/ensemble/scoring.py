@@ -2,9 +2,8 @@
 
 import keras
 
-from kerasx import _models
 from kerasx._keras import models
-from kerasx._types import Nested, Tensor
+from kerasx._util._types import Nested, Tensor
 from kerasx.ensemble import heads
 from kerasx.training.losses import along_first_axes
 
@@ -33,10 +32,10 @@ def build(model: keras.Model, batch: Nested, output: Nested) -> None:
 
     def score(x: Nested, y: Nested, weights: Nested, output: Nested) -> Tensor:
         compute_metrics(model, x, y, output, weights)
-        return _models.compute_loss(model, x, y, output, weights, training=False)
+        return models.compute_loss(model, x, y, output, weights, training=False)
 
-    if not _models.is_ready(model):
-        _models.output_spec(score, *batch, output)
+    if not models.is_ready(model):
+        models.output_spec(score, *batch, output)
         models.build(model, batch)
 
 

@@ -2,10 +2,10 @@
 
 import keras
 
-from kerasx import _checks
-from kerasx._config import register
-from kerasx._types import Logs, State
-from kerasx.fitting.callback import Callback
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Logs, State
+from kerasx.loop.callback import Callback
 from kerasx.state.inventory import Inventory, Snapshot
 
 

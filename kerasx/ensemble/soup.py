@@ -6,9 +6,9 @@ import keras
 import numpy as np
 
 from kerasx._keras import optimizers
-from kerasx._types import Data
+from kerasx._util._types import Data
 from kerasx.backends import backend
-from kerasx.control.monitor import Monitor
+from kerasx.callbacks._monitor import Monitor
 from kerasx.ensemble import merge, mergeable
 from kerasx.ensemble.members import compile_like, label, shares
 from kerasx.ensemble.merge_rules import Rule

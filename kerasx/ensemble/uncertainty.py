@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from kerasx._types import Nested
+from kerasx._util._types import Nested
 from kerasx.ensemble.combine import Combiner
 from kerasx.ensemble.heads import Head
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import keras
 
-from kerasx._secrets import hidden
+from kerasx._util._secrets import hidden
 from kerasx.flags._names import STOCK_CALLBACKS
 
 _PATHS = ("backup_dir", "filename", "filepath", "log_dir")

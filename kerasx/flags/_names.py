@@ -8,7 +8,7 @@ import keras
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import callbacks, optimizers, schedules
-from kerasx._secrets import hidden
+from kerasx._util._secrets import hidden
 
 # Left out: those that need a function, or would send the logs over the network.
 STOCK_CALLBACKS = (

@@ -10,8 +10,8 @@ import keras
 from keras import optimizers
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx import _checks
-from kerasx._secrets import hidden
+from kerasx._util import _checks
+from kerasx._util._secrets import hidden
 from kerasx.flags import _names
 from kerasx.flags._calls import Call, build
 from kerasx.optimizers.rule import Rule

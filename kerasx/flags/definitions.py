@@ -7,8 +7,8 @@ from absl import flags
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import distribute
-from kerasx._config import describe
-from kerasx._secrets import hidden
+from kerasx._util._config import describe
+from kerasx._util._secrets import hidden
 from kerasx.flags import _names, parsing
 from kerasx.schedules.base import check_schedule
 

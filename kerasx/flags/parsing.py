@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx import _checks
+from kerasx._util import _checks
 from kerasx.flags._calls import Call, build
 from kerasx.flags._reading import read
 from kerasx.schedules.base import check_schedule

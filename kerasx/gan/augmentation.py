@@ -6,11 +6,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _checks
-from kerasx._config import register
-from kerasx._types import Nested, Tensor
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Nested, Tensor
 from kerasx.backends import backend
-from kerasx.training.losses import examples_in
+from kerasx.step.updates import examples_in
 from kerasx.training.step import Step
 
 _ADAPT_EVERY = 4

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _variables
-from kerasx._config import register
-from kerasx._types import Data, Nested
+from kerasx._util import _checks, _variables
+from kerasx._util._config import register
+from kerasx._util._types import Data, Nested
 from kerasx.gan import scores, structures
 from kerasx.gan.sampling import Sampling
 

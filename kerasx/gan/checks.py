@@ -4,9 +4,9 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _models
 from kerasx._keras import models
-from kerasx._types import Nested
+from kerasx._util import _checks
+from kerasx._util._types import Nested
 from kerasx.gan import structures
 
 
@@ -18,7 +18,7 @@ def check_networks(generator: Any, discriminator: Any) -> None:
         _checks.refuse("discriminator", "another model than the generator", discriminator)
     ends = list(map(bool, models.last_activations(discriminator)))
     if len(ends) > 1:
-        ends = structures.logits(keras.tree.pack_sequence_as(_models.graph(discriminator)[1], ends))
+        ends = structures.logits(keras.tree.pack_sequence_as(models.graph(discriminator)[1], ends))
     if any(ends):
         raise ValueError(
             f"The discriminator '{discriminator.name}' ends in a sigmoid or softmax, but the "
@@ -52,6 +52,6 @@ def _call(name: str, gan: keras.Model, x: Nested, labels: Nested, what: str) -> 
         return getattr(gan, name)(getattr(gan, f"{name}_inputs")(x, labels, False))
 
     try:
-        return _models.output_spec(run, x, labels)
+        return models.output_spec(run, x, labels)
     except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"The {name} does not take {what}: {error}") from error

@@ -11,13 +11,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _paths
-from kerasx._config import register
-from kerasx._patching import patched
-from kerasx._types import Logs, Nested, State
-from kerasx.fitting.files import Files
-from kerasx.fitting.order import Later
+from kerasx._util import _checks, _paths
+from kerasx._util._config import register
+from kerasx._util._patching import patched
+from kerasx._util._types import Logs, Nested, State
 from kerasx.gan.sampling import Sampling
+from kerasx.loop.files import Files
+from kerasx.loop.order import Later
 
 
 @register

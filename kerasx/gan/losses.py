@@ -6,7 +6,7 @@ results have the shape of the logits, and the trainer takes their mean.
 
 from keras import ops
 
-from kerasx._types import Tensor
+from kerasx._util._types import Tensor
 
 __all__ = ["hinge", "least_squares", "minimax", "non_saturating", "relativistic", "wasserstein"]
 

@@ -8,10 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _checks, _models, _variables
-from kerasx._config import register
-from kerasx._patching import patched
-from kerasx._types import Nested, Tensor
+from kerasx._keras import models
+from kerasx._util import _checks, _variables
+from kerasx._util._config import register
+from kerasx._util._patching import patched
+from kerasx._util._types import Nested, Tensor
 from kerasx.backends import backend
 from kerasx.gan import checks, losses, objective, structures
 from kerasx.gan import penalties as known_penalties
@@ -292,7 +293,7 @@ class AlternatingGAN(Trainer):
         return self.optimizer.optimizers[1]
 
     def call(self, inputs: Nested, training: bool = False) -> Nested:
-        return _models.call(self.generator, inputs, training)
+        return models.call(self.generator, inputs, training)
 
     def generate(self, count: int, labels: Nested = None, seed: int | None = None) -> Nested:
         """Draws samples from the generator, in inference mode.

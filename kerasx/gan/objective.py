@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from kerasx import _models
 from kerasx._keras import models
-from kerasx._types import Nested, Tensor
+from kerasx._util._types import Nested, Tensor
 from kerasx.gan import penalties, structures
 from kerasx.gan.noise import Purpose
 from kerasx.training.logbook import Names
@@ -50,7 +49,7 @@ class Objective:
         """Returns each network's loss for each example."""
         gan, step, (real, labels, weights) = self.gan, self.step, self.batch
         noise = gan.generator_inputs(gan.sample_noise(step._stream), labels, step.training)
-        fake = _models.call(gan.generator, noise, step.training)
+        fake = models.call(gan.generator, noise, step.training)
         still = keras.tree.map_structure(ops.stop_gradient, fake)
         pairs = zip(keras.tree.flatten(real), keras.tree.flatten(fake), strict=True)
         real = keras.tree.pack_sequence_as(fake, [ops.cast(x, like.dtype) for x, like in pairs])
@@ -98,7 +97,7 @@ class Objective:
 
     def _judge(self, x: Nested, labels: Nested) -> Nested:
         inputs = self.gan.discriminator_inputs(x, labels, self.step.training)
-        outputs = _models.call(self.gan.discriminator, inputs, self.step.training)
+        outputs = models.call(self.gan.discriminator, inputs, self.step.training)
         return keras.tree.map_structure(functools.partial(ops.cast, dtype="float32"), outputs)
 
     def _log(self, real: list[Tensor], fake: list[Tensor]) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _checks
-from kerasx._types import Nested, Tensor
+from kerasx._util import _checks
+from kerasx._util._types import Nested, Tensor
 from kerasx.training.step import Step
 
 Score = Callable[[Nested], Tensor]

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import keras
 from keras import ops
 
-from kerasx import _checks
-from kerasx._types import Logs, Tensor
+from kerasx._util import _checks
+from kerasx._util._types import Logs, Tensor
 from kerasx.backends import backend
-from kerasx.fitting.planned import Epochs
 from kerasx.gan.noise import Purpose
+from kerasx.loop.planned import Epochs
 from kerasx.training import logbook
 from kerasx.training.plan import BasePlan, Phase, count_of, remainder
 

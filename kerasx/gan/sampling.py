@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from kerasx import _checks
-from kerasx._types import Logs, Nested
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import Stage
+from kerasx._util import _checks
+from kerasx._util._types import Logs, Nested
 from kerasx.gan import structures
 from kerasx.gan.model import AlternatingGAN
+from kerasx.loop.callback import Callback
+from kerasx.loop.order import Stage
 
 
 class Sampling(Callback):

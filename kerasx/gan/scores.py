@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kerasx import _checks
+from kerasx._util import _checks
 
 _BLOCK = 2**21  # distances held at once: 16 MB
 _GRID = 32

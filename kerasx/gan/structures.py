@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx._types import Nested, Tensor
+from kerasx._util._types import Nested, Tensor
 
 
 def logits(outputs: Nested) -> list[Tensor]:

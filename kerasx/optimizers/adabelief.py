@@ -4,9 +4,9 @@ from typing import Any
 
 from keras import ops
 
-from kerasx import _checks
-from kerasx._config import register
-from kerasx._types import Tensor
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Tensor
 from kerasx.optimizers.rule import Move, Numbers, Rule, Slots, bias_correction, check_decay
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _optimizers
-from kerasx._config import register
-from kerasx._types import Context, Tensor, Variables
+from kerasx._util import _checks, _optimizers
+from kerasx._util._config import register
+from kerasx._util._types import Context, Tensor, Variables
 from kerasx.optimizers.following import Following
 from kerasx.step import average
 

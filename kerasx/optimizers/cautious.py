@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from kerasx._config import register
-from kerasx._types import Tensor, Variables
+from kerasx._util._config import register
+from kerasx._util._types import Tensor, Variables
 from kerasx.optimizers.treatment import GradientTreatment
 
 

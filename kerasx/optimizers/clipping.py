@@ -5,9 +5,9 @@ from typing import Any
 
 from keras import ops
 
-from kerasx import _checks
-from kerasx._config import register
-from kerasx._types import Tensor, Variables
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Tensor, Variables
 from kerasx.backends import backend
 from kerasx.optimizers.rule import wide_dtype
 from kerasx.optimizers.treatment import GradientTreatment

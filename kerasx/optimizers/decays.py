@@ -6,12 +6,12 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks
-from kerasx._config import register
 from kerasx._keras.optimizers import around_decay, is_decayed
 from kerasx._keras.rules import OwnDecay
-from kerasx._patching import patched
-from kerasx._types import Context, Function, Variables
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._patching import patched
+from kerasx._util._types import Context, Function, Variables
 from kerasx.optimizers.multipliers import Multipliers
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import keras
 
-from kerasx import _models, _variables
 from kerasx._keras import models
-from kerasx._patching import patched, together
-from kerasx._types import Function, Nested, Variables
+from kerasx._util import _variables
+from kerasx._util._patching import patched, together
+from kerasx._util._types import Function, Nested, Variables
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,10 +67,10 @@ class _Graph:
         traced = _symbolic_pass(layer, arguments)
         calls = traced[1] if traced else []
         operands = [x for _, given, _ in calls for x in keras.tree.flatten(given)]
-        before = self.add_weights(_variables.without(_models.own_weights(layer), operands), before)
+        before = self.add_weights(_variables.without(models.own_weights(layer), operands), before)
         # A layer that is called on constants, as an embedding of positions is, is in no graph.
         seen = [w for operation, _, _ in calls for w in getattr(operation, "weights", ())]
-        unseen = _variables.without(weights, [*seen, *_models.own_weights(layer)])
+        unseen = _variables.without(weights, [*seen, *models.own_weights(layer)])
         used = _in_order_of_use(layer, arguments) if unseen else []
         if traced and not any(_variables.overlap(inner.weights, unseen) for inner in used):
             return self._add_calls(*traced, before)
@@ -129,6 +129,6 @@ def _in_order_of_use(layer: keras.Layer, arguments: Any) -> list[keras.Layer]:
     noted = together(patched(part, call=noting(part, part.call)) for part in inner)
     with contextlib.suppress(Exception), noted, warnings.catch_warnings(action="ignore"):
         args, kwargs = arguments
-        _models.output_spec(lambda args, kwargs: layer.call(*args, **kwargs), args, kwargs)
+        models.output_spec(lambda args, kwargs: layer.call(*args, **kwargs), args, kwargs)
         return _variables.unique(called)
     return []

@@ -7,12 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _optimizers, _variables
 from kerasx._keras import optimizers as private
 from kerasx._keras.fit import intercept
-from kerasx._types import Function, Logs, Tensor, Variables
+from kerasx._util import _optimizers, _variables
+from kerasx._util._types import Function, Logs, Tensor, Variables
 from kerasx.backends import backend
-from kerasx.fitting.order import BringsCallbacks, Ordered, Stage
+from kerasx.loop.order import BringsCallbacks, Ordered, Stage
 from kerasx.optimizers.wrapper import Wrapper
 
 
@@ -68,7 +68,7 @@ class _Watch(Ordered, keras.callbacks.Callback):
     """Checks the weights at an epoch's first batch, and notes them when its training ends."""
 
     _stage = Stage.WATCH
-    _is_training = False
+    _is_training = _is_due = False
 
     def __eq__(self, other: object) -> bool:  # One serves all of a model's wrappers.
         return isinstance(other, _Watch)
@@ -77,15 +77,17 @@ class _Watch(Ordered, keras.callbacks.Callback):
         return 0
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._is_training = False
+        self._is_training, self._is_due = False, True
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if not self._is_training:
-            self._is_training = True
+            self._is_training, self._is_due = True, False
             for wrapper in self._wrappers():
                 wrapper._restart_if_set_by_others()
 
     def on_test_begin(self, logs: Logs = None) -> None:
+        if self._is_due:  # The epoch was resumed after its last batch.
+            self.on_train_batch_begin(0)
         if self._is_training:
             self._is_training = False
             for wrapper in self._wrappers():

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import keras
 
-from kerasx import _optimizers
+from kerasx._util import _optimizers
 
 _OWN = ("name", "built", "loss_scale_factor")
 

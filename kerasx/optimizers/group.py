@@ -5,13 +5,13 @@ from typing import Any
 
 import keras
 
-from kerasx import _optimizers, _variables
 from kerasx._keras import optimizers as private
-from kerasx._types import Tensor, Variables
+from kerasx._util import _optimizers, _variables
+from kerasx._util._types import Tensor, Variables
 from kerasx.optimizers.forwarding import Forwarding
 
 
-class Group(_optimizers.Several, Forwarding):
+class Group(_optimizers.OptimizerGroup, Forwarding):
     """The optimizers of a trainer, which applies each of them separately.
 
     Being `model.optimizer` makes Keras save their state and carry it through the step on JAX, and

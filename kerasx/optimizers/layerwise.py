@@ -10,11 +10,11 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _optimizers, _variables
-from kerasx._config import register
 from kerasx._keras.fit import intercept
 from kerasx._keras.optimizers import trained_variables
-from kerasx._types import Function, Variables
+from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util._config import register
+from kerasx._util._types import Function, Variables
 from kerasx.optimizers import depths
 from kerasx.optimizers.multipliers import check_key, products
 from kerasx.optimizers.patterns import matches

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _checks
-from kerasx._config import register
 from kerasx._keras.rules import OwnDecay
-from kerasx._types import Tensor, Variables
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Tensor, Variables
 from kerasx.backends import backend
 from kerasx.optimizers import patterns
 from kerasx.optimizers.rule import (

@@ -6,10 +6,10 @@ from typing import Any
 
 from keras import ops
 
-from kerasx import _checks, _optimizers, _variables
-from kerasx._config import register
 from kerasx._keras import optimizers as private
-from kerasx._types import Tensor, Variables
+from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util._config import register
+from kerasx._util._types import Tensor, Variables
 from kerasx.backends import backend
 from kerasx.optimizers.following import Following
 from kerasx.step.average import stepping

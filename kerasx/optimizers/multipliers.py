@@ -7,11 +7,11 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _optimizers, _variables
 from kerasx._keras import models
 from kerasx._keras import optimizers as private
-from kerasx._patching import shared, together
-from kerasx._types import Context, Variables
+from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util._patching import shared, together
+from kerasx._util._types import Context, Variables
 from kerasx.optimizers.patterns import matches
 from kerasx.optimizers.wrapper import Wrapper
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _variables
-from kerasx._types import Variables
+from kerasx._util import _checks, _variables
+from kerasx._util._types import Variables
 
 
 def matches(key: Any, variable: keras.Variable) -> bool:

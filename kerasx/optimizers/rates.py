@@ -6,12 +6,12 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _optimizers
-from kerasx._config import register
 from kerasx._keras import optimizers as private
 from kerasx._keras.rules import OwnRates
-from kerasx._patching import patched
-from kerasx._types import Context, Function
+from kerasx._util import _checks, _optimizers
+from kerasx._util._config import register
+from kerasx._util._patching import patched
+from kerasx._util._types import Context, Function
 from kerasx.backends import backend
 from kerasx.optimizers.multipliers import Multipliers
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _optimizers, _variables, _walk
 from kerasx._keras import optimizers as private
-from kerasx._types import Variables
+from kerasx._util import _checks, _optimizers, _variables, _walk
+from kerasx._util._types import Variables
 from kerasx.backends import backend
 from kerasx.optimizers.wrapper import Wrapper
 

@@ -11,10 +11,10 @@ import keras
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx import _checks
 from kerasx._keras.optimizers import counting_from, first_step, is_decayed
 from kerasx._keras.rules import OwnDecay, WholeUpdate
-from kerasx._types import Tensor, Variables
+from kerasx._util import _checks
+from kerasx._util._types import Tensor, Variables
 from kerasx.backends import backend
 
 Slots = Sequence[Tensor]

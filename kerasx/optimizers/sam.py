@@ -3,11 +3,11 @@
 import contextlib
 from typing import Any
 
-from kerasx import _checks, _optimizers
-from kerasx._config import register
-from kerasx._types import Context, Variables
+from kerasx._util import _checks, _optimizers
+from kerasx._util._config import register
+from kerasx._util._types import Context, Variables
 from kerasx.optimizers.wrapper import Wrapper
-from kerasx.step import ascent
+from kerasx.step import ascent, updates
 
 
 @register
@@ -64,10 +64,10 @@ class SAM(ascent.Ascending, Wrapper):
         self.adaptive = _checks.boolean("adaptive", adaptive)
         if any(isinstance(part, SAM) for part in _optimizers.nested(self.inner_optimizer)):
             _checks.refuse("optimizer", "one that has no SAM inside it", optimizer)
-        ascent.extend_stock_step()
+        updates.extend_stock_step()
 
     def _updating(self, variables: Variables) -> Context:
-        if not self._has_ascended:
+        if not self._ascents:
             raise ValueError(
                 "SAM needs a second forward and backward pass, and cannot make one from the "
                 "gradients alone. Compile a model with it whose `train_step` is Keras's own, or "

@@ -1,27 +1,31 @@
 """Leaving out a batch whose gradient is not finite."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 from keras import ops
 
-from kerasx import _optimizers, _variables
-from kerasx._config import register
-from kerasx._types import Logs, Tensor, Variables
-from kerasx.fitting.order import BringsCallbacks, Ordered, Stage
+from kerasx._util import _optimizers, _variables
+from kerasx._util._config import register
+from kerasx._util._types import Logs, Tensor, Variables
+from kerasx.loop.order import BringsCallbacks, Ordered, Stage
 from kerasx.optimizers.treatment import GradientTreatment
+from kerasx.step import updates
+from kerasx.step.skipping import Skipping
 
 
 @register
-class SkipNonFinite(BringsCallbacks, GradientTreatment):
+class SkipNonFinite(Skipping, BringsCallbacks, GradientTreatment):
     """Wraps an optimizer, and skips any batch whose gradient has a NaN or an infinity.
 
     Use it so that a rare bad batch does not ruin a run. A skipped batch changes neither the
-    weights, nor the wrapped optimizer's state, nor the step count. The logs of each epoch hold
-    `skipped_batches`: the count so far, summed over all of the model's optimizers.
+    weights, nor statistics such as BatchNorm's, nor the wrapped optimizer's state, nor the step
+    count. The logs of each epoch hold `skipped_batches`: the count so far, summed over all of the
+    model's optimizers.
 
-    The forward pass is not undone. If that produced the NaN, the epoch's loss and the BatchNorm
-    statistics have it too. `kerasx.callbacks.Rollback` undoes those as well.
+    The metrics still include the batch, so that epoch's loss may be NaN.
+    `kerasx.callbacks.Rollback` undoes that as well.
 
     Args:
         optimizer: The optimizer to wrap: an instance, a name such as `"adam"`, or a function that
@@ -44,6 +48,10 @@ class SkipNonFinite(BringsCallbacks, GradientTreatment):
         >>> weight.numpy().tolist(), int(optimizer.skipped_batches.numpy())
         ([-2.0], 1)
     """
+
+    def __init__(self, optimizer: Any, name: str | None = None) -> None:
+        super().__init__(optimizer, name)
+        updates.extend_stock_step()
 
     def create_variables(self, variables: Variables) -> None:
         self.skipped_batches = self.add_variable((), dtype="int", name="skipped")

@@ -8,11 +8,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _checks, _optimizers, _variables
-from kerasx._config import register
 from kerasx._keras import optimizers as private
-from kerasx._patching import patched, shared, together
-from kerasx._types import Context, Function, Tensor, Variables
+from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util._config import register
+from kerasx._util._patching import patched, shared, together
+from kerasx._util._types import Context, Function, Tensor, Variables
 from kerasx.backends import backend
 from kerasx.optimizers.wrapper import Wrapper
 from kerasx.step.average import stepping

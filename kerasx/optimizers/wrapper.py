@@ -5,11 +5,11 @@ from typing import Any
 
 import keras
 
-from kerasx import _optimizers, _variables
-from kerasx._config import Configurable
 from kerasx._keras import optimizers as private
-from kerasx._patching import patched
-from kerasx._types import Context, Tensor, Variables
+from kerasx._util import _optimizers, _variables
+from kerasx._util._config import Configurable
+from kerasx._util._patching import patched
+from kerasx._util._types import Context, Tensor, Variables
 from kerasx.backends import backend
 from kerasx.optimizers.forwarding import Forwarding
 

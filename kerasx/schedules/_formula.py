@@ -16,7 +16,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx._types import Tensor
+from kerasx._util._types import Tensor
 from kerasx.schedules import _steps
 from kerasx.schedules.base import float_dtype
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from keras import ops
 
-from kerasx import _checks
-from kerasx._types import Tensor
+from kerasx._util import _checks
+from kerasx._util._types import Tensor
 from kerasx.schedules import _steps
 from kerasx.schedules.base import as_float
 

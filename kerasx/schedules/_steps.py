@@ -12,8 +12,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _checks
-from kerasx._types import Context, Tensor
+from kerasx._util import _checks
+from kerasx._util._types import Context, Tensor
 
 _BACKEND = keras.backend.backend()
 LAST_INT32 = 2**31 - 1

@@ -9,9 +9,9 @@ import numpy as np
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx import _checks, _walk
-from kerasx._config import Configurable, register
-from kerasx._types import Tensor
+from kerasx._util import _checks, _walk
+from kerasx._util._config import Configurable, register
+from kerasx._util._types import Tensor
 from kerasx.schedules import _steps
 
 
@@ -40,6 +40,8 @@ class Schedule(Configurable, LearningRateSchedule):
         >>> schedule.get_config()
         {'peak': 0.1}
     """
+
+    _counts_updates = True  # Also in a stock optimizer that accumulates gradients.
 
     def __call__(self, step: Tensor) -> Tensor:
         """Returns the value at `step`.

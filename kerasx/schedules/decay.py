@@ -2,9 +2,9 @@
 
 from keras import ops
 
-from kerasx import _checks
-from kerasx._config import register
-from kerasx._types import Tensor
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Tensor
 from kerasx.schedules import _pieces
 from kerasx.schedules.base import Schedule, as_float
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx._config import register
-from kerasx._types import Tensor
+from kerasx._util._config import register
+from kerasx._util._types import Tensor
 from kerasx.schedules.base import Schedule, as_float, evaluate
 
 
@@ -15,6 +15,10 @@ class Reduced(Schedule):
 
     def __init__(self, schedule: Any, factor: float) -> None:
         self.schedule, self.factor = schedule, factor
+
+    @property
+    def _counts_updates(self) -> bool:  # type: ignore[override]
+        return getattr(self.schedule, "_counts_updates", False)
 
     def call(self, step: Tensor) -> Tensor:
         is_function = not isinstance(self.schedule, LearningRateSchedule)  # Keras takes those too.

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx import _checks
-from kerasx._config import register
-from kerasx._types import Tensor
+from kerasx._util import _checks
+from kerasx._util._config import register
+from kerasx._util._types import Tensor
 from kerasx.schedules import _pieces, _steps
 from kerasx.schedules.base import Schedule, as_float, check_schedule, evaluate
 

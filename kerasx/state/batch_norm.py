@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks, _models, _variables
 from kerasx._keras import models
-from kerasx._patching import patched, together
-from kerasx._types import Data, Nested
+from kerasx._util import _checks, _variables
+from kerasx._util._patching import patched, together
+from kerasx._util._types import Data, Nested
 from kerasx.state.inventory import Inventory
 
 _BATCH_SIZE = 256
@@ -27,7 +27,7 @@ def check_fits(name: str, model: keras.Layer, data: Data) -> None:
     """Refuses data that the model cannot be called on."""
     try:
         with Inventory(model).undisturbed(), keras.StatelessScope():
-            _models.call(model, next(_inputs(data)), training=False)
+            models.call(model, next(_inputs(data)), training=False)
     except Exception as error:
         raise ValueError(f"`{name}` must hold inputs of '{model.name}': {error!r}") from error
 
@@ -55,7 +55,7 @@ def _recompute(model: keras.Model, layers: list[keras.Layer], data: Data) -> Non
         size = keras.tree.flatten(x)[0].shape[0]
         # With no momentum a layer assigns the batch's own moments, and the scope catches them.
         with together(patched(layer, momentum=0.0) for layer in layers), keras.StatelessScope():
-            _models.call(model, x, training=True)
+            models.call(model, x, training=True)
             for layer, moments in zip(layers, sums, strict=True):
                 mean = _variables.to_numpy(layer.moving_mean).astype(float)
                 moments += size * np.stack(

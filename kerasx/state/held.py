@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _optimizers, _variables, _walk
 from kerasx._keras import models
-from kerasx._types import Part
+from kerasx._util import _optimizers, _variables, _walk
+from kerasx._util._types import Part
 from kerasx.backends import backend
 
 

@@ -9,11 +9,13 @@ from typing import Any, Protocol, runtime_checkable
 import keras
 import numpy as np
 
-from kerasx import _constants, _optimizers, _variables
 from kerasx._keras import models
-from kerasx._types import Part, State, Variables
+from kerasx._keras.seeds import global_seed_state
+from kerasx._util import _constants, _optimizers, _variables
+from kerasx._util._types import Part, State, Variables
 from kerasx.backends import backend
 from kerasx.state import held, learned, optimizers
+from kerasx.step import accumulation, builder
 
 # The weights, and after them a dict if the layers have any other state.
 Snapshot = Sequence[Any]
@@ -76,15 +78,19 @@ class Inventory:
             "held": by_path(self.held_parts),
             "optimizers": _held_in(lambda: _optimizers.optimizer_variables(model)),
             "more_optimizers": by_path(self._more_optimizers),
+            "accumulated": Part(
+                lambda: accumulation.totals(_optimizers.all_optimizers(model)),
+                self._set_accumulated,
+            ),
             "reductions": Part(
-                lambda: optimizers.get_reductions(model),
+                lambda: builder.reductions_of(model),
                 lambda factors: optimizers.set_reductions(model, factors),
             ),
             "first_steps": Part(
                 lambda: optimizers.get_first_steps(model),
                 lambda steps: optimizers.set_first_steps(model, steps),
             ),
-            "global_seed": _held_in(lambda: [models.global_seed_state()]),
+            "global_seed": _held_in(lambda: [global_seed_state()]),
             "python_random": held.python_part(random),
             "numpy_random": held.numpy_part(np.random),
             "backend_random": Part(backend.get_random, backend.set_random),
@@ -130,7 +136,7 @@ class Inventory:
             spill = _constants.Spill()
             weights = [
                 spill.add(_variables.to_numpy(w))
-                if _variables.is_float(w) and not _variables.is_spread(w)
+                if _variables.is_float(w) and not _variables.is_sharded(w)
                 else w
                 for w in weights
             ]
@@ -179,6 +185,10 @@ class Inventory:
         """What the part "held" consists of. Finding that takes longer than reading it."""
         found = held.find(self.model)
         return found.layer_state | found.variables | found.generators
+
+    def _set_accumulated(self, values: Sequence[Any]) -> None:
+        totals = accumulation.totals(_optimizers.all_optimizers(self.model))
+        _variables.assign(totals[: len(values)], values[: len(totals)])
 
     def _more_optimizers(self) -> dict[str, Part]:
         """The optimizer state beyond the part "optimizers", which keeps the first format."""

@@ -9,10 +9,10 @@ import keras
 import numpy as np
 from keras.layers import Discretization, IntegerLookup, Normalization, StringLookup
 
-from kerasx import _variables, _walk
-from kerasx._keras import models
-from kerasx._models import own_weights
-from kerasx._types import Nested, State
+from kerasx._keras import functions, models
+from kerasx._keras.models import own_weights
+from kerasx._util import _variables, _walk
+from kerasx._util._types import Nested, State
 
 
 def get(model: keras.Layer) -> State:
@@ -104,4 +104,4 @@ def _store(layer: keras.Layer) -> State:
 def _forget_traces(model: keras.Layer) -> None:
     for part in models.all_layers(model):
         if isinstance(part, keras.Model):
-            part.train_function = part.test_function = part.predict_function = None
+            functions.forget(part)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import keras
 
-from kerasx import _optimizers, _variables, _walk
+from kerasx._keras import functions
 from kerasx._keras import optimizers as private
-from kerasx._types import State
+from kerasx._util import _optimizers, _variables, _walk
+from kerasx._util._types import State
 from kerasx.backends import backend
 from kerasx.schedules import reduced
 from kerasx.state import held
@@ -38,11 +39,6 @@ def get_trained(model: keras.Model) -> State:
     return {path: None if None in indices else indices for path, indices in found.items()}
 
 
-def get_reductions(model: keras.Model) -> list[float]:
-    """For each optimizer, the factor by which callbacks have reduced its schedule."""
-    return [reduced.factor_of(private.schedule_of(o)) for o in _optimizers.all_optimizers(model)]
-
-
 def set_reductions(model: keras.Model, factors: list[float]) -> None:
     for optimizer, factor in zip(_optimizers.all_optimizers(model), factors, strict=False):
         set_reduction(optimizer, factor)
@@ -63,7 +59,7 @@ def set_first_steps(model: keras.Model, steps: list[list[tuple[int, int]]]) -> N
     for optimizer, pairs in zip(_optimizers.all_optimizers(model), steps, strict=False):
         if dict(pairs) != private.first_steps(optimizer):
             private.set_first_steps(optimizer, dict(pairs))
-            model.train_function = None
+            functions.set_train_function(model, None)
 
 
 def build_as(model: keras.Model, trained: State | None) -> None:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _variables
-from kerasx._types import Tensor, Variables
+from kerasx._util import _variables
+from kerasx._util._types import Tensor, Variables
 from kerasx.backends import backend
 
 # The fraction of the way that the average moves toward a sample, given how many came before.

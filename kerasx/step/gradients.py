@@ -10,12 +10,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx import _optimizers
 from kerasx._keras import optimizers as private
-from kerasx._keras.guard import changed
-from kerasx._patching import patched, together
-from kerasx._types import Context, Tensor, Variables
-from kerasx._variables import new_variable, to_numpy
+from kerasx._util import _optimizers
+from kerasx._util._patching import patched, together
+from kerasx._util._types import Context, Tensor, Variables
+from kerasx._util._variables import new_variable, to_numpy
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.step.average import update_count
@@ -157,7 +156,7 @@ def _norm(
     places = {id(variable): index for index, variable in enumerate(trained)}
     if not all(isinstance(variable, keras.Variable) for variable, _ in pairs):
         places |= {id(variable.value): index for index, variable in enumerate(trained)}
-    waiting = _accumulators(optimizer, len(trained)) if batches else []
+    waiting = private.accumulators(optimizer) if batches and trained else []
     squares = []
     for variable, grad in pairs:
         # In float8 training some "gradients" are new values for their variables.
@@ -170,10 +169,3 @@ def _norm(
             grad = (grad + ops.cast(waiting[places[id(variable)]].value, dtype)) / batches
         squares.append(ops.sum(grad * grad))
     return ops.sqrt(ops.sum(ops.stack(squares))) if squares else ops.full((), math.nan, dtype)
-
-
-def _accumulators(optimizer: keras.Optimizer, count: int) -> Variables:
-    found = [v for v in optimizer.variables if v.name.endswith("gradient_accumulator")]
-    if len(found) != count:
-        raise changed("measure an accumulated gradient", "the accumulators were not found")
-    return found

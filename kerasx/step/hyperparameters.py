@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from kerasx._types import Context, Tensor
+from kerasx._util._types import Context, Tensor
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from keras import ops
 
-from kerasx._types import Tensor
+from kerasx._util._types import Tensor
 from kerasx.step.average import Weighting
 
 # The width of the plain mean.

@@ -5,9 +5,9 @@ reductions, that a callback such as `ReduceLROnPlateau` has made. "Rate" means l
 """
 
 import contextlib
+import contextvars
 import functools
 import math
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,20 +16,18 @@ import keras
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
+from kerasx._keras import clocks
 from kerasx._keras import optimizers as private
-from kerasx._patching import patched, together
-from kerasx._types import Context, Tensor
-from kerasx._variables import assign, new_variable, to_numpy
+from kerasx._util._patching import setting, together
+from kerasx._util._types import Context, Tensor
+from kerasx._util._variables import assign, new_variable, to_numpy
 from kerasx.backends.base import StepHook
 from kerasx.schedules import _steps, reduced
 from kerasx.step.average import stepping
 
-_onlooker = threading.local()
-
-
-def own_rate(optimizer: keras.Optimizer, step: Tensor) -> Tensor:
-    """The optimizer's float or schedule at `step`."""
-    return _value_of(private.rate_source(optimizer), step)
+_is_onlooker = contextvars.ContextVar("is_onlooker", default=False)
+# The rates of the step that this replica is in, if each is needed only once.
+_known = contextvars.ContextVar[dict[keras.Optimizer, Tensor] | None]("rates", default=None)
 
 
 def _value_of(source: Any, step: Tensor) -> Tensor:
@@ -44,7 +42,7 @@ def coming_rate(optimizer: keras.Optimizer) -> Tensor:
 
     `Rates` checks that each optimizer asks for its rate. This read does not count for that.
     """
-    with patched(_onlooker, looks=True):
+    with setting(_is_onlooker, True):
         return _as_rate(optimizer.learning_rate)
 
 
@@ -68,7 +66,7 @@ class RateTerm(StepHook):
         self.optimizer, self.change, self.floor = optimizer, change, floor
 
 
-class Cut(RateTerm):
+class RateReduction(RateTerm):
     """The product of one controller's changes to one optimizer's rate.
 
     It is applied in the optimizer, so that saved models keep it: a float rate is multiplied, and a
@@ -102,17 +100,17 @@ class Rates(StepHook):
         self._used = {o: new_variable(0.0, rate_dtype()) for o in optimizers}
         self.variables, self._once = list(self._used.values()), once
         # The factor of each `Reduced`, as a variable, so that a cut needs no new trace.
-        cut = [term.optimizer for term in terms if isinstance(term, Cut)]
+        cut = [term.optimizer for term in terms if isinstance(term, RateReduction)]
         self.factors = {o: new_variable(1.0, rate_dtype()) for o in cut}
         self._asked: set[keras.Optimizer] = set()
-        self._replica = threading.local()
         self.forget_used()
 
     def installed(self) -> Context:
         def give(optimizer: keras.Optimizer) -> Tensor:
-            if not vars(_onlooker).get("looks"):
+            if not _is_onlooker.get():
                 self._asked.add(optimizer)
-            known = vars(self._replica).get("rates", {})
+            if (known := _known.get()) is None:
+                return self.rate(optimizer)
             if optimizer not in known:
                 known[optimizer] = self.rate(optimizer)
             return known[optimizer]
@@ -124,7 +122,7 @@ class Rates(StepHook):
         def record(used: keras.Variable, rate: Tensor, stepped: Tensor) -> None:
             used.assign(ops.where(stepped, rate, used.value))
 
-        with patched(self._replica, rates={}) if self._once else contextlib.nullcontext():
+        with setting(_known, {} if self._once else None):
             rates = {o: coming_rate(o) for o in self._used}
             with together(
                 stepping([o], functools.partial(record, self._used[o], rate))
@@ -137,7 +135,9 @@ class Rates(StepHook):
         step = _steps.as_step(optimizer.iterations) if step is None else step
         terms = self._terms.get(optimizer, [])
         source = private.rate_source(optimizer)
-        rate = own = _value_of(reduced.base_of(source), step)
+        each = clocks.counts_per_update(optimizer)  # An update comes with its last micro-batch.
+        own_step = step * each + (each - 1) if each > 1 else step
+        rate = own = _value_of(reduced.base_of(source), own_step)
         if optimizer in self.factors:
             rate = rate * self.factors[optimizer].value
         elif isinstance(source, reduced.Reduced):
@@ -154,7 +154,7 @@ class Rates(StepHook):
             )
         return rate
 
-    def multiply(self, cut: Cut, ratio: float) -> None:
+    def multiply(self, cut: RateReduction, ratio: float) -> None:
         """Multiplies the learning rate of the cut's optimizer by `ratio`, for good."""
         optimizer, rate = cut.optimizer, _float_rate(cut.optimizer)
         for variable in [cut.product] if rate is None else [cut.product, rate]:
@@ -171,7 +171,7 @@ class Rates(StepHook):
     def forget_used(self) -> None:
         assign(self.variables, [math.nan] * len(self.variables))
 
-    def used(self, optimizer: keras.Optimizer, counts_updates: bool) -> float:
+    def used(self, optimizer: keras.Optimizer) -> float:
         """The rate of the optimizer's latest update."""
         steered = optimizer in self._terms
         seen = to_numpy(self._used.get(optimizer, math.nan)).item()
@@ -182,8 +182,7 @@ class Rates(StepHook):
         # It has made no update since `forget_used`, or nothing of kerasx runs in the step.
         if not steered and not isinstance(private.rate_source(optimizer), LearningRateSchedule):
             return float(_as_rate(optimizer.learning_rate))
-        batches = 1 if steered or counts_updates else optimizer.gradient_accumulation_steps or 1
-        last = _steps.at_least(_steps.as_step(optimizer.iterations) * batches - 1, 0)
+        last = _steps.at_least(_steps.as_step(optimizer.iterations) - 1, 0)
         return float(self.rate(optimizer, last))
 
     def set_used(self, rates: Sequence[Tensor]) -> None:
@@ -222,15 +221,15 @@ class Rates(StepHook):
                 rate.assign(rate * product)
             self.note_bases()
 
-    def _cuts(self, optimizer: keras.Optimizer) -> list[Cut]:
+    def _cuts(self, optimizer: keras.Optimizer) -> list[RateReduction]:
         """The cuts that have been applied to the optimizer's float rate."""
         terms = self._terms.get(optimizer, []) if _float_rate(optimizer) is not None else []
-        return [term for term in terms if isinstance(term, Cut)]
+        return [term for term in terms if isinstance(term, RateReduction)]
 
     def _taken_in(self, optimizer: keras.Optimizer) -> Tensor:
         return math.prod(cut.product.value for cut in self._cuts(optimizer))
 
-    def _cut_floats(self) -> Iterator[tuple[keras.Variable, list[Cut], float]]:
+    def _cut_floats(self) -> Iterator[tuple[keras.Variable, list[RateReduction], float]]:
         for optimizer in self._terms:
             if (cuts := self._cuts(optimizer)) and (product := float(self._taken_in(optimizer))):
                 yield _float_rate(optimizer), cuts, product

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kerasx._types import Arguments, T
+from kerasx._util._types import Arguments, T
 
 _MORE = "*args"
 

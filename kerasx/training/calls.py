@@ -14,10 +14,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _variables
 from kerasx._keras import models
-from kerasx._patching import patched, shared, together
-from kerasx._types import Function, Nested, Tensor
+from kerasx._util import _variables
+from kerasx._util._patching import patched, shared, together
+from kerasx._util._types import Function, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.training.networks import Networks
 

@@ -9,16 +9,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks
-from kerasx._keras import models
-from kerasx._patching import patched
-from kerasx._seeds import Seeded
-from kerasx._types import Arguments, Nested, Tensor
+from kerasx._keras import functions, models
+from kerasx._keras.seeds import Seeded
+from kerasx._util import _checks
+from kerasx._util._types import Arguments, Context, Nested, Tensor
 from kerasx.backends import backend
-from kerasx.data import batch_bytes
-from kerasx.fitting.call import named_arguments
-from kerasx.fitting.order import Ordered, flatten, watches_batches
+from kerasx.data.batching import batch_bytes
+from kerasx.loop.arguments import named_arguments
+from kerasx.loop.order import flatten, watches_batches
 from kerasx.optimizers.group import Group
+from kerasx.step import skipping
 from kerasx.training.model import Model
 
 
@@ -33,7 +33,12 @@ class GroupModel(Seeded, Model):
 
     def train_step(self, *args: Any) -> Nested:
         """One batch of training. It takes `data`, or on JAX `state, data`, as Keras's does."""
-        return backend.run_step(self, self._train, args)
+
+        def train(data: Nested) -> dict[str, Tensor]:
+            with skipping.dropping_statistics(self):
+                return self._train(data)
+
+        return backend.run_step(self, train, args)
 
     def test_step(self, *args: Any) -> Nested:
         """One batch of evaluation. It takes what `train_step` takes."""
@@ -45,25 +50,28 @@ class GroupModel(Seeded, Model):
         listed = list(flatten(arguments.get("callbacks")))
         if (steps := self._steps_for(listed, arguments)) != self.steps_per_execution:
             self.steps_per_execution = steps
-            self.train_function = self.test_function = None
+            functions.forget(self)
         return super().fit(**arguments | {"callbacks": listed})
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         arguments = named_arguments(keras.Model.evaluate, args, kwargs)
-        changes: Arguments = {}
+        context: Context = nullcontext()
         if self._most_steps and self.steps_per_execution > 1:
             overshoots = (arguments.get("steps") or 0) % self.steps_per_execution
             if overshoots or any(map(watches_batches, flatten(arguments.get("callbacks")))):
-                changes = {"steps_per_execution": 1, "test_function": None}
+                context = self._in_single_steps("test")
             elif self._most_for(arguments) < self.steps_per_execution:
-                changes = {"steps_per_execution": 1}
-        with patched(self, **changes):
+                context = self._in_single_steps()
+        with context:
             return super().evaluate(**arguments)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         # Keras unrolls the steps of `predict`, so many at once would only slow its tracing.
-        with patched(self, steps_per_execution=1) if self._most_steps else nullcontext():
+        with self._in_single_steps() if self._most_steps else nullcontext():
             return super().predict(*args, **kwargs)
+
+    def _in_single_steps(self, *remade: str) -> Context:
+        return functions.set_aside(self, *remade, steps_per_execution=1)
 
     def save_own_variables(self, store: Any) -> None:
         """Also writes a default seed, unless it is 0. Keras calls it when saving."""
@@ -127,14 +135,9 @@ class GroupModel(Seeded, Model):
             return self.steps_per_execution
         watched = self.run_eagerly or any(map(watches_batches, listed))
         most = 1 if watched else self._most_for(arguments)
-        counts = [arguments.get("steps_per_epoch"), arguments.get("validation_steps")]
-        # Keras overshoots a number of steps that `steps_per_execution` does not divide.
-        fitting = [n for n in range(1, most + 1) if all((count or 0) % n == 0 for count in counts)]
-        periods = [p for c in listed if isinstance(c, Ordered) and (p := c._period())]
-        fitting = [n for n in fitting if n <= min(periods, default=n)]
-        # Prefer a divisor of every callback's period, unless it is below half the largest choice.
-        exact = max(n for n in fitting if all(period % n == 0 for period in periods))
-        return exact if 2 * exact >= fitting[-1] else fitting[-1]
+        # `evaluate` overshoots a number of steps that `steps_per_execution` does not divide.
+        count = arguments.get("validation_steps") or 0
+        return max(steps for steps in range(1, most + 1) if count % steps == 0)
 
     def _most_for(self, arguments: Arguments) -> int:
         """The largest `steps_per_execution` that suits the data of a `fit` or `evaluate`."""

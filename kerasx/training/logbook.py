@@ -7,9 +7,9 @@ from typing import NamedTuple
 import keras
 from keras import ops
 
-from kerasx._types import Logs, State, Tensor
-from kerasx.fitting.callback import Callback
-from kerasx.fitting.order import Stage
+from kerasx._util._types import Logs, State, Tensor
+from kerasx.loop.callback import Callback
+from kerasx.loop.order import Stage
 from kerasx.training.plan import BasePlan
 
 

@@ -1,22 +1,19 @@
-"""Compiled losses that come out the same however a batch is split between replicas."""
+"""Compiled losses that come out the same on replicas, in micro-batches and in one batch."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import keras
 from keras import ops
 
 from kerasx._keras import losses, models
-from kerasx._patching import patched
-from kerasx._types import Function, Nested, Tensor
+from kerasx._util._types import Function, Nested, Tensor
 from kerasx.backends import backend
+from kerasx.step import accumulation
+from kerasx.step.updates import examples_in
 
 _BY_EXAMPLE = "_kerasx_by_example"
-
-
-def examples_in(batch: Nested) -> Tensor:
-    """The number of examples in a batch, or in this replica's part of it."""
-    return ops.shape(next(x for x in keras.tree.flatten(batch) if x is not None))[0]
 
 
 def share_between_replicas(model: keras.Model) -> None:
@@ -51,57 +48,60 @@ def _remembering(loss: keras.Loss) -> keras.Loss:
             values.append(loss.call(*args))
         return values[0]
 
-    vars(twin := object.__new__(type(loss))).update(vars(loss), call=once)
+    return _variant(loss, call=once)
+
+
+def _variant(loss: keras.Loss, **attributes: Any) -> keras.Loss:
+    vars(twin := object.__new__(type(loss))).update(vars(loss), **attributes)
     return twin
 
 
 def _by_example(loss: keras.Loss, y_true: Tensor, y_pred: Tensor, weights: Tensor) -> Tensor:
     """The weights as the loss is to take them. Only its values show how many axes it keeps."""
-    with patched(loss, reduction=None):
-        return along_first_axes(ops.convert_to_tensor(weights), loss(y_true, y_pred))
+    values = _variant(loss, reduction=None)(y_true, y_pred)
+    return along_first_axes(ops.convert_to_tensor(weights), values)
 
 
 def _shared(whole: keras.Loss, loss: keras.Loss, track: Callable[..., None] | None) -> Function:
     def shared(y_true: Tensor, y_pred: Tensor, sample_weight: Nested = None) -> Tensor:
         by_example = sample_weight is not None and _BY_EXAMPLE in vars(whole)
-        own = _remembering(loss) if by_example or backend.batch_share() is not None else loss
+        micro, share = accumulation.current.get(), backend.batch_share()
+        is_part = micro is not None or share is not None
+        own = _remembering(loss) if by_example or is_part else loss
         if by_example:
             sample_weight = _by_example(own, y_true, y_pred, sample_weight)
-        value = _rescaled(own, own(y_true, y_pred, sample_weight), y_true, y_pred, sample_weight)
+        value = own(y_true, y_pred, sample_weight)
+        is_sum = loss.reduction in ("sum", "none", None)
+        divisor, is_uneven = None, False
+        if is_part and not is_sum:
+            divisor, is_uneven = _divisor(own, y_true, y_pred, sample_weight)
+        if share is not None and (is_sum or is_uneven):
+            # The replicas are weighted by their examples, which is right only for a plain mean.
+            part = 1.0 if is_sum else ops.divide_no_nan(divisor, backend.summed(divisor))
+            value = value * ops.cast(ops.divide_no_nan(part, share), value.dtype)
         if track is not None:
             # Keras weights by the static batch size, which is unknown when batches vary.
             track(ops.stop_gradient(value), sample_weight=examples_in(y_pred))
+        if micro is not None:
+            micro.report(ops.ones(()) if is_sum else divisor, is_uneven)
+            if is_sum:  # The optimizer takes the mean of the micro-batches' gradients.
+                value = value + (micro.steps - 1) * (value - ops.stop_gradient(value))
         return value
 
     return shared
 
 
-def _rescaled(
-    loss: keras.Loss, value: Tensor, y_true: Tensor, y_pred: Tensor, weights: Nested
-) -> Tensor:
-    """Corrects a loss that is a sum, or whose divisor is not proportional to the examples."""
-    if (share := backend.batch_share()) is None:
-        return value
-    if loss.reduction in ("sum", "none", None):
-        part = 1.0
-    else:
-        weights = weights if loss.reduction == "mean_with_sample_weight" else None
-        divisor = _divisor(loss, y_true, y_pred, weights)
-        if divisor is None:
-            return value
-        part = ops.divide_no_nan(divisor, backend.summed(divisor))
-    return value * ops.cast(ops.divide_no_nan(part, share), value.dtype)
-
-
-def _divisor(loss: keras.Loss, y_true: Tensor, y_pred: Tensor, weights: Nested) -> Tensor:
-    """What Keras divides a masked or weighted mean by, or None for a plain mean."""
-    masks, call = [models.mask_of(y_pred)], loss.call
+def _divisor(
+    loss: keras.Loss, y_true: Tensor, y_pred: Tensor, weights: Nested
+) -> tuple[Tensor, bool]:
+    """What Keras divides the sum of a loss by, and whether a mask or weights enter into that."""
+    masks = [models.mask_of(y_pred)]
+    weights = weights if loss.reduction == "mean_with_sample_weight" else None
 
     def ones(y_true: Tensor, y_pred: Tensor) -> Tensor:
-        values = call(y_true, y_pred)
+        values = loss.call(y_true, y_pred)
         masks.append(models.mask_of(values))  # As `ignore_class` sets.
         return ops.ones_like(values) * (1 if masks[1] is None else ops.cast(masks[1], values.dtype))
 
-    with patched(loss, reduction="sum", call=ones):
-        count = ops.cast(loss(y_true, y_pred, weights), "float32")
-    return None if weights is None and all(mask is None for mask in masks) else count
+    count = ops.cast(_variant(loss, reduction="sum", call=ones)(y_true, y_pred, weights), "float32")
+    return count, weights is not None or any(mask is not None for mask in masks)

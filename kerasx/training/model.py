@@ -6,14 +6,14 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _models, _optimizers
-from kerasx._config import register
 from kerasx._keras import models
-from kerasx._types import Nested
+from kerasx._util import _checks, _optimizers
+from kerasx._util._config import register
+from kerasx._util._types import Nested
 from kerasx.backends import backend
-from kerasx.fitting import tasks
-from kerasx.fitting.call import named_arguments
-from kerasx.step import ascent
+from kerasx.loop import tasks
+from kerasx.loop.arguments import named_arguments
+from kerasx.step import builder, updates
 from kerasx.training import losses, signature, steps, untargeted
 
 _Building: Any = type("Building", (), models.build_hooks(lambda model, get: model._prepare(get)))
@@ -108,7 +108,7 @@ class Model(_Building, keras.Model):
             )
         with backend.scope(model):
             if type(model) in (keras.Sequential, models.Functional) and hasattr(model, "inputs"):
-                return Model(*_models.graph(model), name=model.name)
+                return Model(*models.graph(model), name=model.name)
             return Adopted(model)
 
     def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
@@ -124,7 +124,7 @@ class Model(_Building, keras.Model):
         asks = given.get("jit_compile", "auto") not in ("auto", False, None)
         self._asks_for_xla = asks and not given.get("run_eagerly")
         if self._asks_for_xla and keras.backend.backend() == "tensorflow":
-            ascent.extend_stock_step()
+            updates.extend_stock_step()
         with backend.scope(self), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not supported with a multi-replica")
             if optimizer is not None:
@@ -173,10 +173,10 @@ class Model(_Building, keras.Model):
         return super().fit(*args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
-        steps.make_train_function(self, force)
+        builder.make_train_function(self, force)
 
     def make_test_function(self, force: bool = False) -> None:
-        steps.make_test_function(self, force)
+        builder.make_test_function(self, force)
 
     def get_metrics_result(self) -> dict[str, Any]:
         found = super().get_metrics_result()
@@ -212,7 +212,7 @@ class Adopted(Model):
         self.built = model.built
 
     def call(self, inputs: Nested, training: bool = False) -> Nested:
-        return _models.call(self.model, inputs, training)
+        return models.call(self.model, inputs, training)
 
     def get_config(self) -> dict[str, Any]:
         return {"model": keras.saving.serialize_keras_object(self.model), "name": self.name}

@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from kerasx import _checks, _variables
 from kerasx._keras.models import all_layers
+from kerasx._util import _checks, _variables
 
 
 class Networks(Mapping[str, Any]):

@@ -9,7 +9,7 @@ import math
 
 from keras import ops
 
-from kerasx._types import Nested, Tensor
+from kerasx._util._types import Nested, Tensor
 
 # Purposes keep apart the streams of one seed. They are part of the noise, and so are fixed.
 EVALUATION, FIRST_PHASE = 4, 16

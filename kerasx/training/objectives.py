@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from kerasx._types import Nested, Tensor
+from kerasx._util._types import Nested, Tensor
 from kerasx.training.calls import wide_dtype
 from kerasx.training.step import Step, mean_of
 

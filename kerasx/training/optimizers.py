@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from kerasx import _optimizers
+from kerasx._util import _optimizers
 from kerasx.backends import backend
 from kerasx.training.group_model import scaled_if_needed
 

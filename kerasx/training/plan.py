@@ -9,11 +9,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _checks, _variables
-from kerasx._config import Configurable, register
-from kerasx._types import Tensor
+from kerasx._util import _checks, _variables
+from kerasx._util._config import Configurable, register
+from kerasx._util._types import Tensor
 from kerasx.backends import backend
-from kerasx.fitting.planned import Epochs
+from kerasx.loop.planned import Epochs
 from kerasx.training.noise import FIRST_PHASE
 
 # Each phase is traced separately, so a long plan is slow to compile.

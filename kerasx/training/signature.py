@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kerasx._types import Nested
+from kerasx._util._types import Nested
 
 
 def most_exact(candidates: Sequence[Nested]) -> Nested:

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasx import _checks, _variables
-from kerasx._types import Function, Nested, Tensor
+from kerasx._util import _checks, _variables
+from kerasx._util._types import Function, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.training.calls import Calls, wide_dtype
 from kerasx.training.networks import Networks

@@ -8,25 +8,25 @@ from typing import Any, Self
 
 import keras
 
-from kerasx import _checks, _models, _optimizers, _variables
-from kerasx._config import register
-from kerasx._keras.fit import batch_spec
-from kerasx._patching import patched, together
-from kerasx._types import Context, Function, Nested, Tensor, Variables
+from kerasx._keras import functions, models
+from kerasx._keras.iterators import batch_spec
+from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util._config import register
+from kerasx._util._patching import patched, together
+from kerasx._util._types import Context, Function, Nested, Tensor, Variables
 from kerasx.backends import backend
-from kerasx.fitting.order import BringsCallbacks
-from kerasx.fitting.planned import Epochs, Planned
+from kerasx.loop.order import BringsCallbacks
+from kerasx.loop.planned import Epochs, Planned
 from kerasx.step.average import stepping, update_count
+from kerasx.step.updates import Update, apply_updates, examples_in
 from kerasx.training import arguments, objectives, trial, untargeted
 from kerasx.training import optimizers as network_optimizers
 from kerasx.training.group_model import GroupModel
 from kerasx.training.logbook import Logbook, PlanKeeper
-from kerasx.training.losses import examples_in
 from kerasx.training.networks import Networks
 from kerasx.training.noise import EVALUATION, Stream
 from kerasx.training.plan import BasePlan, Phase, PhasePlan, phases_of
 from kerasx.training.step import Step
-from kerasx.training.updates import Update, apply_updates
 
 
 @register
@@ -245,7 +245,7 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
     @property
     def metrics(self) -> list[keras.Metric]:
         ours = [*self._logbook.means(self._evaluating), self._logbook.test_batches]
-        others = _variables.without(super().metrics, [_models.loss_tracker(self)])
+        others = _variables.without(super().metrics, [models.loss_tracker(self)])
         return _variables.unique([*ours, *others])
 
     def get_metrics_result(self) -> dict[str, Tensor]:
@@ -342,7 +342,7 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
             Update(
                 self._networks.trainable_weights(name),
                 self.get_optimizer(name),
-                logbook.mean(f"{name}_loss"),
+                logbook.mean(f"{name}_loss").update_state,
                 network=name,
             )
             for name in phase.networks
@@ -373,7 +373,7 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
         return stepping(leaves, lambda updated: backend.branch(self, updated, run, lambda: None))
 
     def _follow_seed(self) -> None:
-        self.train_function = self.test_function = None  # The seed is a constant of their traces.
+        functions.forget(self)  # The seed is a constant of their traces.
 
     def _test(self, data: Nested) -> dict[str, Tensor]:
         with patched(self, _evaluating=True):

@@ -12,14 +12,14 @@ from collections.abc import Callable, Sequence
 import keras
 from keras import ops
 
-from kerasx import _models
+from kerasx._keras import functions, models
 from kerasx._keras.models import all_layers
-from kerasx._patching import patched, together
-from kerasx._types import Context, Nested, T
+from kerasx._util._patching import patched, together
+from kerasx._util._types import Context, Nested, T
 from kerasx.backends import backend
+from kerasx.step.updates import examples_in
 from kerasx.training import objectives
 from kerasx.training.logbook import Names
-from kerasx.training.losses import examples_in
 from kerasx.training.noise import EVALUATION, Stream
 from kerasx.training.plan import Phase
 from kerasx.training.step import Step
@@ -41,8 +41,10 @@ def prepare_logs(trainer: keras.Model, data: Nested) -> None:
         raise ValueError("`compute_objectives` gives nothing to log when not training.")
     with backend.scope(trainer):
         has_changed = logbook.prepare(passes, described, evaluating)
-    if has_changed:
-        setattr(trainer, "test_function" if evaluating else "train_function", None)
+    if has_changed and evaluating:
+        trainer.test_function = None
+    elif has_changed:
+        functions.set_train_function(trainer, None)
     if not evaluating:
         trainer._trained_on = described
 
@@ -95,7 +97,7 @@ def _run(trainer: keras.Model, data: Nested, function: Callable[[Nested], T]) ->
                 with keras.StatelessScope():
                     attempt(keras.tree.map_structure(_ones, data))
             else:
-                _models.output_spec(attempt, data)
+                models.output_spec(attempt, data)
     except Exception as error:
         # Keras would bury the user's error in advice on `compute_output_spec`.
         raise (errors[-1] if errors else error) from None

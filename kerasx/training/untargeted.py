@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx import _checks
-from kerasx._types import Arguments, Function, Nested
-from kerasx.data import is_arrays
-from kerasx.fitting.call import named_arguments
+from kerasx._util import _checks
+from kerasx._util._types import Arguments, Function, Nested
+from kerasx.data.arrays import is_arrays
+from kerasx.loop.arguments import named_arguments
 
 _NO_TARGETS = "kerasx_no_targets"
 

@@ -11,8 +11,8 @@ from keras.optimizers import SGD
 import kerasx
 from kerasx import callbacks
 from kerasx.callbacks import Resume
-from kerasx.state import contents
-from kerasx.state.settings import changes, described
+from kerasx.runs import contents
+from kerasx.runs.settings import changes, described
 from tests.helpers import BACKEND, assert_same_weights, mlp, regression
 from tests.test_public import ARGUMENTS
 

@@ -10,7 +10,7 @@ from keras.optimizers import SGD, Adam, AdamW, LossScaleOptimizer
 
 import kerasx
 from kerasx import callbacks, optimizers
-from kerasx._variables import to_numpy
+from kerasx._util._variables import to_numpy
 from kerasx.callbacks import Unfreeze
 from tests.helpers import (
     BACKEND,

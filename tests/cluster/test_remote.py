@@ -19,7 +19,7 @@ pytestmark = pytest.mark.only("tensorflow")
 def test_an_epoch_survives_as_a_graph_and_has_static_shapes(size, batch, epoch, drop):
     import tensorflow as tf
 
-    from kerasx.backends.tensorflow_remote import as_dataset
+    from kerasx.backends.tensorflow.remote import as_dataset
 
     arrays = {"number": np.arange(size), "text": np.arange(size).astype(str)}, np.ones((size, 2))
     batches = kerasx.data.batches(arrays, batch, drop_remainder=drop)

@@ -15,9 +15,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerasx import _constants, callbacks
+from kerasx import callbacks
+from kerasx._util import _constants
 from kerasx.callbacks import Resume, SaveBest
-from kerasx.state import encoding
+from kerasx.runs import encoding
 from tests import s3
 from tests.helpers import HUNG, Scores, count, counter, in_jobs, mlp, outcome, regression, w
 

@@ -7,7 +7,7 @@ import pytest
 
 import kerasx
 from kerasx.backends import backend
-from kerasx.fitting.run import Run
+from kerasx.loop.run import Run
 from tests import jobs
 from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, mlp, regression
 
@@ -51,7 +51,7 @@ def test_a_steered_step_is_one_xla_program_with_static_shapes(job, monkeypatch):
 
 @pytest.mark.parametrize("sizes", [[8] * 7 + [3], [4, 4, 2, 4, 2, 2, 2, 2, 2, 4]])
 def test_chunks_of_batches_give_what_single_steps_give(sizes, monkeypatch):
-    monkeypatch.setattr("kerasx.backends.tensorflow_chunks.CHUNK_BYTES", 3 * 8 * 6 * 4)
+    monkeypatch.setattr("kerasx.backends.tensorflow.chunks.CHUNK_BYTES", 3 * 8 * 6 * 4)
     x, y = regression(sum(sizes))
     parts = tuple(tf.RaggedTensor.from_row_lengths(array, sizes) for array in (x, y))
     data = tf.data.Dataset.range(len(sizes)).map(lambda i: (parts[0][i], parts[1][i]))

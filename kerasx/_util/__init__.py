@@ -1,0 +1,1 @@
+"""Helpers that know nothing of training: argument checks, configs, paths and variables."""

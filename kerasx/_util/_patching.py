@@ -1,0 +1,70 @@
+"""Temporary changes to objects that kerasx does not own."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from kerasx._util._types import Context
+
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def patched(target: Any, **attributes: Any) -> Iterator[None]:
+    """Sets attributes of one instance, and puts back what was there.
+
+    It writes to `__dict__`, so Keras neither tracks nor saves the values.
+    """
+    own = vars(target)
+    before = {name: own.get(name, _ABSENT) for name in attributes}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is _ABSENT:
+                own.pop(name, None)
+            else:
+                own[name] = value
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Sets a context variable, and resets it on leaving."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextlib.contextmanager
+def together(contexts: Iterable[Context]) -> Iterator[None]:
+    """Enters each of `contexts` in turn, and leaves them in reverse."""
+    with contextlib.ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
+
+
+_shared: dict[Hashable, tuple[int, contextlib.ExitStack]] = {}
+
+
+@contextlib.contextmanager
+def shared(key: Hashable, make: Callable[[], Context]) -> Iterator[None]:
+    """Keeps one `make()` entered while anyone is inside with this `key`.
+
+    Replicas take turns in threads of their own, so their contexts do not end in reverse order.
+    """
+    users, stack = _shared.get(key) or (0, contextlib.ExitStack())
+    if not users:
+        stack.enter_context(make())
+    _shared[key] = users + 1, stack
+    try:
+        yield
+    finally:
+        if users := _shared.pop(key)[0] - 1:
+            _shared[key] = users, stack
+        else:
+            stack.close()

@@ -1,0 +1,1 @@
+"""All that kerasx does in a way of its own on JAX."""

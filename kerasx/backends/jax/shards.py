@@ -1,0 +1,74 @@
+"""Arrays that are spread over JAX processes. Each writes its own parts, with Orbax."""
+
+import functools
+import operator
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from kerasx._util._constants import to_bytes
+from kerasx._util._types import State, Tensor
+from kerasx.backends.cluster import Workers
+
+
+@functools.cache
+def checkpointer() -> Any:
+    try:
+        import orbax.checkpoint
+    except ImportError as error:
+        raise ImportError(
+            "Weights that are spread over several processes are saved with Orbax. Run "
+            "`pip install orbax-checkpoint`."
+        ) from error
+    return orbax.checkpoint.StandardCheckpointer()
+
+
+def checksum(array: Tensor, workers: Workers) -> int:
+    """The CRC of the whole array. It is linear, so the workers exchange only one number each."""
+    own = np.zeros(array.shape, array.dtype)
+    of_zeros = zlib.crc32(to_bytes(own))
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            own[shard.index] = shard.data
+    parts = workers.numbers(zlib.crc32(to_bytes(own)) ^ of_zeros)
+    return functools.reduce(operator.xor, parts, of_zeros)
+
+
+def describe(array: Tensor) -> State:
+    """What `read` needs to know of an array: its dtype, shape and sharding."""
+    return {
+        "dtype": array.dtype.name,
+        "shape": list(array.shape),
+        "axes": list(array.sharding.spec),
+    }
+
+
+def write(path: str, arrays: Sequence[Tensor]) -> Callable[[], None]:
+    """Copies this process's parts, and returns the function that waits until all are on disk."""
+    checkpointer().save(path, {str(index): array for index, array in enumerate(arrays)})
+    return checkpointer().wait_until_finished
+
+
+def read(path: str, descriptions: Sequence[State]) -> list[Tensor]:
+    """The arrays, laid out as they were as far as the present devices allow."""
+    wanted = {
+        str(index): jax.ShapeDtypeStruct(each["shape"], each["dtype"], sharding=_sharding(each))
+        for index, each in enumerate(descriptions)
+    }
+    return list(map(checkpointer().restore(path, wanted).get, wanted))
+
+
+def _sharding(description: State) -> Any:
+    if (distribution := keras.distribution.distribution()) is None:
+        return SingleDeviceSharding(jax.local_devices()[0])
+    mesh = distribution.device_mesh.backend_mesh
+    axes = [
+        axis if isinstance(axis, str) and not size % mesh.shape.get(axis, size + 1) else None
+        for axis, size in zip(description["axes"], description["shape"], strict=False)
+    ]
+    return NamedSharding(mesh, PartitionSpec(*axes))

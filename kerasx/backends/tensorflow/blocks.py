@@ -1,0 +1,48 @@
+"""Feeds `kerasx.data.batches` to TensorFlow as a `tf.data` pipeline.
+
+Each call from TensorFlow into Python is slow, most of all into a generator. So one call fetches a
+block of several batches, and the pipeline splits it.
+"""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasx._util._types import Data, Function, Nested, Tensor
+
+
+def in_blocks(
+    batches: keras.utils.PyDataset, blocks: Function, take: Function, size: int, even: bool
+) -> Data:
+    """See `Backend.in_blocks`."""
+    spec = keras.tree.map_structure(
+        lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), batches[0]
+    )
+    leaves = tf.nest.flatten(spec)
+
+    def rows(_: Tensor) -> tf.data.Dataset:
+        return tf.data.Dataset.from_tensor_slices(
+            tf.ensure_shape(tf.numpy_function(blocks, [], tf.int64), (None, None))
+        )
+
+    def arrays(row: np.ndarray) -> list[Tensor]:
+        return list(tf.nest.flatten(take(*row.tolist())))
+
+    def block(row: Tensor) -> Nested:
+        made = tf.numpy_function(arrays, [row], [leaf.dtype for leaf in leaves])
+        for tensor, leaf in zip(made, leaves, strict=True):
+            tensor.set_shape(leaf.shape)
+        return tf.nest.pack_sequence_as(spec, made)
+
+    data = tf.data.Dataset.range(1).flat_map(rows).map(block).prefetch(1)
+    if even:
+        data = data.rebatch(size)
+    else:
+        data = data.flat_map(lambda *block: tf.data.Dataset.from_tensors(block).rebatch(size))
+    data = data.prefetch(2).apply(tf.data.experimental.assert_cardinality(len(batches)))
+    options = tf.data.Options()
+    # The tuner's thread can take as long to stop as the epoch took.
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    return data.with_options(options)

@@ -1,0 +1,142 @@
+"""The loop that runs `steps_per_execution` steps in one TensorFlow call."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasx._keras import functions
+from kerasx._util._types import Function, Nested, Tensor
+from kerasx.backends.base import Driven
+from kerasx.backends.tensorflow import chunks
+from kerasx.backends.tensorflow.feeding import portion_of
+
+
+def is_eager(model: keras.Model) -> bool:
+    """Whether the model's steps run eagerly, by its own setting or by TensorFlow's."""
+    return bool(model.run_eagerly or tf.config.functions_run_eagerly())
+
+
+def on_one_device(model: keras.Model, step: Function) -> Function:
+    """A train or test function with less work around each step than stock Keras's."""
+    stock = functions.made_by_keras(model, step)
+    if is_eager(model):
+        return stock
+    compiled = tf.function(
+        tf.autograph.experimental.do_not_convert(lambda data: flat_logs(step(data))),
+        reduce_retracing=True,
+        jit_compile=model.jit_compile,
+    )
+    strategy = model.distribute_strategy
+    # With steps_per_execution="auto" the loop runs even for one step per call, since a different
+    # program could round differently.
+    most = (isinstance(model, Driven) and model._most_steps) or model.steps_per_execution
+
+    def loop(iterator: Any, count: Tensor) -> tuple[Tensor, Nested]:
+        if _is_plain(model, iterator) and chunks.suits(model, iterator.element_spec):
+            return chunks.run(iterator, compiled, count, most)
+        return run_steps(iterator, lambda data: strategy.run(compiled, args=(data,)), count)
+
+    if most > 1:
+        run = as_function(model, loop)
+
+        def many(data: Any) -> Nested:
+            if (portion := portion_of(data, model.steps_per_execution)) is None:
+                return stock(data)
+            portion.taken, logs = run(portion.iterator, portion.count)
+            return logs
+
+        return many
+    traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def single(iterator: Any) -> Any:
+        # A tf.function takes longer to find its trace than a small model takes to run it.
+        if tf.inside_function():  # Only to trace it, as `Adapter.trace_on` does.
+            return compiled(next(iterator))
+        if not _is_plain(model, iterator):
+            return stock(iterator)
+        batch, known = next(iterator), traces.setdefault(iterator, {})
+        shapes = tuple(tuple(leaf.shape) for leaf in tf.nest.flatten(batch))
+        if shapes not in known:
+            known[shapes] = compiled.get_concrete_function(batch)
+        return known[shapes](batch)
+
+    return single
+
+
+def _is_plain(model: keras.Model, iterator: Any) -> bool:
+    """Whether the batches are dense tensors, and no distribution strategy is involved."""
+    return (
+        isinstance(iterator, tf.data.Iterator)
+        and not tf.distribute.has_strategy()
+        and model.distribute_strategy is tf.distribute.get_strategy()
+        and all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(iterator.element_spec))
+    )
+
+
+def as_function(model: keras.Model, loop: Function) -> Function:
+    """Compiles `loop(iterator, most steps) -> (steps, logs)`. With no batch left, it raises."""
+    run = loop
+    if not model.run_eagerly:
+        run = tf.function(tf.autograph.experimental.do_not_convert(loop), reduce_retracing=True)
+
+    def function(iterator: Any, most: int) -> tuple[int, Nested]:
+        count, logs = run(iterator, tf.constant(most))
+        if not (count := int(count)):
+            raise StopIteration
+        return count, logs
+
+    return function
+
+
+def run_steps(iterator: Any, step: Function, most: Tensor) -> tuple[Tensor, Nested]:
+    """Runs `step` on up to `most` batches. Returns their count and last logs."""
+    # The logs' structure is unknown until the step is traced, so they travel as one vector.
+    traced: dict[str, Any] = {}
+
+    def run(batch: Nested) -> Any:
+        traced.update(flat_logs(step(_without_optionals(batch))))
+        pieces = [tf.reshape(tf.cast(value, tf.float64), [-1]) for value in traced.values()]
+        return tf.concat([*pieces, tf.zeros([0], tf.float64)], axis=0)
+
+    def body(count: Tensor, more: Tensor, logs: Nested) -> tuple[Any, Any, Any]:
+        batch = iterator.get_next_as_optional()
+        more = batch.has_value()
+        logs = tf.cond(more, lambda: run(batch.get_value()), lambda: logs)
+        return count + tf.cast(more, tf.int32), more, logs
+
+    count, _, vector = tf.while_loop(
+        lambda count, more, logs: more & (count < most),
+        body,
+        (tf.constant(0), tf.constant(True), tf.zeros([0], tf.float64)),
+        (tf.TensorShape([]), tf.TensorShape([]), tf.TensorShape([None])),
+        parallel_iterations=1,
+    )
+    sizes = [value.shape.num_elements() for value in traced.values()]
+    vector = tf.pad(vector, [[0, sum(sizes)]])  # In case no step ran.
+    logs, start = {}, 0
+    for (name, value), size in zip(traced.items(), sizes, strict=True):
+        logs[name] = tf.cast(tf.reshape(vector[start : start + size], value.shape), value.dtype)
+        start += size
+    return count, logs
+
+
+def flat_logs(logs: Mapping[str, Any] | None) -> dict[str, Tensor]:
+    """A step's logs as tensors of fixed shape, with nested ones brought to the top as in `fit`."""
+    flat: dict[str, Any] = {}
+    for name, value in (logs or {}).items():
+        if isinstance(value, Mapping):
+            flat |= flat_logs(value)
+        else:
+            value = tf.identity(value)
+            # One value for each example counts as its mean, as in the progress bar.
+            flat[name] = value if value.shape.is_fully_defined() else tf.reduce_mean(value)
+    return flat
+
+
+def _without_optionals(batch: Nested) -> Nested:
+    return keras.tree.map_structure(
+        lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, batch
+    )

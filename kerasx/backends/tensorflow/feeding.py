@@ -1,0 +1,89 @@
+"""Hands batches to TensorFlow's train functions, which read from the iterator themselves."""
+
+import contextvars
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasx._keras import iterators
+from kerasx._util._interrupts import uninterrupted
+from kerasx._util._patching import setting
+from kerasx._util._types import Data, Function, Nested
+from kerasx.backends import portion
+
+# For each epoch iterator of shuffled arrays, its dataset and the variable that seeds the order.
+_shuffled = weakref.WeakKeyDictionary[Any, tuple[Data, tf.Variable]]()
+
+
+class Portion(portion.Portion):
+    """It is also a Python iterator, from which Keras's train function runs one step at a time."""
+
+    def __iter__(self) -> "Portion":
+        return self
+
+    def __next__(self) -> Nested:
+        self.taken = self.taken or 0
+        if self.taken == self.count or (batch := next(self.iterator, None)) is None:
+            # Keras's function cannot do without a batch.
+            raise StopIteration if self.taken else tf.errors.OutOfRangeError(None, None, "No data")
+        self.taken += 1
+        return batch
+
+
+_current = contextvars.ContextVar[Portion | None]("portion", default=None)
+
+
+def portion_of(data: Any, steps: int) -> Portion | None:
+    """What a train or test function was given, or None if a graph cannot read from that."""
+    if not isinstance(data, Portion):
+        current = _current.get()
+        data = current if current and current.iterator is data else Portion(data, steps, steps)
+    in_graph = isinstance(data.iterator, tf.data.Iterator | tf.distribute.DistributedIterator)
+    return data if in_graph else None
+
+
+def trainer(model: keras.Model) -> Function:
+    """See `Backend.trainer`."""
+
+    def train(portion: Portion) -> Nested:
+        # Any train function takes TensorFlow's own iterator, but only for a call of full length.
+        data = portion.iterator if portion.count == portion.steps else portion
+        try:
+            with uninterrupted, setting(_current, portion):
+                logs = model.train_function(data)
+        except (StopIteration, tf.errors.OutOfRangeError):
+            portion.taken = 0
+            return None
+        portion.taken = portion.taken or portion.count  # Keras's own function does not tell.
+        return logs
+
+    return train
+
+
+def open_pass(model: keras.Model, iterator: Any, seed: int | None) -> Iterator[Nested]:
+    """See `Backend.open_pass`. Keras's dataset has the seed of its shuffling as a constant."""
+    if seed is None:
+        return iter(iterators.dataset(iterator))
+    if isinstance(iterators.dataset(iterator), tf.distribute.DistributedDataset):
+        # The pipeline may run on another machine, which could not read a variable.
+        strategy = model.distribute_strategy
+        return iter(strategy.experimental_distribute_dataset(_with_seed(iterator, seed)))
+    if iterator not in _shuffled:
+        with tf.device("CPU"):
+            variable = tf.Variable(0, dtype=tf.int64, trainable=False)
+        _shuffled[iterator] = _with_seed(iterator, variable), variable
+    dataset, variable = _shuffled[iterator]
+    variable.assign(seed)
+    return iter(dataset)
+
+
+def _with_seed(iterator: Any, seed: int | tf.Variable) -> Data:
+    count = iterators.shuffles(iterator)
+    iterators.set_shuffles(iterator, seed)
+    try:
+        return iterators.adapter(iterator).get_tf_dataset()
+    finally:
+        iterators.set_shuffles(iterator, count)

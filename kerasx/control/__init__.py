@@ -1,1 +1,0 @@
-"""Monitors and rules: decisions from a metric, in plain Python."""

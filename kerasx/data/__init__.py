@@ -1,0 +1,5 @@
+"""Batches for `fit`, shuffled in a reproducible order."""
+
+from kerasx.data.batching import batches
+
+__all__ = ["batches"]

@@ -1,0 +1,188 @@
+"""Gives the training loop its batches, and counts them.
+
+A *pass* is one reading of the data from its start. Without `steps_per_epoch` it is an epoch, and
+with it an epoch goes on where the last one stopped.
+
+Beginning a pass may draw random numbers or advance a shuffle, and a dataset may shuffle itself in
+its hooks. So passes begin, and hooks are called, at the same moments as in Keras's loop.
+"""
+
+import math
+import warnings
+import zlib
+from collections.abc import Iterator
+
+import keras
+
+from kerasx._keras import fit as private
+from kerasx._keras import iterators
+from kerasx._keras.seeds import default_seed
+from kerasx._util._types import Arguments, Nested
+from kerasx.backends import backend
+from kerasx.backends.portion import Portion
+from kerasx.data.arrays import is_arrays
+from kerasx.data.batching import Reading
+from kerasx.data.randomness import Randomness
+
+_ARGUMENTS = ("x", "y", "sample_weight", "batch_size", "steps_per_epoch", "shuffle", "class_weight")
+_TORCH = keras.backend.backend() == "torch"
+
+
+class Feed:
+    """The training data of one `fit`.
+
+    Attributes:
+        iterator: Keras's epoch iterator, which converts the data and builds the model.
+        steps_per_call: The most batches that one call of the train function takes.
+        unit: The `steps_per_execution` that the user chose, or 1. Calls begin at its multiples, and
+            as in Keras, `steps_per_epoch` is rounded up to one.
+        steps: The batches in an epoch, if `steps_per_epoch` limits them.
+        length: The batches in a pass, if the data tells.
+        current_pass: The backend's iterator over the pass in progress.
+        batches: How many this epoch has given, or else the last one.
+        total: How many all epochs have given.
+        seed: If kerasx chooses the order of shuffled arrays, the seed of that.
+    """
+
+    def __init__(self, model: keras.Model, arguments: Arguments, reading: Reading) -> None:
+        self.model, self.reading, self._data = model, reading, arguments["x"]
+        self.iterator = iterators.make(model, **{name: arguments[name] for name in _ARGUMENTS})
+        self._adapter = iterators.adapter(self.iterator)
+        self.steps_per_call = int(model.steps_per_execution)
+        self.unit = 1 if getattr(model, "_most_steps", None) else self.steps_per_call
+        asked = self._asked = iterators.steps_per_epoch(self.iterator) or 0
+        self.steps = math.ceil(asked / self.unit) * self.unit if asked > 0 else None
+        self.length: int | None = None
+        self.batches = self.total = 0
+        self.is_in_epoch = self._ran_out = self._has_ended_a_pass = False
+        self.current_pass: Iterator[Nested] | None = None
+        self._in_pass = 0  # The batches that `current_pass` has given.
+        self._first_batch: list[Nested] = []  # One that is due before the rest of `current_pass`.
+        self._shapes: Nested = None
+        self._is_arrays = is_arrays([x for x in keras.tree.flatten(self._data) if x is not None])
+        repeats_order = keras.backend.backend() == "tensorflow" and self._is_arrays
+        self.seed: int | None = None
+        if repeats_order and arguments["shuffle"] and iterators.shuffles(self.iterator) is not None:
+            self.seed = backend.workers(model).numbers(default_seed())[0]
+
+    def build_model(self, peek: bool = False) -> None:
+        """Builds the model as Keras's `fit` does. With `peek`, it reads a batch in any case."""
+        if peek:
+            next(iter(self.iterator))
+        private.build(self.model, iterator=self.iterator)
+        self.iterator.reset()
+        iterators.drop_prefetched(self.iterator)
+        # `steps_per_epoch=-1` reads on until the data ends.
+        self.length = self._adapter.num_batches if self._asked >= 0 else None
+
+    def build_model_again(self) -> None:
+        """Builds a model that has been compiled anew."""
+        private.build(self.model, data_batch=self.shapes())
+
+    def shapes(self) -> Nested:
+        """A batch as symbolic tensors. Asking takes no batch away, and changes no order."""
+        if self._shapes is None and keras.backend.backend() == "tensorflow":
+            self._shapes = iterators.batch_spec(self.iterator)
+        elif self._shapes is None and hasattr(self._data, "element_spec"):
+            self._shapes = iterators.batch_spec(batch=self._adapter.get_tf_dataset().element_spec)
+        elif self._shapes is None:  # No batch has been read yet.
+            randomness = Randomness(self.model, self._data)
+            before = randomness.get_state()
+            self._shapes = iterators.batch_spec(self.iterator)
+            iterators.drop_prefetched(self.iterator)
+            randomness.set_state(before)
+        return self._shapes
+
+    @property
+    def announced(self) -> int | None:
+        """The length of an epoch that callbacks are told, as in Keras."""
+        return self._asked or self.length
+
+    @property
+    def left(self) -> float:
+        """How many more batches this epoch has at most."""
+        if self._ran_out or not self.is_in_epoch:
+            return 0
+        in_pass = math.inf if self.length is None else self.length - self._in_pass
+        return max(min((self.steps or math.inf) - self.batches, in_pass), 0)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.reading.epoch, self.batches = epoch, 0
+        self.is_in_epoch, self._ran_out = True, False
+        self._call_hook("on_epoch_begin")
+        if self.current_pass is None:
+            self._open(epoch)
+
+    def steps_in_next_call(self) -> int:
+        if not self.left:
+            return 0
+        if self._first_batch:
+            return 1
+        count = self.steps_per_call - self.batches % self.unit
+        # Keras lets a call of the user's length run into the end of the data, and numbers it so.
+        return count if self.unit > 1 else int(min(count, self.left))
+
+    def take(self, count: int) -> Portion:
+        """The next batches. Give them to `advance` after the call."""
+        batches = iter([self._first_batch.pop()]) if self._first_batch else self.current_pass
+        assert batches is not None
+        return backend.portion(batches, count, self.steps_per_call)
+
+    def advance(self, portion: Portion) -> None:
+        self.total += self._count(portion)
+
+    def skip(self, count: int) -> list[Nested]:
+        """Reads and returns the next `count` batches, which do not count towards `total`."""
+        assert self.current_pass is not None
+        portion = Portion(self.current_pass, count, count)
+        portion.read()
+        self._count(portion)
+        return portion.batches
+
+    def end_epoch(self, is_stopped: bool = False) -> None:
+        """As in Keras, the data is not told of the end of an epoch that a callback has stopped."""
+        self.is_in_epoch = False
+        is_used_up = self._in_pass >= (math.inf if self.length is None else self.length)
+        is_over = is_used_up or self._ran_out
+        if not is_stopped:
+            if is_over and self.batches < self._asked:
+                warnings.warn(_RAN_OUT.format(self.batches, self._asked), stacklevel=2)
+            knows_end = is_used_up
+            if is_over and self._in_pass % self.unit:  # The pass has ended inside a call.
+                next(self.current_pass or iter(()), None)
+                if _TORCH:  # There Keras then ends the epoch twice, and knows the length later on.
+                    self._call_hook("on_epoch_end")
+                    knows_end |= bool(self.steps) or self._has_ended_a_pass
+            self._has_ended_a_pass |= is_over
+            if knows_end and (_TORCH or not self._is_arrays):
+                self._open_early()
+                is_over = False
+            self._call_hook("on_epoch_end")
+        if is_over or not self.steps:
+            self.current_pass = None
+
+    def _count(self, portion: Portion) -> int:
+        if self._shapes is None and portion.batches and keras.backend.backend() != "tensorflow":
+            self._shapes = iterators.batch_spec(batch=portion.batches[0])
+        taken = int(min(portion.taken or 0, self.left))
+        self._ran_out |= (portion.taken or 0) < portion.count
+        self.batches, self._in_pass = self.batches + taken, self._in_pass + taken
+        return taken
+
+    def _open(self, epoch: int) -> None:
+        """Begins a pass, whose first epoch is `epoch`."""
+        seed = None if self.seed is None else zlib.crc32(f"{self.seed} {epoch}".encode()) >> 1
+        self.current_pass, self._in_pass = backend.open_pass(self.model, self.iterator, seed), 0
+
+    def _open_early(self) -> None:
+        """Keras begins a pass as soon as the last is used up, even if it then drops that one."""
+        self._open(self.reading.epoch + 1)
+
+    def _call_hook(self, name: str) -> None:
+        getattr(self._adapter, name)()
+
+
+_RAN_OUT = (
+    "The input ran out of data, so this epoch has {} batches and not steps_per_epoch={}. The next "
+    "epoch reads the data from its start. For epochs of one length, repeat the data."
+)

@@ -1,0 +1,254 @@
+"""A feed whose position is saved and restored, as a part of the inventory.
+
+A position is the start of a pass over the data, with what decided that pass's order, and how much
+of it has been read. A resumed run begins the same pass and reads on without training, unless the
+source has a state of its own.
+"""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from kerasx._keras import iterators
+from kerasx._util._types import Arguments, State
+from kerasx.backends import backend
+from kerasx.data import sources
+from kerasx.data.batching import Reading
+from kerasx.data.feed import Feed
+from kerasx.data.randomness import Randomness
+from kerasx.runs.encoding import Journal
+from kerasx.state import learned
+
+# Data that a fit of this process has read. It has moved on by itself, and cannot go back.
+_already_read = weakref.WeakValueDictionary[int, Any]()
+
+
+class ResumableFeed(Feed):
+    """Notes, as it reads, what a later process needs to get the same batches.
+
+    Attributes:
+        resume_at: How many batches of the coming epoch a checkpoint has trained on.
+        is_verbose: Whether to show the progress of skipping them.
+        on_skip: Called for each batch that is skipped.
+    """
+
+    def __init__(
+        self, model: keras.Model, arguments: Arguments, reading: Reading, original: Arguments
+    ) -> None:
+        """`original` has the arguments as the user gave them, and `arguments` those to read."""
+        data = self._original = original["x"]
+        self._source = sources.of(original)
+        if self._source.data is not data:
+            arguments = type(arguments)(arguments | {"x": self._source.data})
+        super().__init__(model, arguments, reading)
+        self.resume_at, self.is_verbose = 0, False
+        self.on_skip: Callable[[], object] = lambda: None
+        self._randomness = Randomness(model, data)
+        self._is_fresh = _already_read.get(id(data)) is not data
+        self._passes = 0  # The passes before this one.
+        self._epochs = self._earlier = 0  # This pass's finished epochs, and their batches.
+        self._start: State | None = None
+        # The generators as they were when this pass was begun early, if it was.
+        self._ahead: State | None = None
+        self._hook_draws, self._hook_calls = Journal(), 0
+        self._saved: State | None = None
+
+    def doubt(self) -> str | None:
+        """Why the order of the data cannot be reproduced, if that is known."""
+        return self._source.doubt(self)
+
+    def get_state(self) -> State:
+        if self._saved is not None:  # No epoch has begun since.
+            return self._saved
+        count = self._trained()
+        return {
+            "passes": self._passes,
+            "epochs": self._epochs,
+            "count": self._earlier,
+            "examples": self._source.examples_in(self, count),
+            "start": self._start,
+            "ahead": self._ahead,
+            "hooks": self._hook_draws,
+            "seed": self.seed,
+            "source": type(self._source).__name__,
+            "mark": self._source.mark(self, count) if count else None,
+        }
+
+    def set_state(self, state: State) -> None:
+        self._saved = state
+
+    def assume(self, epochs: int) -> None:
+        """Takes the position after `epochs` whole epochs, for a checkpoint that has none."""
+        state = self.get_state() | {"seed": None}
+        if not self._source.restarts or (self.steps and not self.length):
+            state |= {"epochs": epochs, "count": epochs * (self.steps or 0)}
+        elif not self.steps:
+            state |= {"passes": epochs}
+        self._saved = state
+
+    def begin_epoch(self, epoch: int) -> None:
+        saved, self._saved = self._saved, None
+        with contextlib.suppress(TypeError):  # Not all data can be weakly referred to.
+            _already_read[id(self._original)] = self._original
+        if saved is not None:
+            self._go_to(saved, epoch)
+            return
+        if self._start is None:
+            random, shuffles = self._randomness.get_state(), iterators.shuffles(self.iterator)
+            self._start = {"random": random, "shuffles": shuffles, "hooks": self._hook_calls}
+        super().begin_epoch(epoch)
+
+    def advance(self, portion: Any) -> None:
+        super().advance(portion)
+        self._source.forget(self._trained())
+
+    def end_epoch(self, is_stopped: bool = False) -> None:
+        self._epochs, self._earlier = self._epochs + 1, self._trained()
+        is_used_up = self._earlier >= (self.length or float("inf"))
+        if self._source.restarts and (not self.steps or self._ran_out or is_used_up):
+            self._passes, self._epochs, self._earlier = self._passes + 1, 0, 0
+            self._start = self._ahead = None
+        super().end_epoch(is_stopped)
+
+    def _pass_over(self) -> None:
+        """Makes the iterators of one whole pass, for data that takes a new seed with each."""
+        self._open(0)
+        next(self.current_pass or iter(()), None)
+        if self.length and not self.steps:
+            self._open(0)
+        self.current_pass = None
+
+    def _trained(self) -> int:
+        """The batches of this pass that have been trained on."""
+        return self._earlier + self.batches * self.is_in_epoch
+
+    def _go_to(self, saved: State, epoch: int) -> None:
+        """Begins `epoch` at a saved position, and leaves the generators as the save has them."""
+        source, now = self._source, self._randomness.get_state()
+        count, shuffles = saved["count"] + self.resume_at, iterators.shuffles(self.iterator)
+        mark = saved["mark"] if saved["source"] == type(source).__name__ else None
+        has_moved_on = sources.has_hooks(self._original) or source.has_moved_on(count)
+        if has_moved_on and not self._is_fresh:
+            warnings.warn(_MOVED_ON, stacklevel=2)
+        self._return_to_start(saved, now)
+        first = self._randomness.get_state()
+        if mark is not None and source.can_seek(self):
+            source.seek(self, mark, count, lambda: Feed.begin_epoch(self, epoch))
+            self.batches, self._in_pass = self.resume_at, count
+        elif saved["examples"] and source.examples_in(self, 1):
+            self._skip_examples(saved["examples"], epoch)
+        else:
+            self._read_again(epoch, count)
+            if mark is not None and self._is_fresh and not source.agrees(mark, count):
+                warnings.warn(_OTHER_BATCHES, stacklevel=2)
+        if self._epochs and self._source.restarts and self._in_pass:
+            iterators.set_shuffles(self.iterator, shuffles)
+        if count:
+            # Generators that reading ahead has drawn from were saved a few batches too late, and
+            # skipping has put them right.
+            last = self._randomness.get_state() if backend.reads_ahead() else first
+            self._randomness.set_state(
+                {name: now[name] for name in now if learned.is_same(first[name], last[name])}
+            )
+
+    def _return_to_start(self, saved: State, now: State) -> None:
+        """Brings the data, and what it draws from, to the start of the saved pass."""
+        self._passes, self._epochs, self._earlier = saved["passes"], saved["epochs"], saved["count"]
+        self.seed = None if self.seed is None else saved["seed"]
+        self._hook_draws.replace(saved["hooks"])
+        hooks, shuffles = len(self._hook_draws), iterators.shuffles(self.iterator)
+        start = saved["start"] or {"random": now, "shuffles": shuffles, "hooks": hooks}
+        if self._is_fresh:
+            for _ in range(self._passes if self._source.reshuffles else 0):
+                self._pass_over()
+            if sources.has_hooks(self._original):
+                for name, _ in self._hook_draws[: start["hooks"]]:
+                    self._repeat_draws(name, getattr(self._original, name))
+        iterators.set_shuffles(self.iterator, start["shuffles"])
+        self._start, self._hook_calls, self._ahead = start, start["hooks"], saved["ahead"]
+        if self._ahead is not None and not (saved["mark"] and self._source.can_seek(self)):
+            self._randomness.set_state(self._ahead)
+            self._open(0)
+        self._randomness.set_state(start["random"])
+
+    def _read_again(self, epoch: int, count: int) -> None:
+        """Reads the earlier epochs of this pass, and the beginning of `epoch`."""
+        is_spent = isinstance(self._source, sources.Generator) and not self._is_fresh
+        advance = self._showing_progress(count)
+        for earlier in range(epoch if is_spent else epoch - self._epochs, epoch):
+            Feed.begin_epoch(self, earlier)
+            self._skip_batches(self.left, advance)
+            Feed.end_epoch(self)
+        Feed.begin_epoch(self, epoch)
+        self._skip_batches(self.resume_at, advance)
+
+    def _skip_examples(self, examples: int, epoch: int) -> None:
+        """Goes on after `examples` of a pass whose order does not depend on the batch size."""
+        if self.current_pass is None:
+            self._open(epoch - self._epochs)
+        Feed.begin_epoch(self, epoch)
+        count, rows = self._source.batches_in(self, examples)
+        steps, self.steps = self.steps, None  # Some may be of earlier epochs.
+        self._skip_batches(count, self._showing_progress(count))
+        self.steps, self.batches = steps, self.resume_at
+        self._earlier = count - self.batches
+        if rows and not backend.distributes_data(self.model):
+            assert self.current_pass is not None
+            batch = next(self.current_pass)
+            rest = keras.tree.map_structure(lambda x: None if x is None else x[rows:], batch)
+            self._first_batch = [rest]
+
+    def _skip_batches(self, count: float, advance: Callable[[], object]) -> None:
+        while count > 0 and self.left and (skipped := self.skip(1)):
+            if self._in_pass == 1:
+                backend.trace_on(self.model, skipped[0])
+            count -= 1
+            advance()
+            self.on_skip()
+
+    def _showing_progress(self, count: int) -> Callable[[], object]:
+        if not (self.is_verbose and count):
+            return lambda: None
+        print(f"Skipping {count} batches that have been trained on.", flush=True)
+        bar, done = keras.utils.Progbar(count, unit_name="batch"), iter(range(1, count + 1))
+        return lambda: bar.update(next(done, count))
+
+    def _open_early(self) -> None:
+        # A `DataLoader` draws when its iterator is made.
+        if self.steps and self._start is None and keras.backend.backend() == "torch":
+            self._ahead = self._randomness.get_state()
+        super()._open_early()
+
+    def _call_hook(self, name: str) -> None:
+        hook = getattr(self._adapter, name)
+        if sources.has_hooks(self._original):
+            self._repeat_draws(name, hook)
+        else:
+            hook()
+
+    def _repeat_draws(self, name: str, hook: Callable[[], None]) -> None:
+        """Calls a dataset's hook with the random state that it had in the saved run, if any."""
+        index, self._hook_calls = self._hook_calls, self._hook_calls + 1
+        if index < len(self._hook_draws):
+            self._randomness.set_state(self._hook_draws[index][1])
+            hook()
+            return
+        before = self._randomness.get_state()
+        hook()
+        after = self._randomness.get_state()
+        drawn = {n: state for n, state in before.items() if not learned.is_same(state, after[n])}
+        self._hook_draws.append([name, drawn])
+
+
+_OTHER_BATCHES = (
+    "The generator gives other batches than in the saved run, so this run is valid but not exact. "
+    "Seed what it draws from."
+)
+_MOVED_ON = (
+    "An earlier `fit` has read this data, which cannot go back, so this run is valid but not "
+    "exact. Build the data anew for each `fit` that resumes."
+)

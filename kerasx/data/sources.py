@@ -1,0 +1,297 @@
+"""What each kind of data can do to get back to a position.
+
+A *mark* is a source's own state after some batches, such as that of a Grain iterator.
+"""
+
+import inspect
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx._keras import iterators, pipelines
+from kerasx._util import _constants, _walk
+from kerasx._util._types import Arguments, Data, Nested
+from kerasx.backends import backend
+from kerasx.data.batching import Batches, batch_bytes
+from kerasx.data.feed import Feed
+from kerasx.data.marks import as_text, from_text
+from kerasx.state.inventory import Stateful
+
+_MOST_STATE_BYTES = 2**28
+_MOST_AHEAD = 2**14
+_HOOKS = ("on_epoch_begin", "on_epoch_end")
+
+
+def of(arguments: Arguments) -> "Source":
+    """The source of the training data among the arguments of `fit`."""
+    data = arguments["x"]
+    packages = {cls.__module__.partition(".")[0] for cls in type(data).__mro__}
+    if inspect.isgenerator(data):
+        return Generator(data)
+    if "grain" in packages:
+        return Grain(data)
+    if "torch" in packages and hasattr(data, "sampler"):
+        return StatefulLoader(data) if hasattr(data, "load_state_dict") else Loader(data)
+    if "tensorflow" in packages and hasattr(data, "element_spec"):
+        return Pipeline(data)
+    if isinstance(data, Batches):
+        return (
+            Source(data) if arguments["steps_per_epoch"] else Rows(data, data.size, data.batch_size)
+        )
+    if hasattr(keras.tree.flatten(data)[0], "shape"):
+        return Arrays(data, arguments["y"], arguments["shuffle"])
+    return Source(data)
+
+
+def has_hooks(data: Data) -> bool:
+    """Whether a user's dataset may keep an order that it makes between epochs, and cannot save."""
+    stock = keras.utils.PyDataset
+    if not isinstance(data, stock) or not _walk.is_users(data) or isinstance(data, Stateful):
+        return False
+    return any(getattr(type(data), name) is not getattr(stock, name) for name in _HOOKS)
+
+
+def validation_doubt(data: Data, steps: int | None) -> str | None:
+    """Validation data has no position: it starts over in a resumed run."""
+    if inspect.isgenerator(data):
+        return "`validation_data` is a generator, which will start over"
+    source = (
+        of({"x": data, "y": None, "shuffle": False, "steps_per_epoch": steps})
+        if steps and data is not None
+        else None
+    )
+    if source and (has_hooks(data) or (isinstance(source, Pipeline) and source.has_moved_on(1))):
+        return "`validation_steps` takes a part of shuffled `validation_data`. Do not shuffle that"
+    return None
+
+
+class Source:
+    """Data whose passes do not depend on each other. A position in one is found by reading.
+
+    Attributes:
+        data: What Keras is to read.
+        restarts: False if a pass depends on all reading before it.
+        reshuffles: Whether each new iterator takes the next of a series of seeds.
+    """
+
+    restarts, reshuffles = True, False
+
+    def __init__(self, data: Data) -> None:
+        self.data = data
+
+    def doubt(self, feed: Feed) -> str | None:
+        """Why its order cannot be reproduced, if that is known."""
+        has_workers = getattr(iterators.adapter(feed.iterator), "enqueuer", None) is not None
+        if has_workers and feed.steps and feed.length and feed.steps < feed.length:
+            return "Keras restarts a PyDataset's workers in each epoch. Leave out `steps_per_epoch`"
+        return None
+
+    def has_moved_on(self, count: int) -> bool:
+        """Whether, once read, it can no longer give what follows `count` batches of a pass."""
+        return not self.restarts
+
+    def examples_in(self, feed: Feed, count: int) -> int | None:
+        """The examples in `count` batches, if another batch size would give the same order."""
+        return None
+
+    def batches_in(self, feed: Feed, examples: int) -> tuple[int, int]:
+        """The whole batches in `examples`, and the rows beyond them."""
+        raise NotImplementedError
+
+    def mark(self, feed: Feed, count: int) -> Any:
+        """The source's own state after `count` batches of this pass, or None."""
+        return None
+
+    def can_seek(self, feed: Feed) -> bool:
+        return False
+
+    def seek(self, feed: Feed, mark: Any, count: int, begin: Callable[[], None]) -> None:
+        """Calls `begin`, which begins a pass, and has that continue from a mark."""
+        raise NotImplementedError
+
+    def agrees(self, mark: Any, count: int) -> bool:
+        """False if reading `count` batches has not led to where the mark was made."""
+        return True
+
+    def forget(self, count: int) -> None:
+        """No mark before `count` batches will be asked for."""
+
+
+class Rows(Source):
+    """Examples in an order that does not depend on the batch size."""
+
+    def __init__(self, data: Data, size: int = 0, batch_size: int = 0) -> None:
+        super().__init__(data)
+        self._size, self._batch_size = size, batch_size
+
+    def examples_in(self, feed: Feed, count: int) -> int | None:
+        size, batch_size = self._sizes(feed)
+        return min(count * batch_size, size) if size else None
+
+    def batches_in(self, feed: Feed, examples: int) -> tuple[int, int]:
+        size, batch_size = self._sizes(feed)
+        count, rows = divmod(examples, batch_size)
+        return (
+            (feed.length or 0, 0)
+            if examples >= size or count >= (feed.length or 0)
+            else (count, rows)
+        )
+
+    def _sizes(self, feed: Feed) -> tuple[int, int]:
+        return self._size, self._batch_size
+
+
+class Arrays(Rows):
+    def __init__(self, data: Data, targets: Data, shuffle: bool | str) -> None:
+        super().__init__(data)
+        self._shuffle = shuffle
+        self._has_rows = shuffle != "batch" and batch_bytes((data, targets), 1) is not None
+
+    def doubt(self, feed: Feed) -> str | None:
+        # On the other backends, older releases draw from a generator that is kept.
+        is_unseeded = self._shuffle and iterators.shuffles(feed.iterator) is None
+        if is_unseeded and keras.backend.backend() == "tensorflow":
+            return (
+                f"Keras {keras.__version__} shuffles arrays with no seed. Use `kerasx.data.batches`"
+            )
+        return None
+
+    def _sizes(self, feed: Feed) -> tuple[int, int]:
+        adapter = iterators.adapter(feed.iterator)
+        last = adapter.partial_batch_size or adapter.batch_size
+        size = (adapter.num_batches - 1) * adapter.batch_size + last
+        return size * self._has_rows, adapter.batch_size
+
+
+class Loader(Source):
+    """A torch `DataLoader`, whose workers are seeded from torch's generator at each pass."""
+
+    def doubt(self, feed: Feed) -> str | None:
+        if self.data.persistent_workers:
+            return "persistent workers keep random state of their own. Turn them off"
+        if not getattr(self.data, "in_order", True):
+            return "the DataLoader has in_order=False"
+        return None
+
+
+class Pipeline(Source):
+    """A `tf.data` dataset. Its shuffles take their next seed with each new iterator."""
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self._facts = pipelines.inspect(data)
+        self.restarts, self._saves = not self._facts.draws_on, not self._facts.is_opaque
+        self.reshuffles = self._facts.shuffles
+
+    def doubt(self, feed: Feed) -> str | None:
+        return self._facts.doubt
+
+    def has_moved_on(self, count: int) -> bool:
+        return self._facts.draws_on or (self._facts.shuffles and count > 0)
+
+    def mark(self, feed: Feed, count: int) -> Any:
+        if not self._saves or feed.length:  # Reading a part of one pass beats a shuffle buffer.
+            return None
+        # A shuffle that has run out is not saved, and would lose count of its seeds.
+        if self._facts.shuffles and not feed.steps:
+            return None
+        state = backend.iterator_state(feed.current_pass)
+        self._saves = state is not None and sum(x.nbytes for x in state) <= _MOST_STATE_BYTES
+        return state
+
+    def can_seek(self, feed: Feed) -> bool:
+        return keras.backend.backend() == "tensorflow" and not backend.distributes_data(feed.model)
+
+    def seek(self, feed: Feed, mark: Any, count: int, begin: Callable[[], None]) -> None:
+        begin()
+        backend.set_iterator_state(feed.current_pass, mark)
+
+
+class _Watched(Source):
+    """Data that is read through Python. Keras reads ahead, so each batch leaves a mark."""
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self._marks: dict[int, Any] = {}
+
+    def mark(self, feed: Feed, count: int) -> Any:
+        return self._marks.get(count)
+
+    def forget(self, count: int) -> None:
+        for old in [old for old in list(self._marks) if old < count]:
+            del self._marks[old]
+
+    def _watching(
+        self, batches: Iterable[Nested], mark: Callable[[Nested], Any], count: int = 0
+    ) -> Iterator[Nested]:
+        self._marks = marks = {}
+        for number, batch in enumerate(batches, count + 1):
+            marks[number] = mark(batch)
+            marks.pop(number - _MOST_AHEAD, None)  # Nobody calls `forget` during a long skip.
+            yield batch
+
+
+class Generator(_Watched):
+    """It has one pass, which is read again from its start. A checksum shows if that differs."""
+
+    restarts = False
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self.data = self._watching(data, _checksum)
+
+    def agrees(self, mark: Any, count: int) -> bool:
+        return bool(self._marks.get(count, mark) == mark)
+
+
+class Grain(_Watched):
+    def __init__(self, data: Data) -> None:
+        from kerasx.data.grain import Dataset  # Grain is the user's, and may be missing.
+
+        super().__init__(data)
+        self._original, self.data = data, Dataset(self._read)
+        self._next_start: tuple[str | None, int] = None, 0
+
+    def mark(self, feed: Feed, count: int) -> Any:
+        return as_text(super().mark(feed, count))
+
+    def can_seek(self, feed: Feed) -> bool:
+        return True
+
+    def seek(self, feed: Feed, mark: Any, count: int, begin: Callable[[], None]) -> None:
+        self._next_start = mark, count
+        begin()
+
+    def _read(self) -> Iterator[Nested]:
+        (mark, count), self._next_start = self._next_start, (None, 0)
+        iterator = iter(self._original)
+        if mark is not None:
+            iterator.set_state(from_text(mark))
+        return self._watching(iterator, lambda _: iterator.get_state(), count)
+
+
+class StatefulLoader(Loader):
+    """torchdata's `StatefulDataLoader`, or any `DataLoader` with its two methods."""
+
+    def mark(self, feed: Feed, count: int) -> Any:
+        return None if backend.reads_ahead() else as_text(self.data.state_dict())
+
+    def can_seek(self, feed: Feed) -> bool:
+        return True
+
+    def seek(self, feed: Feed, mark: Any, count: int, begin: Callable[[], None]) -> None:
+        self.data.load_state_dict(from_text(mark))
+        self.data.state_dict()  # Makes the iterator now, while what that draws is yet to be undone.
+        begin()
+
+
+def _checksum(batch: Nested) -> int:
+    """A checksum of only a few numbers of each array, so that it costs next to nothing."""
+    found = 0
+    for leaf in keras.tree.flatten(batch):
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            found = zlib.crc32(_constants.to_bytes(leaf.flat[:: leaf.size // 61 + 1]), found)
+    return found

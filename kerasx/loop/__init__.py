@@ -1,0 +1,1 @@
+"""The way into `fit`, the training loop, and the order of callbacks."""

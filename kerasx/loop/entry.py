@@ -1,0 +1,157 @@
+"""The entry point. Importing it wraps Keras's `fit`, `evaluate` and `predict`."""
+
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from keras.callbacks import CallbackList, History
+
+from kerasx._keras import fit as private
+from kerasx._keras import guard, iterators, optimizers
+from kerasx._util import _checks, _optimizers
+from kerasx._util._patching import setting
+from kerasx._util._types import Function, T
+from kerasx._util._variables import unique
+from kerasx.backends import backend
+from kerasx.backends.base import Driven
+from kerasx.data.batching import FromArrays, Reading, current_reading
+from kerasx.loop import evaluation, order, preparing, sharing, tasks, totals, updates
+from kerasx.loop.arguments import FitArguments, named_arguments
+from kerasx.loop.callback import Callback, models_set
+from kerasx.loop.dispatcher import Dispatcher, end_own_loop, stock_fit
+from kerasx.loop.ema import with_exact_swaps
+from kerasx.loop.run import Run
+from kerasx.step import builder
+
+_entering = contextvars.ContextVar[keras.Model | None]("entering", default=None)
+
+
+def fit(model: keras.Model, *args: Any, **kwargs: Any) -> History:
+    """Trains `model`, with the arguments and the result of `keras.Model.fit`.
+
+    Once kerasx is imported, `model.fit(...)` does exactly the same, so use whichever you prefer.
+    A call with nothing of kerasx in it runs Keras's loop. Any other runs kerasx's, which also:
+
+    - puts the callbacks in a safe order, so that a checkpoint holds the validated weights;
+    - checks its callbacks before any callback opens a file;
+    - lets `Resume` choose the first epoch;
+    - tells `kerasx.data.batches` the epoch, which decides the order of the examples;
+    - releases locks and signal handlers, however the call ends.
+
+    A subclass's own `fit`, and any library that wraps Keras's `fit`, still runs first, and once.
+
+    Args:
+        model: A compiled model: a plain `keras.Model`, or one of kerasx's.
+        *args: The positional arguments of `keras.Model.fit`: `x`, `y`, `batch_size` and so on.
+        **kwargs: The keyword arguments of `keras.Model.fit`, such as `epochs`, `callbacks` and
+            `validation_data`.
+
+    Returns:
+        The `keras.callbacks.History` of the run. With `Resume` it also holds the epochs that were
+            trained before a restart.
+
+    Raises:
+        ValueError: If `model` is not a `keras.Model`, or a kerasx callback cannot work with this
+            model, these arguments or the other callbacks.
+        RuntimeError: If the model's own `fit` method calls `kerasx.fit`, which would call it again.
+            It must call `super().fit`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile(keras.optimizers.SGD(0.1), "mse")
+        >>> x, y = np.ones((4, 1)), np.ones(4)
+        >>> halve = kerasx.callbacks.ExponentialDecay(2.0)
+        >>> history = kerasx.fit(model, x, y, epochs=3, callbacks=[halve], verbose=0)
+        >>> [round(rate, 3) for rate in history.history["learning_rate"]]
+        [0.1, 0.05, 0.025]
+    """
+    if not isinstance(model, keras.Model):
+        _checks.refuse("model", "a keras.Model", model)
+    if _entering.get() is model:
+        raise RuntimeError("`kerasx.fit` calls `model.fit`, so that must call `super().fit`.")
+    with setting(_entering, model):
+        return model.fit(*args, **kwargs)
+
+
+def _fit(keras_fit: Function, model: keras.Model, *args: Any, **kwargs: Any) -> History:
+    """Runs kerasx's loop if the call has anything of kerasx in it, and else Keras's."""
+    arguments = FitArguments(named_arguments(keras_fit, args, kwargs))
+    end_own_loop(model)
+    brought = list(dict.fromkeys(_brought_by(model)))
+    listed = order.flatten([brought, arguments["callbacks"] or []])
+    has_ours = isinstance(model, Driven) or updates.uses_kerasx(model)
+    listed = with_exact_swaps(listed) if has_ours else listed
+    ours = unique(x for c in listed for x in _inside(c, keras.callbacks.Callback, Callback, set()))
+    has_ours |= bool(ours)
+    wraps_batches = list(_inside(arguments["x"], keras.utils.PyDataset, FromArrays, set()))
+    with setting(_entering, None), builder.kept_current(model, has_ours):
+        is_ours = has_ours or wraps_batches or sharing.is_asked_for(arguments)
+        if is_ours and model.compiled and keras.backend.backend() in iterators.CLASSES:
+            return preparing.fit(model, arguments, listed, ours)
+        try:
+            with setting(stock_fit, (model, arguments)), setting(current_reading, None):
+                return keras_fit(model, *args, **kwargs)
+        finally:
+            end_own_loop(model)
+
+
+def _evaluate_or_predict(method: Function, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    given = FitArguments(named_arguments(method, args, kwargs))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(setting(current_reading, reading := Reading()))
+        if isinstance(model, Driven) or sharing.is_asked_for(given):
+            shared = stack.enter_context(sharing.shared(method.__name__, model, given))
+            if (shared or isinstance(model, Driven)) and not backend.workers(model).is_chief:
+                given["verbose"] = 0
+        if Run.of(model) is not None:
+            stack.enter_context(evaluation.keeping_state(model))
+        return method(model, **given | preparing.views(model, given, reading))
+
+
+def _set_model(method: Function, callbacks: CallbackList, model: keras.Model | None) -> None:
+    """Hands a callback list to a `Dispatcher` if it holds a kerasx callback.
+
+    One that is hidden inside a user's callback is noticed when `set_model` is passed on to it.
+    """
+    dispatched = list(map(type, callbacks.callbacks)) == [Dispatcher]
+    if not dispatched and any(isinstance(c, Callback) for c in order.flatten(callbacks)):
+        callbacks.callbacks, dispatched = [Dispatcher(callbacks.callbacks)], True
+    before = models_set.get()
+    method(callbacks, model)
+    if not dispatched and models_set.get() != before:
+        callbacks.callbacks = [Dispatcher(callbacks.callbacks, model)]
+
+
+def _brought_by(model: keras.Model) -> Iterator[keras.callbacks.Callback]:
+    """The callbacks that the model, its optimizers and their schedules need."""
+    parts = _optimizers.all_optimizers(model)
+    yield from totals.needed_by(parts)
+    for part in (model, *parts, *map(optimizers.schedule_of, parts)):
+        if isinstance(part, order.BringsCallbacks):
+            yield from part._brought_callbacks()
+
+
+def _inside(holder: object, family: type, wanted: type[T], seen: set[int]) -> Iterator[T]:
+    """`holder` if it is `wanted`, or else those that it keeps as attributes, within a `family`."""
+    if isinstance(holder, wanted):
+        yield holder
+    elif isinstance(holder, family) and id(holder) not in seen:
+        seen.add(id(holder))
+        for value in vars(holder).values():
+            value = list(value.values()) if isinstance(value, dict) else value
+            for item in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(item, family):
+                    yield from _inside(item, family, wanted, seen)
+
+
+_self, *_parameters = inspect.signature(keras.Model.fit).parameters.values()
+fit.__signature__ = inspect.Signature([_self.replace(name="model"), *_parameters])  # type: ignore[attr-defined]
+guard.warn_if_untested(keras.__version__)
+private.intercept(keras.Model, "fit", _fit)
+private.intercept(keras.Model, "evaluate", _evaluate_or_predict)
+private.intercept(keras.Model, "predict", _evaluate_or_predict)
+private.intercept(CallbackList, "set_model", _set_model)
+tasks.watch()

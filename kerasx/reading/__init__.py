@@ -1,1 +1,0 @@
-"""Where `fit` is in its data, and how a new process gets there again."""

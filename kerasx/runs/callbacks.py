@@ -1,0 +1,246 @@
+"""The state of a run's callbacks: kerasx's, stock ones and the user's."""
+
+import collections
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx._keras.fit import counters
+from kerasx._util import _constants, _paths, _variables, _walk
+from kerasx._util._secrets import hidden
+from kerasx._util._types import Arguments, Function, State
+from kerasx.backends import backend
+from kerasx.runs import settings, stores
+from kerasx.state.inventory import Stateful
+
+# The key, beside the callbacks' states, for each one's settings and variables.
+ABOUT = "__about__"
+_MOST_ITEMS = 20
+_PATHS = ("directory", "filepath", "log_dir")
+_FREE_TO_CHANGE = (*_PATHS, "callbacks", "overwrite", "verbose")
+_STOCK_STATE = {
+    keras.callbacks.EarlyStopping: ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
+    keras.callbacks.ModelCheckpoint: ("best",),
+    keras.callbacks.ReduceLROnPlateau: ("best", "cooldown_counter", "wait"),
+}
+
+
+class Resumable:
+    """What a kerasx callback adds to `get_state` and `set_state`.
+
+    One that bears on neither weights nor stopping sets `_only_watches`, and may then be added to
+    a resumed run or dropped from it. If it `_changes_results` all the same, that holds only until
+    the run is finished. One whose state holds the weights once more sets `_takes_constants`:
+    its `set_state` may then get a `LazyArray` in place of a large array.
+    """
+
+    _only_watches = _changes_results = _takes_constants = False
+    _added: Sequence[keras.Variable] = ()
+
+    def _identity(self) -> Iterable[str]:
+        """What must be the same, beyond its class, for a saved state to fit."""
+        return [""]
+
+    def _details(self) -> Arguments:
+        """For one that only watches, what must be the same for a finished run to be returned."""
+        return _compared_arguments(self)
+
+    def _nested_callbacks(self) -> Sequence[object]:
+        """The callbacks that it runs itself, as those of an ensemble's members."""
+        return ()
+
+    def _forget_best(self) -> None:
+        """Resets what depends on earlier monitored values. It is called after `set_state`."""
+
+    def _go_on(self, anew: bool) -> None:
+        """Undoes its stop of the training. With `anew`, its patience starts over too."""
+
+    def _revise(self, state: State, revise: Function) -> bool:
+        """Calls `revise` for the callbacks inside it. Returns whether a stop is undone."""
+        return False
+
+
+def _stock_attributes(callback: object) -> tuple[str, ...]:
+    return next((names for cls, names in _STOCK_STATE.items() if isinstance(callback, cls)), ())
+
+
+def can_keep(callback: object) -> bool:
+    return isinstance(callback, Stateful) or bool(_stock_attributes(callback))
+
+
+def _only_watches(callback: object) -> bool:
+    return isinstance(callback, Resumable) and callback._only_watches
+
+
+def _is_stateless(callback: Any) -> bool:
+    return type(callback).get_state.__qualname__ == "Callback.get_state"
+
+
+class CallbackStates:
+    """The callbacks that bear on the result, as one part of the inventory.
+
+    A saved state goes to the callback of its class whose settings are most like those that were
+    saved with it, wherever that stands in the list.
+    """
+
+    def __init__(
+        self,
+        callbacks: Iterable[keras.callbacks.Callback],
+        configs: Mapping[int, settings.Settings] | None = None,
+        stoppers: list[object] | None = None,
+    ) -> None:
+        """`configs` is from `configs_of`. To `stoppers` a run adds the callbacks that stop it."""
+        self._configs, self._stoppers = configs or {}, [] if stoppers is None else stoppers
+        self._callbacks: dict[str, keras.callbacks.Callback] = {}
+        seen = collections.Counter[str]()
+        for callback in _variables.unique(callbacks):
+            if can_keep(callback) and not (_only_watches(callback) and _is_stateless(callback)):
+                name = type(callback).__name__
+                name = f"keras.{name}" if type(callback).__module__.startswith("keras.") else name
+                seen[name] += 1
+                self._callbacks[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
+        self._settings = {label: dict(_settings(c)) for label, c in self._callbacks.items()}
+
+    def identity(self) -> list[str]:
+        return sorted(
+            label + detail
+            for label, callback in self._callbacks.items()
+            if not _only_watches(callback)
+            for detail in (callback._identity() if isinstance(callback, Resumable) else [""])
+        )
+
+    def get_state(self) -> State:
+        states: State = {ABOUT: {}}
+        for label, callback in self._callbacks.items():
+            stock = {name: getattr(callback, name) for name in _stock_attributes(callback)}
+            states[label] = callback.get_state() if isinstance(callback, Stateful) else stock
+            variables = list(callback._added) if isinstance(callback, Resumable) else []
+            states[ABOUT][label] = {
+                "settings": self._settings[label],
+                "config": self._configs.get(id(callback), {}),
+                "variables": variables,
+                "stopped": _variables.overlap([callback], self._stoppers),
+            }
+        return states
+
+    def set_state(self, states: State) -> None:
+        """Follows the marks that `Resume` has left for callbacks whose settings have changed."""
+        for _, callback, state, about in self.match(states):
+            if "variables" in about and isinstance(callback, Resumable):
+                _variables.assign(callback._added, about["variables"])
+            if _walk.is_users(callback) or not getattr(callback, "_takes_constants", False):
+                state = _constants.loaded(state)
+            if isinstance(callback, Stateful):
+                callback.set_state(state)
+            elif not (about.get("afresh") or _has_lost_its_file(callback, state)):
+                vars(callback).update(state)
+                if state.get("best_weights"):  # A scalar weight comes back as a plain number.
+                    callback.best_weights = list(map(np.asarray, state["best_weights"]))
+            if about.get("go_on"):
+                _go_on(callback, about["go_on"] == "anew")
+            elif about.get("stopped"):
+                self._stoppers.append(callback)
+            if about.get("afresh") and isinstance(callback, Resumable):
+                callback._forget_best()
+
+    def match(self, states: State) -> Iterator[tuple[str, keras.callbacks.Callback, Any, State]]:
+        """Each label and callback, its saved state, and what is known about that."""
+        about = states.setdefault(ABOUT, {})
+
+        def likeness(pair: tuple[str, str]) -> int:
+            now, saved = self._settings[pair[0]], about.get(pair[1], {}).get("settings", {})
+            return len(now.items() & saved.items())
+
+        pairs = [(a, b) for a in self._callbacks for b in states if a.split()[0] == b.split()[0]]
+        while pairs:
+            label, saved = max(pairs, key=likeness)
+            pairs = [(a, b) for a, b in pairs if a != label and b != saved]
+            yield label, self._callbacks[label], states[saved], about.setdefault(saved, {})
+
+
+class Counters:
+    """The batches that stock callbacks have counted, as one part of the inventory."""
+
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        kinds = (keras.callbacks.ModelCheckpoint, keras.callbacks.TensorBoard)
+        self._callbacks = {k.__name__: [c for c in callbacks if isinstance(c, k)] for k in kinds}
+        self._state: State = {}
+
+    def get_state(self) -> State:
+        # A run that resumes from here will not write the pending summaries again.
+        if self._callbacks["TensorBoard"]:
+            backend.flush_summaries()
+        return {kind: list(map(counters, found)) for kind, found in self._callbacks.items()}
+
+    def set_state(self, state: State) -> None:
+        self._state = state
+        self.set_again()
+
+    def set_again(self) -> None:
+        """Sets the restored counts. TensorBoard's `on_train_begin` comes later and resets them."""
+        for kind, saved in self._state.items():
+            for callback, own in zip(self._callbacks[kind], saved, strict=False):
+                vars(callback).update({n: own[n] for n in own.keys() & vars(callback).keys()})
+
+
+def _has_lost_its_file(callback: keras.callbacks.Callback, state: State) -> bool:
+    """Whether a `ModelCheckpoint` would wait to beat a best model that is no longer on disk."""
+    if not isinstance(callback, keras.callbacks.ModelCheckpoint) or not callback.save_best_only:
+        return False
+    path, best = os.fspath(callback.filepath), state["best"]
+    has_saved = best is not None and np.isfinite(best) and best != callback.best
+    if not has_saved or _paths.is_url(path) or any(map(os.path.exists, stores.existing(path))):
+        return False
+    warnings.warn(
+        f"The best model of this run is not at {path}. ModelCheckpoint starts anew.", stacklevel=2
+    )
+    return True
+
+
+def _go_on(callback: keras.callbacks.Callback, anew: bool) -> None:
+    if isinstance(callback, Resumable):
+        callback._go_on(anew)
+    elif isinstance(callback, keras.callbacks.EarlyStopping):
+        callback.stopped_epoch, callback.wait = 0, 0 if anew else callback.wait
+
+
+def configs_of(
+    callbacks: Iterable[keras.callbacks.Callback], model: keras.Model
+) -> dict[int, settings.Settings]:
+    """By `id`, the arguments of the callbacks and of those inside them, before any has begun."""
+    found = {}
+    for holder in (c for c in callbacks if can_keep(c) and not _only_watches(c)):
+        given = _compared_arguments(holder)
+        if _stock_attributes(holder) and "mode" not in given:  # Older Keras keeps only its effect.
+            given["mode"] = "max" if "greater" in repr(getattr(holder, "monitor_op", "")) else "min"
+        if _stock_attributes(holder) and "min_delta" in given:
+            given["min_delta"] = abs(given["min_delta"])  # Keras turns it around as it trains.
+        found[id(holder)] = settings.described(given, model)
+        if isinstance(holder, Resumable):
+            found |= configs_of(keras.tree.flatten(vars(holder).get("callbacks")), model)
+    return found
+
+
+def _compared_arguments(callback: object) -> Arguments:
+    return {n: x for n, x in _walk.arguments_of(callback).items() if n not in _FREE_TO_CHANGE}
+
+
+def _settings(callback: keras.callbacks.Callback) -> Iterator[tuple[str, str]]:
+    """The constructor's arguments, as far as they are kept under their names and can be told."""
+    for name, value in _walk.arguments_of(callback).items():
+        if text := _describe(value):
+            yield name, text
+
+
+def _describe(value: object) -> str:
+    """A number or text as it is written. What only its name tells apart is in angle brackets."""
+    if isinstance(value, int | float | str | os.PathLike):
+        return hidden(repr(os.fspath(value) if isinstance(value, os.PathLike) else value))
+    if isinstance(value, list | tuple):
+        return f"<{', '.join(map(_describe, value[:_MOST_ITEMS]))}>"
+    name = getattr(value, "__qualname__", None) or getattr(value, "name", None)
+    return f"<{name}>" if isinstance(name, str) else ""

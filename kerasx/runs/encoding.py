@@ -1,0 +1,164 @@
+"""A state as JSON and raw arrays in a zip file. docs/resume-format.md describes the format."""
+
+import functools
+import io
+import json
+import zipfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import ml_dtypes
+import numpy as np
+
+from kerasx._util import _constants, _variables
+from kerasx._util._constants import LazyArray
+from kerasx._util._types import State
+
+ARRAY, _JOURNAL = "__array__", "__journal__"
+CONTENT = "state.json"
+# Each array, with the dict that stands for it in the JSON. That is filled in when it is written.
+Arrays = list[tuple[State, Any]]
+# One piece is written while the checksum of the next is taken.
+_PIECE = 2**22
+_LEAST_SEALED = 16
+
+
+class Sealed(LazyArray):
+    """Items of a journal, as the bytes of a zip file."""
+
+
+class Journal(list[Any]):
+    """A list that only grows, and whose items never change.
+
+    Its older items are sealed in a few arrays, whose lengths are powers of two, so that
+    checkpoints can share them.
+    """
+
+    def __init__(self, *items: Any) -> None:
+        super().__init__(*items)
+        self._sealed: dict[tuple[int, int], LazyArray] = {}
+
+    def replace(self, items: list[Any]) -> None:
+        self[:], self._sealed = _constants.loaded(items), {}
+
+    def split(self) -> tuple[list[LazyArray], list[Any]]:
+        """The sealed parts, and the items after them."""
+        start, known, self._sealed = 0, self._sealed, {}
+        while (left := len(self) - start) >= _LEAST_SEALED:
+            end = start + 2 ** (left.bit_length() - 1)
+            self._sealed[start, end] = known.get((start, end)) or Sealed(
+                functools.cache(functools.partial(seal, self[start:end]))
+            )
+            start = end
+        return list(self._sealed.values()), self[start:]
+
+
+def encode(value: Any, arrays: Arrays) -> Any:
+    """`value` as JSON. Its arrays, variables and constants are added to `arrays`, unread."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Journal):
+        return {_JOURNAL: encode(value.split(), arrays)}
+    if isinstance(value, list | tuple):
+        return [encode(item, arrays) for item in value]
+    if isinstance(value, Mapping) and all(
+        isinstance(key, str) and key not in (ARRAY, _JOURNAL) for key in value
+    ):
+        return {key: encode(item, arrays) for key, item in value.items()}
+    is_array = isinstance(value, np.ndarray) and not value.dtype.hasobject
+    if not (
+        is_array or isinstance(value, keras.Variable | LazyArray) or keras.ops.is_tensor(value)
+    ):
+        raise TypeError(
+            "A state may hold None, numbers, text, arrays, variables, lists, and dicts with text "
+            f"keys. Received: {value!r:.200}"
+        )
+    arrays.append(({}, value))
+    return arrays[-1][0]
+
+
+def storable(logs: State) -> State:
+    """A copy of the logs that can be saved. An odd value must not end a long run."""
+
+    def plain(value: Any) -> Any:
+        try:
+            encode(value, [])
+        except TypeError:
+            return repr(value)
+        return _variables.detached(value)
+
+    return {name: plain(value) for name, value in logs.items()}
+
+
+def as_constant(value: Any) -> LazyArray:
+    """What `encode` has set aside, as it is now."""
+    if isinstance(value, LazyArray):
+        return value
+    array = _variables.to_numpy(value)
+    return LazyArray.of(array.astype(bytes) if array.dtype.hasobject else array)  # A string's.
+
+
+def reference(constant: LazyArray) -> State:
+    digest, dtype, shape = constant.facts
+    name = dtype.str if dtype.kind in "SU" else dtype.name
+    return {ARRAY: f"arrays/{digest}", "dtype": name, "shape": list(shape)}
+
+
+def write_array(archive: zipfile.ZipFile, entry: str, array: np.ndarray) -> None:
+    with archive.open(entry, "w", force_zip64=True) as file:
+        content = _constants.to_bytes(array)
+        for start in range(0, len(content), _PIECE):
+            file.write(content[start : start + _PIECE])
+
+
+def write_content(archive: zipfile.ZipFile, content: Any) -> None:
+    # With no date, so that equal content gives equal bytes.
+    archive.writestr(zipfile.ZipInfo(CONTENT), json.dumps(content))
+
+
+def read_array(archive: zipfile.ZipFile, node: State) -> np.ndarray:
+    """An array that cannot be written to."""
+    dtype = getattr(ml_dtypes, node["dtype"], node["dtype"])
+    return np.frombuffer(archive.read(node[ARRAY]), dtype).reshape(node["shape"])
+
+
+def decode(value: Any, read: Callable[[State], Any]) -> Any:
+    """The reverse of `encode`. `read` gives the array that a dict stands for."""
+    if isinstance(value, list):
+        return [decode(item, read) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if _JOURNAL in value:
+        sealed, rest = decode(value[_JOURNAL], read)
+        return [*(item for part in sealed for item in unseal(np.asarray(part))), *rest]
+    return read(value) if ARRAY in value else {key: decode(v, read) for key, v in value.items()}
+
+
+def visit(value: Any, see: Callable[[State], object]) -> None:
+    """Calls `see` with each dict that stands for an array in the result of `encode`."""
+    if isinstance(value, dict) and ARRAY in value:
+        see(value)
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            visit(item, see)
+
+
+def seal(items: Any) -> np.ndarray:
+    """A state as the bytes of a zip file."""
+    arrays: Arrays = []
+    content = encode(items, arrays)
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for index, (node, value) in enumerate(arrays):
+            constant = as_constant(value)
+            node.update(reference(constant) | {ARRAY: f"arrays/{index}"})
+            write_array(archive, node[ARRAY], constant.read())
+        write_content(archive, content)
+    return np.frombuffer(buffer.getvalue(), "uint8")
+
+
+def unseal(array: np.ndarray) -> Any:
+    with zipfile.ZipFile(io.BytesIO(array.tobytes())) as archive:
+        return decode(json.loads(archive.read(CONTENT)), lambda n: read_array(archive, n).copy())

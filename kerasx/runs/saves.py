@@ -1,0 +1,191 @@
+"""Writing and reading one checkpoint: its own zip file, and those that it shares with others."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import secrets
+import zipfile
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from kerasx._util import _constants, _variables
+from kerasx._util._constants import LazyArray
+from kerasx._util._secrets import hidden
+from kerasx._util._types import State, Variables
+from kerasx.backends import backend
+from kerasx.backends.cluster import Workers
+from kerasx.runs import encoding, owners, shards
+from kerasx.runs.callbacks import ABOUT
+from kerasx.runs.stores import Store
+
+VERSION = 3
+# The parts of the inventory that stand together under "variables".
+_VARIABLES = ("model", "optimizers", "global_seed")
+_REQUIRED = {"epochs": int, "stopped": int, "history": list} | dict.fromkeys(
+    ("identity", "settings", "callbacks"), dict
+)
+# The bytes from which an array goes in a shared file, by whether it is sure never to change. A
+# smaller one stays in its checkpoint, which then depends on fewer files.
+_LEAST_SHARED = {True: 2**10, False: 2**13}
+# What a checkpoint that lacks these keys stands for.
+_BEFORE_FORMAT_3: State = {
+    "seeds": {"model": 0, "data": 0},
+    "former_defaults": True,
+    "start": {},
+    "details": {},
+    "validated": None,
+}
+
+
+class NewerFormat(ValueError):
+    """A checkpoint that seems whole, but has a format that this release cannot read."""
+
+
+@dataclasses.dataclass
+class Places:
+    """Where the arrays of the latest checkpoint are, by their entry.
+
+    Attributes:
+        shared: The shared file that holds each.
+        own: Those in the checkpoint's own file.
+    """
+
+    shared: dict[str, str] = dataclasses.field(default_factory=dict)
+    own: set[str] = dataclasses.field(default_factory=set)
+
+
+class Draft:
+    """A state that is about to be written."""
+
+    def __init__(self, state: State, frozen: Variables, copy: bool) -> None:
+        """`frozen` are not expected to change. With `copy`, training may continue meanwhile."""
+        state, self._arrays = dict(state), encoding.Arrays()
+        state = {"variables": {name: state.pop(name) for name in _VARIABLES}} | state
+        self._state = encoding.encode(state, self._arrays)
+        self._spread = [pair for pair in self._arrays if _variables.is_sharded(pair[1])]
+        self._arrays = _variables.without(self._arrays, self._spread)
+        self.shard_folders: list[str] = []
+        lasting = set(map(id, frozen))
+        self._lasts = [id(v) in lasting or isinstance(v, encoding.Sealed) for _, v in self._arrays]
+        if copy:
+            values = _variables.unique(value for _, value in self._arrays)
+            copies = {id(v): v if isinstance(v, LazyArray) else backend.copy(v) for v in values}
+            self._arrays = [(node, copies[id(value)]) for node, value in self._arrays]
+
+    def write_shards(self, store: Store, workers: Workers) -> Callable[[], None]:
+        """Has all workers begin to write what they hold parts of. The result waits for that."""
+        spread, self._spread = self._spread, []
+        self.shard_folders, wait = shards.write(store, spread, workers)
+        return wait
+
+    def write(self, store: Store, name: str, before: Places) -> Places:
+        """Writes the checkpoint. Arrays that are frozen or unchanged go in a shared file."""
+        places, new_file = Places(), f"shared-{secrets.token_hex(8)}.zip"
+        with contextlib.ExitStack() as stack:
+            archives: dict[str, zipfile.ZipFile] = {}
+
+            def archive(file: str) -> zipfile.ZipFile:
+                if file not in archives:
+                    opened = stack.enter_context(store.writing(file))
+                    archives[file] = stack.enter_context(zipfile.ZipFile(opened, "w"))
+                return archives[file]
+
+            archive(name)  # First, so that it is the last to get its name.
+            for lasts in self._lasts:
+                node, value = self._arrays.pop(0)  # Which frees each copy once it is written.
+                node.update(encoding.reference(constant := encoding.as_constant(value)))
+                entry, (_, dtype, shape) = node[encoding.ARRAY], constant.facts
+                if entry in before.shared:
+                    places.shared[entry] = before.shared[entry]
+                elif entry not in places.shared and entry not in places.own:
+                    large = math.prod(shape) * dtype.itemsize >= _LEAST_SHARED[lasts]
+                    if shares := large and (lasts or entry in before.own):
+                        places.shared[entry] = new_file
+                    else:
+                        places.own.add(entry)
+                    target = archive(new_file if shares else name)
+                    encoding.write_array(target, entry, constant.read())
+                if entry in places.shared:
+                    node["file"] = places.shared[entry]
+            needs = sorted({*places.shared.values(), *self.shard_folders})
+            content = {"version": VERSION, "needs": needs, "state": self._state}
+            encoding.write_content(archive(name), content)
+        return places
+
+
+def read(store: Store, name: str, shared_files: Collection[str]) -> tuple[State, Places]:
+    """A whole state, or an error. Past a size, its arrays wait in a temporary file."""
+    places, size, spills = Places(), 0, list[_constants.Spill]()
+    with contextlib.ExitStack() as stack:
+        archives: dict[str, zipfile.ZipFile] = {}
+
+        def archive(file: str) -> zipfile.ZipFile:
+            if file != name and file not in shared_files:
+                raise FileNotFoundError(f"it needs {file}")
+            if file not in archives:
+                opened = stack.enter_context(store.open(file))
+                archives[file] = stack.enter_context(zipfile.ZipFile(opened))
+            return archives[file]
+
+        def read_array(node: State) -> np.ndarray | LazyArray:
+            nonlocal size
+            if shards.KEY in node:
+                return spread[node[encoding.ARRAY]]
+            array = encoding.read_array(archive(node.get("file", name)), node)
+            if "file" in node:
+                places.shared[node[encoding.ARRAY]] = node["file"]
+            else:
+                places.own.add(node[encoding.ARRAY])
+            if (size := size + array.nbytes) <= _constants.LARGE:
+                return array.copy()
+            spills[:] = spills or [_constants.Spill()]
+            return spills[0].add(array)
+
+        content = json.loads(archive(name).read(encoding.CONTENT))
+        if content["version"] > VERSION:
+            raise NewerFormat(
+                f"{hidden(store.join(name))} has format version {content['version']}, and this "
+                f"kerasx reads up to version {VERSION}. Upgrade kerasx."
+            )
+        spread = shards.read(store, content["state"], shared_files)
+        state = _with_todays_parts(encoding.decode(content["state"], read_array))
+        if "owner" not in state:
+            state["owner"] = owners.of_older_run(state["callbacks"])
+        return _BEFORE_FORMAT_3 | state, places
+
+
+def seeds(store: Store, name: str) -> dict[str, int]:
+    """The default seeds that a checkpoint's run was given. It reads none of the arrays."""
+    return dict((_BEFORE_FORMAT_3 | _content(store, name)["state"])["seeds"])
+
+
+def needs(store: Store, name: str) -> set[str]:
+    """The shared files that a checkpoint needs."""
+    return set(_content(store, name).get("needs", ()))
+
+
+def _content(store: Store, name: str) -> Any:
+    with store.open(name) as file, zipfile.ZipFile(file) as archive:
+        return json.loads(archive.read(encoding.CONTENT))
+
+
+def _with_todays_parts(state: Any) -> State:
+    """A decoded state of any release in today's layout. It raises if a part is missing."""
+    if lacking := [key for key, kind in _REQUIRED.items() if not isinstance(state[key], kind)]:
+        raise TypeError(f"it has no proper {', '.join(lacking)}")
+    variables = state.pop("variables")
+    state |= {name: list(variables[name]) for name in _VARIABLES}
+    # The first release kept the callbacks' settings among the others, under their labels.
+    if ABOUT not in state["callbacks"]:
+        about: State = {label: {"settings": {}} for label in state["callbacks"]}
+        state["callbacks"][ABOUT] = about
+        for key, value in state["settings"].items():
+            label, _, name = key.rpartition(" ")
+            if label in about:
+                about[label]["settings"][name] = value
+    if "data" in state:
+        state["data"] = {"examples": None, "seed": None} | state["data"]
+    return {"batches": None, **state}

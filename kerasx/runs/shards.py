@@ -1,0 +1,58 @@
+"""The arrays of a checkpoint that no one process holds. Orbax writes them beside the zip file."""
+
+import os
+import re
+import secrets
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from kerasx._util import _checks, _paths, _variables
+from kerasx._util._constants import ShardedArray
+from kerasx._util._types import State, Variables
+from kerasx.backends import backend
+from kerasx.backends.cluster import Workers
+from kerasx.runs import encoding
+from kerasx.runs.stores import Store
+
+# Also one that Orbax has not finished.
+FOLDER = re.compile(r"shards-[0-9a-f]{16}(\.orbax.*)?")
+KEY = "shards"
+
+
+def check(directory: str, variables: Variables) -> None:
+    """Raises unless the variables can be saved there."""
+    if any(map(_variables.is_sharded, variables)):
+        backend.shards().checkpointer()
+        if _paths.is_url(directory):
+            rule = "a folder that all workers have mounted, for weights that are spread over them"
+            _checks.refuse("directory", rule, directory)
+
+
+def write(
+    store: Store, arrays: encoding.Arrays, workers: Workers
+) -> tuple[list[str], Callable[[], None]]:
+    """Has all workers begin to write. Returns the new folders, and how to wait for them."""
+    if not arrays:
+        return [], lambda: None
+    name = f"shards-{workers.numbers(secrets.randbits(63))[0]:016x}"
+    values = [
+        value.array if isinstance(value, ShardedArray) else value.value for _, value in arrays
+    ]
+    for index, ((node, _), value) in enumerate(zip(arrays, values, strict=True)):
+        node.update({encoding.ARRAY: index, KEY: name} | backend.shards().describe(value))
+    return [name], backend.shards().write(os.path.abspath(store.join(name)), values)
+
+
+def read(store: Store, content: Any, folders: Collection[str]) -> list[np.ndarray | ShardedArray]:
+    """The arrays of a checkpoint that are in such a folder, by their number."""
+    nodes: list[State] = []
+    encoding.visit(content, lambda node: nodes.append(node) if KEY in node else None)
+    if not nodes:
+        return []
+    if (name := nodes[0][KEY]) not in folders:
+        raise FileNotFoundError(f"it needs {name}")
+    nodes.sort(key=lambda node: node[encoding.ARRAY])
+    arrays = backend.shards().read(os.path.abspath(store.join(name)), nodes)
+    return [ShardedArray(x) if _variables.is_sharded(x) else np.array(x) for x in arrays]

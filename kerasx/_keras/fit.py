@@ -18,7 +18,7 @@ _COUNTER = re.compile("_(global_.*_batch|batches_seen.*|last_batch_seen)")
 
 
 def intercept(cls: type, name: str, around: Function) -> None:
-    """Has the public method `cls.name` run `around(method, *args, **kwargs)` in its place.
+    """Replaces the method `cls.name` by `around(method, *args, **kwargs)`, for good.
 
     Keras wraps its methods in a traceback filter. Going inside that filter also reaches a method
     that was bound earlier, and lets others patch and unpatch the class whenever they like.

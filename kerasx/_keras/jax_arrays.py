@@ -23,7 +23,7 @@ def set_arrays(variables: Variables, values: list[Tensor]) -> None:
 
 @contextlib.contextmanager
 def holding(variables: Variables, values: list[Tensor]) -> Iterator[None]:
-    """Has JAX variables hold traced values, so that code inside can read and assign them.
+    """Puts traced values in JAX variables, so that code inside can read and assign them.
 
     A `StatelessScope` will not do: the scopes that Keras opens inside it do not see its values.
     """

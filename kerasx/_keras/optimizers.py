@@ -11,7 +11,7 @@ import keras
 
 from kerasx._keras.guard import changed, module, read
 from kerasx._util import _checks, _optimizers, _variables
-from kerasx._util._patching import patched, together
+from kerasx._util._patching import patched, together, wrapped
 from kerasx._util._types import Context, Function, Tensor
 
 _FIRST_STEPS, _OWN_STEPS = "kerasx_first_steps", "count the steps of an unfrozen weight"
@@ -106,7 +106,7 @@ def first_steps(optimizer: keras.Optimizer) -> dict[int, int]:
 
 
 def set_first_steps(optimizer: keras.Optimizer, steps: dict[int, int]) -> None:
-    """Has the update rule see, for those weights, only the steps since they joined.
+    """Shows the update rule, for each weight in `steps`, only the steps since it joined.
 
     Rules such as Adam's correct their moments by the step count, which would be too high for these.
     """
@@ -248,3 +248,24 @@ def prepare_saving() -> None:
     names = read(saving, "get_attr_skipset", feature)("Optimizer")
     store = read(saving, "global_state", feature)
     store.set_global_attribute("saving_attr_skiplist_Optimizer", names)
+
+
+def convert_stored(convert: Function) -> None:
+    """From now on Keras loads `convert(optimizer, stored arrays)` into each optimizer."""
+
+    def load_state(
+        load: Function, saveable: Any, weights_store: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not (isinstance(saveable, keras.Optimizer) and weights_store and "inner_path" in kwargs):
+            return load(saveable, weights_store, *args, **kwargs)
+        path = kwargs["inner_path"]
+
+        def get(get_stored: Function, asked: str) -> Any:
+            return convert(saveable, get_stored(asked)) if asked == path else get_stored(asked)
+
+        with wrapped(weights_store, get=get):
+            return load(saveable, weights_store, *args, **kwargs)
+
+    saving = module("keras.src.saving.saving_lib", "open older files")
+    if hasattr(saving, "_load_state"):  # Without it, Keras warns that it skips such a state.
+        saving._load_state = functools.partial(load_state, saving._load_state)

@@ -7,7 +7,6 @@ from typing import Any, Self
 import keras
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx._util import _stored_names, _walk
 from kerasx._util._secrets import hidden
 from kerasx._util._types import T
 
@@ -36,7 +35,6 @@ class Configurable:
     def from_config(cls, config: dict[str, Any]) -> Self:
         """Builds an instance from the result of `get_config`."""
         load = keras.saving.deserialize_keras_object
-        config = _stored_names.converted(config, _walk.argument_names(cls))
         return cls(**{name: load(value) for name, value in config.items()})
 
     def __repr__(self) -> str:

@@ -1,11 +1,12 @@
-"""Temporary changes to objects that kerasx does not own."""
+"""Temporary changes to objects and to context variables."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from kerasx._util._types import Context
+from kerasx._util._types import Context, Function
 
 _ABSENT = object()
 
@@ -27,6 +28,19 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
                 own.pop(name, None)
             else:
                 own[name] = value
+
+
+def wrapped(target: Any, **arounds: Function) -> Context:
+    """A context in which each named method of one instance runs `around(method, *arguments)`."""
+
+    def wrap(method: Function, around: Function) -> Function:
+        @functools.wraps(method)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(method, *args, **kwargs)
+
+        return wrapper
+
+    return patched(target, **{n: wrap(getattr(target, n), around) for n, around in arounds.items()})
 
 
 @contextlib.contextmanager

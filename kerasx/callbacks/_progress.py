@@ -1,6 +1,5 @@
 """What `Resume` adds to the inventory: how far the run has come, in its epochs and its data."""
 
-import math
 import warnings
 from collections.abc import Callable
 
@@ -16,10 +15,9 @@ from kerasx.data.position import ResumableFeed
 from kerasx.data.sources import validation_doubt
 from kerasx.loop import order
 from kerasx.loop.run import Run
+from kerasx.runs import migrations
 from kerasx.runs.encoding import seal, storable, unseal
-from kerasx.state import optimizers
 from kerasx.state.inventory import RANDOM, by_path
-from kerasx.step.rates import RateReduction
 
 _OF_EACH_WORKER = (*RANDOM, "data", "generators")
 _OTHER_WORKERS = (
@@ -70,10 +68,10 @@ class Progress:
             if not run.has_global_batches and run.is_chief:
                 warnings.warn(_OTHER_WORKERS.format(len(others) + 1), stacklevel=2)
         elif not run.is_chief:
-            state = state | unseal(np.asarray(others[run.workers.index - 1]))
+            state = state | migrations.worker(unseal(np.asarray(others[run.workers.index - 1])))
         run.inventory.restore(state)
-        if "reductions" not in state:  # Before format 3, only the callbacks held them.
-            _reduce_as_callbacks_did(run)
+        if "reductions" not in state:
+            migrations.restore_reductions(run.optimizers().values(), run.hooks)
         if "data" not in state:
             self._feed.assume(len(run.history))
         for history in (c for c in run.callbacks if isinstance(c, keras.callbacks.History)):
@@ -128,11 +126,3 @@ class Progress:
             holders[f"{name} {sum(key.split()[0] == name for key in holders)}"] = callback
         found = [randomness.held_by(name, holder, run.model) for name, holder in holders.items()]
         return {path: part for parts in found for path, part in parts.items()}
-
-
-def _reduce_as_callbacks_did(run: Run) -> None:
-    """Sets the reduction of each schedule to the product of the callbacks' reductions."""
-    for optimizer in run.optimizers().values():
-        cuts = [h for h in run.hooks if isinstance(h, RateReduction) and h.optimizer is optimizer]
-        factor = math.prod(_variables.to_numpy(cut.product).item() for cut in cuts)
-        optimizers.set_reduction(optimizer, factor)

@@ -11,7 +11,7 @@ from kerasx._util._types import State
 from kerasx.callbacks import _direction
 from kerasx.loop import order
 from kerasx.loop.run import Run
-from kerasx.runs import settings
+from kerasx.runs import migrations, settings
 from kerasx.runs.callbacks import CallbackStates, Resumable
 
 _MOST_CHANGES = 10
@@ -20,7 +20,7 @@ _MOST_CHANGES = 10
 def revise(state: State, run: Run, reopen: bool) -> list[str]:
     """Fits a saved run to the callbacks of `run`, and returns how those have changed."""
     ended = state["stopped"] or state["epochs"] >= state.get("last_epoch", math.inf)
-    changed = bool(settings.changes(state["settings"], settings.of_loss(run.model)))
+    changed = bool(migrations.changes(state["settings"], settings.of_loss(run.model)))
     revision = _Revision(run, changed, reopen and bool(ended))
     if revision.apply(CallbackStates(order.arrange(run.given)), state["callbacks"]):
         state["stopped"] = False
@@ -28,10 +28,7 @@ def revise(state: State, run: Run, reopen: bool) -> list[str]:
 
 
 def changed_settings(state: State, run: Run, now: settings.Settings) -> list[str]:
-    pair = state["settings"], now
-    if "last_epoch" not in state:
-        pair = settings.in_first_format(*pair, run.arguments.complete())
-    return settings.changes(*pair)
+    return migrations.changes(*migrations.comparable_settings(state, now, run.arguments.complete()))
 
 
 def listed(changes: list[str]) -> str:
@@ -71,7 +68,7 @@ class _Revision:
         stoppers = []
         for label, callback, state, about in callbacks.match(states):
             saved, now = _arguments(about, state), self.run.configs.get(id(callback), {})
-            changes = settings.changes(saved, now)
+            changes = migrations.changes(saved, now)
             self.changes += [f"{prefix}{label} {change}" for change in changes]
             about["afresh"] = self._is_incomparable(callback, saved, now)
             changed = about["afresh"] or (bool(changes) and _may_wait_longer(callback, saved, now))
@@ -105,9 +102,6 @@ def _may_wait_longer(callback: object, saved: State, now: State) -> bool:
 
 def _arguments(about: State, state: Any) -> settings.Settings:
     """A callback's saved arguments. One that it also keeps in its state is only a first value."""
-    # The first release wrote "settings" alone, with angle brackets for what it could not tell.
-    saved = about.get("config") or {
-        n: t for n, t in about.get("settings", {}).items() if t[0] != "<"
-    }
+    saved = migrations.callback_arguments(about)
     kept = state if isinstance(state, dict) else ()
     return {name: text for name, text in saved.items() if name.split()[0] not in kept}

@@ -121,11 +121,13 @@ class PatienceStopping(Monitoring):
 
     def _forget_optimizers(self) -> None:
         if self.stopped_epoch is not None:
-            self._go_on(anew=True)  # The model was compiled again, so patience starts over.
+            self._clear_early_stop(
+                reset_patience=True
+            )  # The model was compiled again, so patience starts over.
 
-    def _go_on(self, anew: bool) -> None:
+    def _clear_early_stop(self, reset_patience: bool) -> None:
         self.stopped_epoch = None
-        if anew:
+        if reset_patience:
             self._rule.seen = self._rule.best_at = 0
 
     def _reset(self) -> None:

@@ -280,7 +280,7 @@ class PostHocAveraging(Callback):
         return continues and stamp.get("began", self._began) == self._began
 
     def _take_stock(self) -> None:
-        """Has the index name this run's snapshots, without those that have been lost."""
+        """Lists this run's snapshots in the index, without the ones that have been lost."""
         files, path = self._files, os.path.join(self.directory, profiles.INDEX)
         if (stamp := files.stamp_of(path)) is not None and files.is_of_later_stage(stamp):
             return

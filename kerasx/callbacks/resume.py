@@ -24,7 +24,7 @@ from kerasx.callbacks._revising import changed_settings, revise, warn_of_changes
 from kerasx.loop import order, sigterm
 from kerasx.loop.callback import Callback
 from kerasx.loop.run import Run
-from kerasx.runs import experiment, identity, owners, settings, shards, untracked
+from kerasx.runs import experiment, identity, migrations, owners, settings, shards
 from kerasx.runs.callbacks import CallbackStates, can_keep, configs_of
 from kerasx.runs.encoding import storable
 from kerasx.runs.folder import MEMBER, Folder, choose_directory
@@ -146,7 +146,7 @@ class Resume(order.BringsCallbacks, Callback):
         return {}
 
     def _keep_seeds(self, model: keras.Model, data: object) -> None:
-        """Has the model and the data take the default seeds of the saved run, if there is one."""
+        """Gives the model and the data the default seeds of the saved run, if there is one."""
         holders = {"model": model, "data": data}
         seeded = {n: x for n, x in holders.items() if isinstance(x, Seeded) and x._has_default_seed}
         saved = Folder(self.directory).seeds() if seeded else {}
@@ -171,7 +171,7 @@ class Resume(order.BringsCallbacks, Callback):
         return self.callbacks
 
     def _before_fit(self, run: Run) -> None:
-        """Takes the folder, and has `fit` begin after the newest save."""
+        """Locks the folder, and sets the first epoch to the one after the newest save."""
         if (folder := Folder(self.directory)).has_members():
             raise ValueError(f"{self._shown} holds a run of `fit_sequentially`, not of `fit`.")
         for other in order.flatten(run.arguments["callbacks"]):
@@ -193,7 +193,7 @@ class Resume(order.BringsCallbacks, Callback):
         saved = self._saved = folder.read_newest()
         self._former_defaults = bool(saved and saved["former_defaults"])
         if self._former_defaults:
-            use_former_defaults([*run.given, *_optimizers.all_optimizers(run.model)])
+            migrations.use_former_defaults([*run.given, *_optimizers.all_optimizers(run.model)])
         run.configs = configs_of(run.given, run.model)
         self._compared = experiment.details(run.model, run.arguments.complete(), run.given)
         self._compared |= settings.described(self._of_ensemble)
@@ -216,7 +216,7 @@ class Resume(order.BringsCallbacks, Callback):
         self.__dict__.update(_prepared=None, _folder=None, _progress=None, _saved=None)
 
     def _choose_owner(self, saved: State | None) -> None:
-        """Has the run's files belong to the run in the folder, in whichever process."""
+        """Makes the run in the folder the owner of the callbacks' files, in whichever process."""
         run, folder = self._run, self._folder
         if known := owners.Owner(*saved["owner"]) if saved else folder.new_run(self._settings):
             run.set_owner(known)
@@ -351,7 +351,7 @@ class Resume(order.BringsCallbacks, Callback):
         self._validated = None
         if state is not None:
             optimizers.build_as(self.model, state.get("trained"))
-            untracked.fill_in(state, self.model)
+            migrations.add_combining_layers(state, self.model)
         self._settings = settings.of_run(self.model, run.arguments.complete(), run.callbacks)
         self._choose_owner(state)
         if state is not None:
@@ -377,12 +377,6 @@ class Resume(order.BringsCallbacks, Callback):
         _finished.refuse_changes(self._shown, state, changes)
         with _finished.checking_score(self._run, self._shown, state):
             self._progress.restore(state)
-
-
-def use_former_defaults(parts: Sequence[object]) -> None:
-    """Has callbacks and optimizers do by default what they did when a stored run began."""
-    for part in parts:
-        getattr(part, "_use_former_defaults", lambda: None)()
 
 
 def _warn_of_noise(operations: list[str]) -> None:

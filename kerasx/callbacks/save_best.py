@@ -16,7 +16,7 @@ from kerasx._util._types import State
 from kerasx.callbacks.monitoring import Monitoring
 from kerasx.loop.files import Files
 from kerasx.loop.order import Later
-from kerasx.runs import encoding, settings, stamps
+from kerasx.runs import encoding, migrations, settings, stamps
 
 
 class _Saved(NamedTuple):
@@ -113,11 +113,7 @@ class SaveBest(Monitoring):
         return {"files": [saved._replace(path=hidden(saved.path)) for saved in self._kept]}
 
     def set_state(self, state: State) -> None:
-        if "files" not in state:  # Before format 3, only the best file's epoch was kept.
-            kept = state.get("kept", [(state["rule"]["best"], "")] if state["best_epoch"] else [])
-            epochs = [state["best_epoch"], *[0] * len(kept)]
-            state = {"files": [(c, e, path) for (c, path), e in zip(kept, epochs, strict=False)]}
-        self._kept = [_Saved(*saved) for saved in state["files"]]
+        self._kept = [_Saved(*saved) for saved in migrations.best_files(state)]
 
     def _reset(self) -> None:
         self._kept = []

@@ -149,10 +149,10 @@ class Feed:
                 warnings.warn(_RAN_OUT.format(self.batches, self._asked), stacklevel=2)
             knows_end = is_used_up
             if is_over and self._in_pass % self.unit:  # The pass has ended inside a call.
-                next(self.current_pass or iter(()), None)
+                self._next_uncounted()
                 if _TORCH:  # There Keras then ends the epoch twice, and knows the length later on.
                     self._call_hook("on_epoch_end")
-                    knows_end |= bool(self.steps) or self._has_ended_a_pass
+                    knows_end |= bool(self.steps) or (self._has_ended_a_pass and not self._asked)
             self._has_ended_a_pass |= is_over
             if knows_end and (_TORCH or not self._is_arrays):
                 self._open_early()
@@ -168,6 +168,10 @@ class Feed:
         self._ran_out |= (portion.taken or 0) < portion.count
         self.batches, self._in_pass = self.batches + taken, self._in_pass + taken
         return taken
+
+    def _next_uncounted(self) -> Nested:
+        assert self.current_pass is not None
+        return next(self.current_pass, None)
 
     def _open(self, epoch: int) -> None:
         """Begins a pass, whose first epoch is `epoch`."""

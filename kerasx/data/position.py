@@ -117,7 +117,7 @@ class ResumableFeed(Feed):
     def _pass_over(self) -> None:
         """Makes the iterators of one whole pass, for data that takes a new seed with each."""
         self._open(0)
-        next(self.current_pass or iter(()), None)
+        self._next_uncounted()
         if self.length and not self.steps:
             self._open(0)
         self.current_pass = None
@@ -197,8 +197,7 @@ class ResumableFeed(Feed):
         self.steps, self.batches = steps, self.resume_at
         self._earlier = count - self.batches
         if rows and not backend.distributes_data(self.model):
-            assert self.current_pass is not None
-            batch = next(self.current_pass)
+            batch = self._next_uncounted()
             rest = keras.tree.map_structure(lambda x: None if x is None else x[rows:], batch)
             self._first_batch = [rest]
 

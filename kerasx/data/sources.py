@@ -109,7 +109,7 @@ class Source:
         return False
 
     def seek(self, feed: Feed, mark: Any, count: int, begin: Callable[[], None]) -> None:
-        """Calls `begin`, which begins a pass, and has that continue from a mark."""
+        """Begins a pass by calling `begin`, and moves it to a mark."""
         raise NotImplementedError
 
     def agrees(self, mark: Any, count: int) -> bool:

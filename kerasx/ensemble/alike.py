@@ -16,8 +16,8 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx._keras import models, optimizers
 from kerasx._util import _variables
-from kerasx._util._patching import patched, together
-from kerasx._util._types import Context, Variables
+from kerasx._util._patching import together, wrapped
+from kerasx._util._types import Context, Function, Variables
 from kerasx.training.model import Functional
 
 _FEWEST = 4
@@ -105,13 +105,11 @@ def _order(model: keras.Sequential) -> list[int]:
     called: list[int] = []
 
     def noting(index: int, layer: keras.Layer) -> Context:
-        infer = layer.compute_output_spec
-
-        def compute_output_spec(*args: Any, **kwargs: Any) -> Any:
+        def compute_output_spec(infer: Function, *args: Any, **kwargs: Any) -> Any:
             called.append(index)
             return infer(*args, **kwargs)
 
-        return patched(layer, compute_output_spec=compute_output_spec)
+        return wrapped(layer, compute_output_spec=compute_output_spec)
 
     x, *_ = getattr(model, "inputs", [None])
     if x is None or x.shape[0] is not None:  # Keras asks no layer about a shape that it knows.

@@ -1,29 +1,22 @@
 """The logits behind a member's probabilities, which float32 rounds to 0 or 1 if it is confident."""
 
-import functools
-import threading
+import contextvars
 
 import keras
 
 from kerasx._keras import models
-from kerasx._util._patching import patched, shared, together
+from kerasx._util._patching import setting, shared, together, wrapped
 from kerasx._util._types import Context, Function, Nested, Tensor
 
 _NORMALIZING = (keras.activations.sigmoid, keras.activations.softmax)
-
-
-class _Thread(threading.local):
-    # Each result of such an activation, with its input.
-    seen: list[tuple[Tensor, Tensor]] | None = None
-
-
-_thread = _Thread()  # Each replica has a thread of its own.
+# Each result of such an activation on this replica, with its input.
+_seen = contextvars.ContextVar[list[tuple[Tensor, Tensor]] | None]("seen", default=None)
 
 
 def call(member: keras.Model, x: Nested, training: bool) -> tuple[Nested, list[Tensor | None]]:
     """The member's output, and for each head the logits of its last activation, or None."""
     seen: list[tuple[Tensor, Tensor]] = []
-    with shared((call, id(member)), lambda: _watching(member)), patched(_thread, seen=seen):
+    with shared((call, id(member)), lambda: _watching(member)), setting(_seen, seen):
         output = models.call(member, x, training)
     known = {id(result): logits for result, logits in seen}
     found = [known.get(id(head)) for head in keras.tree.flatten(output)]
@@ -33,20 +26,16 @@ def call(member: keras.Model, x: Nested, training: bool) -> tuple[Nested, list[T
 def _watching(member: keras.Model) -> Context:
     contexts = []
     for layer in models.all_layers(member):
-        if (activation := vars(layer).get("activation")) in _NORMALIZING:
-            contexts.append(patched(layer, activation=_noting(activation)))
+        if vars(layer).get("activation") in _NORMALIZING:
+            contexts.append(wrapped(layer, activation=_noting))
         elif type(layer) is keras.layers.Softmax:
-            contexts.append(patched(layer, call=_noting(layer.call)))
+            contexts.append(wrapped(layer, call=_noting))
     return together(contexts)
 
 
-def _noting(function: Function) -> Function:
-    @functools.wraps(function)
-    def noting(inputs: Tensor, *args: Nested, **kwargs: Nested) -> Tensor:
-        result = function(inputs, *args, **kwargs)
-        is_masked = any(x is not None for x in (*args, *kwargs.values()))
-        if _thread.seen is not None and not is_masked:
-            _thread.seen.append((result, inputs))
-        return result
-
-    return noting
+def _noting(function: Function, inputs: Tensor, *args: Nested, **kwargs: Nested) -> Tensor:
+    result = function(inputs, *args, **kwargs)
+    is_masked = any(x is not None for x in (*args, *kwargs.values()))
+    if (seen := _seen.get()) is not None and not is_masked:
+        seen.append((result, inputs))
+    return result

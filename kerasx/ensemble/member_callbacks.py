@@ -6,18 +6,19 @@ from typing import Any
 import keras
 
 from kerasx._keras import models
-from kerasx._util import _checks, _constants, _variables
+from kerasx._util import _checks, _variables
 from kerasx._util._patching import patched
 from kerasx._util._secrets import hidden
 from kerasx._util._types import Context, Function, Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
-from kerasx.callbacks.resume import Resume, use_former_defaults
+from kerasx.callbacks.resume import Resume
 from kerasx.ensemble.members import call_factory
 from kerasx.loop.callback import Callback
 from kerasx.loop.dispatcher import Dispatcher
 from kerasx.loop.order import Callbacks, Stage, arrange, flatten
 from kerasx.loop.run import Run
+from kerasx.runs import migrations
 from kerasx.runs.callbacks import CallbackStates
 from kerasx.runs.encoding import storable
 from kerasx.training import steps
@@ -104,16 +105,7 @@ class Members(Callback):
             dispatcher.model.stop_training = state["stopped"][index]
             history, run = dispatcher.model.history, dispatcher.run
             assert run is not None
-            if "logs" in state:
-                run.history.replace(state["logs"][index])
-            else:  # The first release kept only the History.
-                columns = _constants.loaded(state["histories"][index]).items()
-                run.history.replace(
-                    [
-                        (epoch, {name: own[row] for name, own in columns if row < len(own)})
-                        for row, epoch in enumerate(state["epochs"][index])
-                    ]
-                )
+            run.history.replace(migrations.member_logs(state, index))
             run.retell(history)
             if "counters" in state:
                 run.counters.set_state(state["counters"][index])
@@ -155,7 +147,7 @@ class Members(Callback):
         return [callback for own in self.callbacks for callback in own]
 
     def _use_former_defaults(self) -> None:
-        use_former_defaults(self._nested_callbacks())
+        migrations.use_former_defaults(self._nested_callbacks())
 
     def _identity(self) -> Iterator[str]:
         for index, dispatcher in enumerate(self._dispatchers):

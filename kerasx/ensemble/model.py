@@ -136,7 +136,7 @@ class Ensemble(SoupMaker):
         self.folds = self._folds.count if self._folds and folds is not True else folds
         self._combiner = Combiner(combine, head_kinds, member_weights, members)
         if self._combiner.layers:
-            self.combining_layers = list(self._combiner.layers)  # Has Keras track and save them.
+            self.combining_layers = list(self._combiner.layers)  # So that Keras saves them.
         self.merge_layers = tuple(keras.tree.flatten(merge_layers))
         if self.merge_layers and self._folds:
             rule = "empty with `folds`, since a merged layer has seen every fold"

@@ -353,7 +353,7 @@ def _as_bytes(value: object) -> np.ndarray:
 
 
 def allow_missing_weights(layers: Sequence[keras.Layer]) -> None:
-    """Has `layers` keep their first weights, with a warning, if a file holds none for them."""
+    """Leaves `layers` their first weights, with a warning, if a file holds none for them."""
 
     def load(layer: keras.Layer, store: Any) -> None:
         if len(store.keys()):

@@ -13,7 +13,6 @@ import numpy as np
 
 from kerasx._util import _checks, _paths
 from kerasx._util._config import register
-from kerasx._util._patching import patched
 from kerasx._util._types import Logs, Nested, State
 from kerasx.gan.sampling import Sampling
 from kerasx.loop.files import Files
@@ -117,8 +116,8 @@ class SampleGrid(Sampling):
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         writer = EventFileWriter(_paths.fixed_part(self.directory))
-        self._run.cleanup.enter_context(closing(writer))
-        self._run.cleanup.enter_context(patched(self, _writer=writer))
+        self._writer = self._run.cleanup.enter_context(closing(writer))
+        self._run.cleanup.callback(delattr, self, "_writer")
 
     def _look(self, samples: np.ndarray, epoch: int) -> Sequence[float]:
         needed, logs = _paths.fields(self.directory), self._run.latest[1]

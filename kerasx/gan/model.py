@@ -11,7 +11,6 @@ from keras import ops
 from kerasx._keras import models
 from kerasx._util import _checks, _variables
 from kerasx._util._config import register
-from kerasx._util._patching import patched
 from kerasx._util._types import Nested, Tensor
 from kerasx.backends import backend
 from kerasx.gan import checks, losses, objective, structures
@@ -350,8 +349,8 @@ class AlternatingGAN(Trainer):
         config = config | keras.saving.deserialize_keras_object(layers)
         gan: AlternatingGAN = cls.__new__(cls, **config)
         # Keras builds the networks later, and on torch a Sequential cannot be called until then.
-        with patched(gan, _is_loading=True):
-            cls.__init__(gan, **config)
+        gan.__dict__["_is_loading"] = True
+        cls.__init__(gan, **config)
         return gan
 
     def get_compile_config(self) -> dict[str, Any]:

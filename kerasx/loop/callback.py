@@ -2,13 +2,13 @@
 
 import contextvars
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import keras
 import numpy as np
 
 from kerasx._keras.models import all_layers
-from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util import _checks, _optimizers, _variables, _walk
 from kerasx._util._config import Configurable, register
 from kerasx._util._types import Logs, State, Tensor
 from kerasx.backends import backend
@@ -16,6 +16,7 @@ from kerasx.backends.base import StepHook
 from kerasx.loop import updates
 from kerasx.loop.order import Participant, Stage, is_users
 from kerasx.loop.run import Run
+from kerasx.runs import migrations
 from kerasx.runs.callbacks import Resumable
 from kerasx.step.rates import RateTerm
 from kerasx.step.steering import AfterStep
@@ -147,6 +148,11 @@ class Callback(Participant, Resumable, Configurable, keras.callbacks.Callback):
         Args:
             state: What `get_state` returned, with arrays in place of any variables.
         """
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """Builds an instance from the result of `get_config`."""
+        return super().from_config(migrations.renamed(config, _walk.argument_names(cls)))
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)

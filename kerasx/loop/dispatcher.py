@@ -90,7 +90,7 @@ class Dispatcher(CallbackGroup):
             callback._reopen(run)
 
     def join(self) -> None:
-        """Has the kerasx callbacks bind to the model, and make their checks."""
+        """Binds the kerasx callbacks to the model, and runs their checks."""
         assert self.run is not None
         for callback in self._ours():
             if not callback._joins_late():

@@ -135,7 +135,7 @@ class Files:
                 file.write(json.dumps(self._past.pictures).encode())
 
     def _find_owner(self) -> None:
-        """Has a loaded model that goes on at some epoch continue the fits of earlier epochs."""
+        """Adopts the files of earlier epochs, for a loaded model that goes on at a later one."""
         root, journal = self._run.root, self._run.root.journal
         owner, restored = root.owner(), restored_epoch(root.model)
         # `BackupAndRestore` saves after the other callbacks, and so may be an epoch behind.

@@ -206,7 +206,7 @@ class Run:
             earlier.steering.rates.drop_overwritten_cuts(warn=False)
 
     def act_between_steps(self, callback: Participant) -> None:
-        """Has the loop call `_between_steps` and the like, in the order of the stages."""
+        """Registers a callback for `_between_steps` and the like, in the order of the stages."""
         if not self.is_fit or self.root is not self:
             raise ValueError(
                 f"{type(callback).__name__} acts between the steps of `fit`. Give it to `fit` "
@@ -327,7 +327,7 @@ class Run:
         return [hook for run in self._runs for callback in run.joined for hook in callback._hooks]
 
     def rebind_if_recompiled(self) -> None:
-        """Has the callbacks make their hooks anew, if the model has been compiled or unfrozen."""
+        """Makes the callbacks' hooks anew, if the model has been compiled or unfrozen."""
         stale = [c for run in self._runs for c in run.joined if not c._is_bound()]
         if stale and self.is_fit:
             self.model.steps_per_execution = self.feed.steps_per_call

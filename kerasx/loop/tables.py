@@ -1,4 +1,4 @@
-"""Has a `CSVLogger` write every column, and each epoch once.
+"""Keeps the file of a `CSVLogger` whole: with every column, and each epoch once.
 
 By itself it keeps to the columns of its first row, and appends again what a resumed run repeats.
 """

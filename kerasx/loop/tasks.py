@@ -1,4 +1,4 @@
-"""Has keras-hub's tasks take `Batches`. It never imports keras-hub.
+"""Lets keras-hub's tasks take `Batches`. It never imports keras-hub.
 
 A task's `fit`, `evaluate` and `predict` map its preprocessor over the data before Keras's are
 called, and refuse a `PyDataset`. So a call with `Batches` goes straight to Keras's, and the entry

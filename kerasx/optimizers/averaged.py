@@ -1,14 +1,15 @@
 """Weight averaging for a training loop of one's own."""
 
 import contextlib
-from typing import Any
+from typing import Any, Self
 
 import keras
 
-from kerasx._util import _checks, _optimizers
+from kerasx._util import _checks, _optimizers, _walk
 from kerasx._util._config import register
 from kerasx._util._types import Context, Tensor, Variables
 from kerasx.optimizers.following import Following
+from kerasx.runs import migrations
 from kerasx.step import average
 
 
@@ -115,6 +116,11 @@ class Averaged(Following):
 
     def _extra_variables(self) -> Variables:
         return [*self._average.variables, *self._average.later_variables] if self.built else ()
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """Builds an instance from the result of `get_config`."""
+        return super().from_config(migrations.renamed(config, _walk.argument_names(cls)))
 
     def _use_former_defaults(self) -> None:
         self.warmup &= not self._has_default_warmup

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ import keras
 
 from kerasx._keras import models
 from kerasx._util import _variables
-from kerasx._util._patching import patched, together
+from kerasx._util._patching import together, wrapped
 from kerasx._util._types import Function, Nested, Variables
 
 
@@ -123,10 +124,11 @@ def _in_order_of_use(layer: keras.Layer, arguments: Any) -> list[keras.Layer]:
     """The layers directly in `layer`, as a trace calls them. Empty if the trace fails."""
     inner, called = models.all_layers(layer, recursive=False)[1:], list[keras.Layer]()
 
-    def noting(part: keras.Layer, call: Function) -> Function:
-        return lambda *args, **kwargs: called.append(part) or call(*args, **kwargs)  # type: ignore[func-returns-value]
+    def noting(part: keras.Layer, call: Function, *args: Any, **kwargs: Any) -> Any:
+        called.append(part)
+        return call(*args, **kwargs)
 
-    noted = together(patched(part, call=noting(part, part.call)) for part in inner)
+    noted = together(wrapped(part, call=functools.partial(noting, part)) for part in inner)
     with contextlib.suppress(Exception), noted, warnings.catch_warnings(action="ignore"):
         args, kwargs = arguments
         models.output_spec(lambda args, kwargs: layer.call(*args, **kwargs), args, kwargs)

@@ -1,19 +1,18 @@
 """Wrappers whose state derives from the weights, and so must notice when others set them."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 import numpy as np
 
 from kerasx._keras import optimizers as private
-from kerasx._keras.fit import intercept
 from kerasx._util import _optimizers, _variables
-from kerasx._util._types import Function, Logs, Tensor, Variables
+from kerasx._util._types import Logs, Tensor, Variables
 from kerasx.backends import backend
 from kerasx.loop.order import BringsCallbacks, Ordered, Stage
 from kerasx.optimizers.wrapper import Wrapper
+from kerasx.runs import migrations
 
 
 class Following(_optimizers.FollowsWeights, BringsCallbacks, Wrapper):
@@ -27,6 +26,7 @@ class Following(_optimizers.FollowsWeights, BringsCallbacks, Wrapper):
     _left_at: keras.Variable
 
     def _build(self, variables: Variables) -> None:
+        migrations.read_older_wrappers()  # Keras builds an optimizer before it loads its state.
         self._noted = _variables.to_numpy(self._left_at) if "_left_at" in vars(self) else None
         self._left_at = self.add_variable((len(variables),), dtype="int", name="checksums")
 
@@ -99,21 +99,3 @@ class _Watch(Ordered, keras.callbacks.Callback):
     def _wrappers(self) -> Sequence[Following]:
         parts = _optimizers.all_optimizers(self.model)
         return [part for part in parts if isinstance(part, Following) and part.built]
-
-
-def _load(method: Function, optimizer: keras.Optimizer, store: Mapping[str, Any]) -> None:
-    """Loads optimizer state, also from a file of the first release, which had fewer variables.
-
-    It is patched into every optimizer, since a stock one also stores the variables of the wrappers
-    inside it.
-    """
-    later = _optimizers.later_variables(_optimizers.nested(optimizer))
-    first = _variables.without(optimizer.variables, later)
-    if later and len(store.keys()) == len(first):
-        _variables.assign(first, (store[str(index)] for index in range(len(first))))
-        _variables.zero(later)
-    else:
-        method(optimizer, store)
-
-
-intercept(keras.Optimizer, "load_own_variables", _load)

@@ -205,7 +205,7 @@ class LayerwiseDecay(RateMultipliers):
 
 @functools.cache
 def _watch_compile() -> None:
-    """Has `compile` tell each `LayerwiseDecay` its model. An optimizer is only given variables."""
+    """Wraps `compile` to tell each `LayerwiseDecay` its model. Keras gives it only variables."""
 
     def compile(method: Function, model: keras.Model, *args: Any, **kwargs: Any) -> None:
         method(model, *args, **kwargs)

@@ -1,6 +1,7 @@
 """A separate learning rate for each variable."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from kerasx._keras import optimizers as private
 from kerasx._keras.rules import OwnRates
 from kerasx._util import _checks, _optimizers
 from kerasx._util._config import register
-from kerasx._util._patching import patched
+from kerasx._util._patching import patched, wrapped
 from kerasx._util._types import Context, Function
 from kerasx.backends import backend
 from kerasx.optimizers.multipliers import Multipliers
@@ -88,22 +89,22 @@ def _scaling(optimizer: keras.Optimizer, factors: dict[int, float]) -> Iterator[
     # A constraint belongs after the scaling, and so does the average of `use_ema`.
     constraints = [None if optimizer.use_ema else v.constraint for v in variables]
 
-    def scaled(method: Function) -> Function:
-        def run(*args: Any, **kwargs: Any) -> None:
-            starts = list(map(backend.read, variables))
-            method(*args, **kwargs)
-            for variable, start, constraint in zip(variables, starts, constraints, strict=True):
-                after = start + factors[id(variable)] * (variable - start)
-                variable.assign(after if constraint is None else constraint(after))
+    def scale(method: Function, *args: Any, **kwargs: Any) -> None:
+        starts = list(map(backend.read, variables))
+        method(*args, **kwargs)
+        for variable, start, constraint in zip(variables, starts, constraints, strict=True):
+            after = start + factors[id(variable)] * (variable - start)
+            variable.assign(after if constraint is None else constraint(after))
 
-        return run
+    def scaled(method: Function) -> Function:
+        return functools.partial(scale, method)
 
     with contextlib.ExitStack() as stack:
         if optimizer.use_ema:
             stack.enter_context(private.around_update(optimizer, scaled))
             stack.enter_context(private.around_decay(optimizer, scaled))
         else:
-            stack.enter_context(patched(optimizer, apply=scaled(optimizer.apply)))
+            stack.enter_context(wrapped(optimizer, apply=scale))
         for variable, constraint in zip(variables, constraints, strict=True):
             if constraint is not None:
                 stack.callback(setattr, variable, "constraint", constraint)

@@ -56,8 +56,8 @@ class Resumable:
     def _forget_best(self) -> None:
         """Resets what depends on earlier monitored values. It is called after `set_state`."""
 
-    def _go_on(self, anew: bool) -> None:
-        """Undoes its stop of the training. With `anew`, its patience starts over too."""
+    def _clear_early_stop(self, reset_patience: bool) -> None:
+        """Undoes its stop of the training. With `reset_patience`, its patience starts over too."""
 
     def _revise(self, state: State, revise: Function) -> bool:
         """Calls `revise` for the callbacks inside it. Returns whether a stop is undone."""
@@ -141,7 +141,7 @@ class CallbackStates:
                 if state.get("best_weights"):  # A scalar weight comes back as a plain number.
                     callback.best_weights = list(map(np.asarray, state["best_weights"]))
             if about.get("go_on"):
-                _go_on(callback, about["go_on"] == "anew")
+                _clear_early_stop(callback, about["go_on"] == "anew")
             elif about.get("stopped"):
                 self._stoppers.append(callback)
             if about.get("afresh") and isinstance(callback, Resumable):
@@ -201,11 +201,11 @@ def _has_lost_its_file(callback: keras.callbacks.Callback, state: State) -> bool
     return True
 
 
-def _go_on(callback: keras.callbacks.Callback, anew: bool) -> None:
+def _clear_early_stop(callback: keras.callbacks.Callback, reset_patience: bool) -> None:
     if isinstance(callback, Resumable):
-        callback._go_on(anew)
+        callback._clear_early_stop(reset_patience)
     elif isinstance(callback, keras.callbacks.EarlyStopping):
-        callback.stopped_epoch, callback.wait = 0, 0 if anew else callback.wait
+        callback.stopped_epoch, callback.wait = 0, 0 if reset_patience else callback.wait
 
 
 def configs_of(

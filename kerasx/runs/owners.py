@@ -1,10 +1,9 @@
 """Which fit a file belongs to. With `Resume`, a fit is all that is trained in one folder."""
 
 import dataclasses
-import os
 import secrets
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
@@ -62,16 +61,3 @@ def after(last: Owner | None, continues: bool) -> Owner:
         return Owner(token)
     continued = last.continued + 1 if continues else 0
     return Owner(token, [*last.earlier, last.token], continued, last.unstamped)
-
-
-def of_older_run(callbacks: State) -> Owner:
-    """The owner of a checkpoint that names none, given the states of its callbacks."""
-
-    def names(part: object) -> Iterator[str]:
-        items = part.items() if isinstance(part, dict) else ()
-        for key, value in enumerate(part) if isinstance(part, list) else items:
-            if key in ("filepath", "save_path") and isinstance(value, str):
-                yield os.path.basename(value.strip("'\""))
-            yield from names(value)
-
-    return Owner(UNSTAMPED, unstamped=sorted(set(names(callbacks))))

@@ -17,8 +17,7 @@ from kerasx._util._secrets import hidden
 from kerasx._util._types import State, Variables
 from kerasx.backends import backend
 from kerasx.backends.cluster import Workers
-from kerasx.runs import encoding, owners, shards
-from kerasx.runs.callbacks import ABOUT
+from kerasx.runs import encoding, migrations, shards
 from kerasx.runs.stores import Store
 
 VERSION = 3
@@ -30,14 +29,6 @@ _REQUIRED = {"epochs": int, "stopped": int, "history": list} | dict.fromkeys(
 # The bytes from which an array goes in a shared file, by whether it is sure never to change. A
 # smaller one stays in its checkpoint, which then depends on fewer files.
 _LEAST_SHARED = {True: 2**10, False: 2**13}
-# What a checkpoint that lacks these keys stands for.
-_BEFORE_FORMAT_3: State = {
-    "seeds": {"model": 0, "data": 0},
-    "former_defaults": True,
-    "start": {},
-    "details": {},
-    "validated": None,
-}
 
 
 class NewerFormat(ValueError):
@@ -76,7 +67,7 @@ class Draft:
             self._arrays = [(node, copies[id(value)]) for node, value in self._arrays]
 
     def write_shards(self, store: Store, workers: Workers) -> Callable[[], None]:
-        """Has all workers begin to write what they hold parts of. The result waits for that."""
+        """Begins to write this worker's parts of sharded arrays. The result waits for all."""
         spread, self._spread = self._spread, []
         self.shard_folders, wait = shards.write(store, spread, workers)
         return wait
@@ -151,15 +142,12 @@ def read(store: Store, name: str, shared_files: Collection[str]) -> tuple[State,
                 f"kerasx reads up to version {VERSION}. Upgrade kerasx."
             )
         spread = shards.read(store, content["state"], shared_files)
-        state = _with_todays_parts(encoding.decode(content["state"], read_array))
-        if "owner" not in state:
-            state["owner"] = owners.of_older_run(state["callbacks"])
-        return _BEFORE_FORMAT_3 | state, places
+        return _checked(encoding.decode(content["state"], read_array)), places
 
 
 def seeds(store: Store, name: str) -> dict[str, int]:
     """The default seeds that a checkpoint's run was given. It reads none of the arrays."""
-    return dict((_BEFORE_FORMAT_3 | _content(store, name)["state"])["seeds"])
+    return migrations.seeds(_content(store, name)["state"])
 
 
 def needs(store: Store, name: str) -> set[str]:
@@ -172,20 +160,10 @@ def _content(store: Store, name: str) -> Any:
         return json.loads(archive.read(encoding.CONTENT))
 
 
-def _with_todays_parts(state: Any) -> State:
+def _checked(state: Any) -> State:
     """A decoded state of any release in today's layout. It raises if a part is missing."""
     if lacking := [key for key, kind in _REQUIRED.items() if not isinstance(state[key], kind)]:
         raise TypeError(f"it has no proper {', '.join(lacking)}")
     variables = state.pop("variables")
     state |= {name: list(variables[name]) for name in _VARIABLES}
-    # The first release kept the callbacks' settings among the others, under their labels.
-    if ABOUT not in state["callbacks"]:
-        about: State = {label: {"settings": {}} for label in state["callbacks"]}
-        state["callbacks"][ABOUT] = about
-        for key, value in state["settings"].items():
-            label, _, name = key.rpartition(" ")
-            if label in about:
-                about[label]["settings"][name] = value
-    if "data" in state:
-        state["data"] = {"examples": None, "seed": None} | state["data"]
-    return {"batches": None, **state}
+    return migrations.checkpoint(state)

@@ -19,7 +19,7 @@ import keras
 import numpy as np
 
 from kerasx._keras import models, optimizers
-from kerasx._util import _optimizers, _stored_names, _variables, _walk
+from kerasx._util import _optimizers, _variables, _walk
 from kerasx._util._constants import to_bytes
 from kerasx._util._patching import setting
 from kerasx._util._secrets import hidden
@@ -84,20 +84,7 @@ def loss_names(model: keras.Model) -> str:
 
 def changes(saved: Settings, now: Settings) -> list[str]:
     """The differences in settings that both have: another Keras may have more or fewer."""
-    saved = _stored_names.converted(saved, now)
-    saved = {name: hidden(text) for name, text in saved.items()}  # Older formats kept URLs whole.
     return [f"{n} was {old} and is {now[n]}" for n, old in saved.items() if now.get(n, old) != old]
-
-
-def in_first_format(saved: Settings, now: Settings, fit: Arguments) -> tuple[Settings, Settings]:
-    """`saved` and `now` made comparable, for a checkpoint of the first release."""
-    arrays = keras.tree.flatten(getattr(fit["x"], "arrays", (fit["x"], fit["y"])))
-    arrays = [a for a in arrays if isinstance(a, np.ndarray) and a.ndim and not a.dtype.hasobject]
-    rows = [a[:: len(a) // 64 + 1] for a in arrays]
-    rows = list(map(_variables.narrowed, rows)) if hasattr(fit["x"], "arrays") else rows
-    checksum = zlib.crc32(b"".join(map(to_bytes, rows)))
-    kept = {n: text for n, text in saved.items() if n == "loss" or text[0] not in "'\""}
-    return kept, now | {"the data's checksum": str(checksum)}
 
 
 def described(values: Mapping[str, Any], model: keras.Model | None = None) -> Settings:

@@ -33,7 +33,7 @@ def check(directory: str, variables: Variables) -> None:
 def write(
     store: Store, arrays: encoding.Arrays, workers: Workers
 ) -> tuple[list[str], Callable[[], None]]:
-    """Has all workers begin to write. Returns the new folders, and how to wait for them."""
+    """Begins to write, on all workers. Returns the new folders, and how to wait for them."""
     if not arrays:
         return [], lambda: None
     name = f"shards-{workers.numbers(secrets.randbits(63))[0]:016x}"

@@ -152,7 +152,7 @@ class Inventory:
             _variables.assign(self.model.weights, snapshot)
 
     def rewind(self, snapshot: Snapshot) -> None:
-        """Has training continue from a snapshot: what derives from the weights follows them."""
+        """Returns to a snapshot, and resets the state that derives from the weights."""
         self.show(snapshot)
         optimizers.follow_rewind(self.model)
         for follow in self.followers:

@@ -75,16 +75,16 @@ def steered(
 
     def make_train_function(force: bool = False) -> None:
         nonlocal steering, plain, hooked
-        now = current(force or model.train_function is None)
+        if (now := current(force or model.train_function is None)) is None:
+            return make(force=True) if force else make()
         if force or model.train_function is None:
             # While the old function lives, JAX gives its trace to any later one of the same step.
             plain = hooked = None
             functions.set_train_function(model, None)
             make()
-        if now is not None:
-            plain = plain if model.train_function is hooked else model.train_function
-            steering, hooked = now, _with_hooks(model, now, plain, make, has_short_calls)
-            functions.set_train_function(model, hooked)
+        plain = plain if model.train_function is hooked else model.train_function
+        steering, hooked = now, _with_hooks(model, now, plain, make, has_short_calls)
+        functions.set_train_function(model, hooked)
 
     try:
         with patched(model, make_train_function=make_train_function):

@@ -1,8 +1,8 @@
 """The learning rate and gradient norm of every update, kept in a ring buffer inside the step."""
 
 import contextlib
+import contextvars
 import math
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ from keras import ops
 
 from kerasx._keras import optimizers as private
 from kerasx._util import _optimizers
-from kerasx._util._patching import patched, together
-from kerasx._util._types import Context, Tensor, Variables
+from kerasx._util._patching import setting, together, wrapped
+from kerasx._util._types import Context, Function, Tensor, Variables
 from kerasx._util._variables import new_variable, to_numpy
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
@@ -21,6 +21,7 @@ from kerasx.step.average import update_count
 from kerasx.step.rates import coming_rate, rate_dtype
 
 _EXACT = 2**24  # float32 holds every integer below it.
+_is_recorded = contextvars.ContextVar("is_recorded", default=False)
 
 
 class Update(NamedTuple):
@@ -84,7 +85,7 @@ class Recorder(StepHook):
     def __init__(self, model: keras.Model, leaves: dict[str, keras.Optimizer], size: int) -> None:
         self.rings = {name: Ring(leaf, size) for name, leaf in leaves.items()}
         self.variables = [variable for ring in self.rings.values() for variable in ring.variables]
-        self._model, self._replica = model, threading.local()
+        self._model = model
         # The outermost ones, since on JAX no value can leave the branch of a loss scaler.
         self._applied = _optimizers.applied(model)
 
@@ -96,18 +97,20 @@ class Recorder(StepHook):
         return together([backend.through_branches(self.variables), *counting])
 
     def _watching(self, optimizer: keras.Optimizer) -> Context:
-        plain, stateless = optimizer.apply, optimizer.stateless_apply
-
-        def apply(grads: Sequence[Tensor], trainable_variables: Any = None, **more: Any) -> Any:
+        def apply(
+            plain: Function, grads: Sequence[Tensor], trainable_variables: Any = None, **more: Any
+        ) -> Any:
             variables = None if trainable_variables is None else list(trainable_variables)
             with self._recording(optimizer, grads, variables, None):
                 return plain(grads, variables, **more)
 
-        def stateless_apply(optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
+        def stateless_apply(
+            stateless: Function, optimizer_variables: Any, grads: Any, trainable_variables: Any
+        ) -> Any:
             with self._recording(optimizer, grads, None, optimizer_variables):
                 return stateless(optimizer_variables, grads, trainable_variables)
 
-        return patched(optimizer, apply=apply, stateless_apply=stateless_apply)
+        return wrapped(optimizer, apply=apply, stateless_apply=stateless_apply)
 
     def _recording(
         self,
@@ -120,7 +123,7 @@ class Recorder(StepHook):
 
         That is needed because `stateless_apply` may call `apply`.
         """
-        if not vars(self._replica).get("inside") and any(grad is not None for grad in grads):
+        if not _is_recorded.get() and any(grad is not None for grad in grads):
             if not optimizer.built and variables is not None:
                 with backend.outside_step():
                     optimizer.build(variables)
@@ -138,7 +141,7 @@ class Recorder(StepHook):
                 ]
             for ring, row in zip(rings, rows, strict=True):
                 ring.write(*row)
-        return patched(self._replica, inside=True)
+        return setting(_is_recorded, True)
 
 
 def _showing(optimizer: keras.Optimizer, state: Sequence[Tensor] | None) -> Context:

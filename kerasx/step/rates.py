@@ -87,7 +87,7 @@ def _float_rate(optimizer: keras.Optimizer) -> keras.Variable | None:
 
 
 class Rates(StepHook):
-    """Has `optimizers` update at the rate that `terms` give, and records what each used."""
+    """Gives `optimizers` the rates that `terms` compute, and records the rate that each used."""
 
     def __init__(
         self, terms: Sequence[RateTerm], optimizers: Sequence[keras.Optimizer], once: bool

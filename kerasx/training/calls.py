@@ -6,8 +6,8 @@ layer's `call` and `add_loss` are wrapped: to discard changes to the weights of 
 """
 
 import contextlib
+import contextvars
 import functools
-import threading
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -16,17 +16,13 @@ from keras import ops
 
 from kerasx._keras import models
 from kerasx._util import _variables
-from kerasx._util._patching import patched, shared, together
-from kerasx._util._types import Function, Nested, Tensor
+from kerasx._util._patching import patched, setting, shared, together, wrapped
+from kerasx._util._types import Context, Function, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.training.networks import Networks
 
-
-class _Thread(threading.local):
-    calls: "Calls | None" = None
-
-
-_thread = _Thread()  # Each replica has a thread, and a pass, of its own.
+# Each replica has a thread, and so a pass, of its own.
+_current = contextvars.ContextVar["Calls | None"]("calls", default=None)
 
 
 class Calls:
@@ -58,7 +54,7 @@ class Calls:
         trainer = self._trainer
         with (
             shared((Calls, id(trainer)), lambda: together(_reporting(trainer))),
-            patched(_thread, calls=self),
+            setting(_current, self),
         ):
             yield
 
@@ -138,29 +134,22 @@ def _widened(x: Any) -> Any:
     return x
 
 
-def _reporting(trainer: keras.Model) -> Iterator[Any]:
-    # Nothing would clear the trainer's own list of losses, so they go to the pass alone.
-    yield patched(trainer, add_loss=_reporting_losses(trainer, None))
-    for layer in models.all_layers(trainer)[1:]:
-        add_loss = _reporting_losses(layer, layer.add_loss)
-        yield patched(layer, call=_reporting_calls(layer, layer.call), add_loss=add_loss)
+def _reporting(trainer: keras.Model) -> Iterator[Context]:
+    for layer in models.all_layers(trainer):
+        arounds = {"add_loss": functools.partial(_report_loss, layer, layer is not trainer)}
+        if layer is not trainer:
+            arounds["call"] = functools.partial(_report_call, layer)
+        yield wrapped(layer, **arounds)
 
 
-def _reporting_calls(layer: keras.Layer, call: Function) -> Function:
-    @functools.wraps(call)
-    def reporting(*args: Any, **kwargs: Any) -> Nested:
-        if (calls := _thread.calls) is None:
-            return call(*args, **kwargs)
-        return calls.call(layer, call, args, kwargs)
-
-    return reporting
+def _report_call(layer: keras.Layer, call: Function, /, *args: Any, **kwargs: Any) -> Nested:
+    if (calls := _current.get()) is None:
+        return call(*args, **kwargs)
+    return calls.call(layer, call, args, kwargs)
 
 
-def _reporting_losses(layer: keras.Layer, add_loss: Function | None) -> Function:
-    def reporting(loss: Nested) -> None:
-        if add_loss is not None:
-            add_loss(loss)
-        if (calls := _thread.calls) is not None:
-            calls.add_loss(layer, loss)
-
-    return reporting
+def _report_loss(layer: keras.Layer, is_kept: bool, add_loss: Function, loss: Nested) -> None:
+    if is_kept:  # Nothing would clear the trainer's own list of losses.
+        add_loss(loss)
+    if (calls := _current.get()) is not None:
+        calls.add_loss(layer, loss)

@@ -22,7 +22,7 @@ def share_between_replicas(model: keras.Model) -> None:
 
 
 def weigh_whole_examples(model: keras.Model) -> None:
-    """Has the wrapped losses apply an example's weight to all of its time steps or pixels.
+    """Makes the wrapped losses apply an example's weight to all of its time steps or pixels.
 
     Keras would broadcast the weights along the last axis.
     """

@@ -222,12 +222,12 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         self._has_evaluated = True
-        with patched(self, _evaluating=True):
+        with self._in_mode(evaluating=True):
             return super().evaluate(**untargeted.arguments_of(keras.Model.evaluate, args, kwargs))
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         self._has_evaluated = True
-        with patched(self, _evaluating=True):
+        with self._in_mode(evaluating=True):
             given = untargeted.arguments_of(keras.Model.test_on_batch, args, kwargs)
             return super().test_on_batch(**given)
 
@@ -239,7 +239,7 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
     @property
     def metrics_names(self) -> list[str]:
         """The names of the values that `evaluate` or a `*_on_batch` method last returned."""
-        with patched(self, _evaluating=self._has_evaluated):
+        with self._in_mode(evaluating=self._has_evaluated):
             return [name for name in super().metrics_names if name != "test_batches"]
 
     @property
@@ -250,6 +250,10 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
 
     def get_metrics_result(self) -> dict[str, Tensor]:
         return {k: v for k, v in super().get_metrics_result().items() if k != "test_batches"}
+
+    def _in_mode(self, evaluating: bool) -> Context:
+        """A context in which the logs and the metrics are those of validation, or of training."""
+        return patched(self, _evaluating=evaluating)
 
     # Saving.
 
@@ -376,7 +380,7 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
         functions.forget(self)  # The seed is a constant of their traces.
 
     def _test(self, data: Nested) -> dict[str, Tensor]:
-        with patched(self, _evaluating=True):
+        with self._in_mode(evaluating=True):
             if not self._logbook.evaluation:
                 self._prepare(lambda: batch_spec(batch=data))
             batch, counter = self._batch(data), self._logbook.test_batches

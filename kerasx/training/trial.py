@@ -14,8 +14,8 @@ from keras import ops
 
 from kerasx._keras import functions, models
 from kerasx._keras.models import all_layers
-from kerasx._util._patching import patched, together
-from kerasx._util._types import Context, Nested, T
+from kerasx._util._patching import together, wrapped
+from kerasx._util._types import Context, Function, Nested, T
 from kerasx.backends import backend
 from kerasx.step.updates import examples_in
 from kerasx.training import objectives
@@ -108,9 +108,8 @@ def _run(trainer: keras.Model, data: Nested, function: Callable[[Nested], T]) ->
 
 def _refusing(weight: keras.Variable, step: Step) -> Context:
     """Forbids assigning to `weight`: JAX would differentiate through it, and torch may fail."""
-    assign = weight.assign
 
-    def checked(value: Nested) -> Nested:
+    def checked(assign: Function, value: Nested) -> Nested:
         if not step._calls.is_in_layer:
             raise ValueError(
                 f"`compute_objectives` assigns to the weight '{weight.path}'. Do that in the "
@@ -118,7 +117,7 @@ def _refusing(weight: keras.Variable, step: Step) -> Context:
             )
         return assign(value)
 
-    return patched(weight, assign=checked)
+    return wrapped(weight, assign=checked)
 
 
 def _ones(spec: keras.KerasTensor | None) -> Nested:

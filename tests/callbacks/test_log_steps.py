@@ -65,16 +65,18 @@ def fit(model, listed, epochs=2, **arguments):
     return model.fit(X, Y, epochs=epochs, callbacks=listed, **arguments).history
 
 
-def by_hand(rate, epochs=2, accumulation=None, clip=np.inf, seed=0):
+def by_hand(rate, epochs=2, accumulation=None, clip=np.inf, seed=0, by_examples=False):
     """The epochs, rates and norms of SGD on `linear`."""
     weights = np.vstack([0.5 * np.random.default_rng(seed).normal(size=(4, 2)), np.zeros(2)])
     x, waiting, rows = np.hstack([X, np.ones((len(X), 1))]), [], []
+    sizes = []
     for epoch in range(epochs):
         for start in range(0, len(X), 4):
             error = x[start : start + 4] @ weights - Y[start : start + 4]
             waiting.append(2 * x[start : start + 4].T @ error / error.size)
+            sizes.append(len(error) if by_examples else 1)
             if len(waiting) == (accumulation or 1):
-                grad, waiting = np.mean(waiting, axis=0), []
+                grad, waiting = np.average(waiting, 0, sizes[-len(waiting) :]), []
                 rows.append((epoch, rate(len(rows)), norm := np.linalg.norm(grad)))
                 weights -= rows[-1][1] * grad * min(1, clip / norm)
     return np.array(rows).T
@@ -111,9 +113,8 @@ def test_every_update_is_logged(tmp_path_factory, each, accumulation, wrapper, c
     folder, seen = tmp_path_factory.mktemp("log"), []
     watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(logs))
     history = fit(model, [watch, LogSteps(folder)])
-    # A stock optimizer calls its schedule with micro-batches, and LogSteps must leave that so.
-    n = (cls is keras.Model and accumulation) or 1
-    epochs, rates, norms = by_hand(lambda t: 0.1 * 0.9 ** (n * t + n - 1), 2, accumulation, 1.5)
+    by_examples = cls is kerasx.Model  # The last batch of an epoch is smaller.
+    epochs, rates, norms = by_hand(lambda t: 0.1 * 0.9**t, 2, accumulation, 1.5, 0, by_examples)
     assert norms.max() > 1.5
     assert_written(folder, learning_rate=rates, gradient_norm=norms)
     for name, summary in (("gradient_norm", np.mean), ("max_gradient_norm", np.max)):

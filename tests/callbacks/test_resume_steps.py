@@ -22,6 +22,7 @@ from tests.helpers import (
     counter,
     in_jobs,
     mlp,
+    ones,
     outcome,
     regression,
     w,
@@ -77,12 +78,14 @@ def test_on_two_replicas(mirrored, tmp_path):
 
 @settings(max_examples=6)
 @given(st.integers(1, 7), st.integers(1, 3), st.integers(1, 6))
-def test_saves_come_after_the_call_that_reaches_each_multiple(tmp_path_factory, every, steps, size):
+def test_saves_come_at_each_multiple_whatever_the_steps_of_a_call(
+    tmp_path_factory, every, steps, size
+):
     steps = 1 if OLD_KERAS and BACKEND == "torch" else steps
     folder, model = tmp_path_factory.mktemp("run"), counter(steps_per_execution=steps)
     count(model, [Resume(folder, every_epochs=9, every_steps=every, keep=99)], 3, size)
-    ends = [e * size + min(b, size) for e in range(3) for b in range(steps, size + steps, steps)]
-    due = {min(end for end in ends if end >= n) for n in range(every, 3 * size + 1, every)}
+    due = range(every, 3 * size + 1, every)
+    assert w(model) == 3 * size
     places = [divmod(total, size) for total in sorted({*due, 3 * size})]
     assert saves(folder) == [f"{e:06d}" + f"-step-{b:06d}" * bool(b) for e, b in places]
 
@@ -204,9 +207,28 @@ def test_without_resume_a_time_limit_cuts_the_epoch_short(monkeypatch):
     assert (w(model), history["val_loss"]) == (6, [-4, -6])
 
 
-@pytest.mark.only("tensorflow")
-@pytest.mark.parametrize(("every", "steps"), [(100, 25), (97, 32), (5, 5)])
-def test_a_trainer_keeps_many_steps_a_call(every, steps, tmp_path):
-    (model := kerasx.ensemble.Ensemble([mlp()])).compile("sgd", "mse")
-    model.fit(*DATA, callbacks=[Resume(tmp_path, every_steps=every)], verbose=0)
-    assert model.steps_per_execution == steps
+@pytest.mark.only("tensorflow", "jax", reason="runs single steps")
+def test_a_trainer_keeps_many_steps_a_call(tmp_path):
+    def train(*listed):
+        (model := kerasx.ensemble.Ensemble([mlp()])).compile("adam", "mse")
+        model.fit(*DATA, 1, 2, 0, [*listed, callbacks.TerminateOnNonFinite()], steps_per_epoch=19)
+        assert model.steps_per_execution >= 32
+        return outcome(model)
+
+    assert train(Resume(tmp_path, every_steps=13, keep=9)) == train()
+    assert saves(tmp_path) == ["000000-step-000013", "000001", "000001-step-000007", "000002"]
+
+
+@pytest.mark.only("tensorflow", "torch", reason="has another signature for the step")
+@pytest.mark.skipif(OLD_KERAS and BACKEND == "torch", reason="has no steps_per_execution")
+def test_saves_are_exact_for_a_users_step_and_data_of_unknown_length(tmp_path):
+    class Own(keras.Model):
+        def train_step(self, data):
+            return super().train_step(data)
+
+    data = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices(ones(5))
+    data, model = data.filter(lambda x, y: True).batch(1), counter(cls=Own, steps_per_execution=4)
+    resume = Resume(tmp_path, every_epochs=9, every_steps=3, keep=9)
+    model.fit(data, epochs=2, callbacks=[resume], shuffle=False, verbose=0)
+    assert saves(tmp_path)[:3] == ["000000-step-000003", "000001-step-000001", "000001-step-000004"]
+    assert w(model) == 10

@@ -1,6 +1,5 @@
 """A run that is ended by SIGTERM again and again equals one that never had `Resume`."""
 
-import importlib.util
 import itertools
 import os
 import random
@@ -11,138 +10,16 @@ import numpy as np
 import pytest
 
 import kerasx
-from kerasx.callbacks import Resume, TerminateOnNonFinite
+from kerasx.callbacks import Resume, TerminateOnNonFinite, Unfreeze
+from tests.data.sources import SOURCES, Reshuffling, Rows, X, Y, jitter, loader, stream, tf_data
 from tests.helpers import BACKEND, OLD_KERAS, Terminate, in_jobs, mlp, outcome, regression
 
-X, Y = regression(28)  # Seven batches of 4.
 pytestmark = pytest.mark.filterwarnings("error:.*(not exact|cannot restore)")
-
-
-def tf_data():
-    return pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((X, Y))
-
-
-def jitter(seed):
-    tf = pytest.importorskip("tensorflow")
-    return lambda x, y: (x + tf.random.normal(tf.shape(x), seed=seed), y)
-
-
-class Rows:
-    """Counts how often it is read."""
-
-    reads = 0
-
-    def __len__(self):
-        return len(X)
-
-    def __getitem__(self, index):
-        Rows.reads += 1
-        return X[index], Y[index]
-
-
-def grain_data(repeat):
-    if OLD_KERAS:
-        pytest.skip("Keras reads Grain only since 3.11")
-    grain = pytest.importorskip("grain")
-    data = grain.MapDataset.source(Rows()).shuffle(3).repeat(repeat).batch(4)
-    return data.to_iter_dataset(grain.ReadOptions(0, 0))
-
-
-def loader(stateful=False, seeded=False, **arguments):
-    if BACKEND != "torch" and importlib.util.find_spec("tensorflow"):
-        pytest.skip("torch and TensorFlow are not loaded into one process")
-    cls = pytest.importorskip("torch").utils.data.DataLoader
-    if stateful:
-        cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-    pytest.importorskip("torch").manual_seed(0)
-    if seeded:
-        arguments["generator"] = pytest.importorskip("torch").Generator().manual_seed(1)
-    return cls(Rows(), 4, shuffle=True, **arguments)
-
-
-def stream(draw=None):
-    draw = draw or np.random.default_rng(0).permutation
-    while True:
-        for rows in draw(len(X)).reshape(-1, 4):
-            yield X[rows], Y[rows]
-
-
-class Reshuffling(keras.utils.PyDataset):
-    """As in Keras's own guides: it shuffles in place, from the global generator."""
-
-    def __init__(self, noise=0.0, **arguments):
-        super().__init__(**arguments)
-        self.order, self.noise = np.arange(len(X)), noise
-
-    def __len__(self):
-        return 7
-
-    def __getitem__(self, index):
-        rows = self.order[4 * index : 4 * index + 4]
-        return X[rows] + np.float32(self.noise and np.random.normal()), Y[rows]
-
-    def on_epoch_end(self):
-        np.random.shuffle(self.order)
-
-
-class Keeping(Reshuffling):
-    """Its order comes from what no generator holds."""
-
-    turns = 0
-
-    def on_epoch_end(self):
-        self.turns += 1
-        self.order = np.roll(self.order, self.turns)
-
-    def get_state(self):
-        return {"order": self.order, "turns": self.turns}
-
-    def set_state(self, state):
-        vars(self).update(state)
-
-
-def arrays(**more):
-    if OLD_KERAS and BACKEND == "tensorflow":
-        pytest.skip("shuffles with no seed")
-    return {"x": X, "y": Y, "batch_size": 4, "shuffle": True} | more
-
-
-SOURCES = {
-    "batches": lambda: {"x": kerasx.data.batches((X[:26], Y[:26]), 4)},
-    "batches, 5 steps": lambda: {
-        "x": kerasx.data.batches((X[:26], Y[:26]), 4),
-        "steps_per_epoch": 5,
-    },
-    "arrays": arrays,
-    "arrays, 3 steps": lambda: arrays(x=X[:24], y=Y[:24], steps_per_epoch=3, epochs=7),
-    "tf.data shuffled": lambda: {"x": tf_data().shuffle(9, seed=1).batch(4).prefetch(2)},
-    "tf.data of unknown length": lambda: {
-        "x": tf_data().filter(lambda x, y: True).shuffle(9, seed=1).batch(4)
-    },
-    "tf.data repeated": lambda: {
-        "x": tf_data().shuffle(9, seed=1).repeat().batch(4).prefetch(2),
-        "steps_per_epoch": 6,
-    },
-    "tf.data twice an epoch": lambda: {"x": tf_data().shuffle(9, seed=1).repeat(2).batch(8)},
-    "tf.data with a random map": lambda: {"x": tf_data().batch(4).map(jitter(2))},
-    "generator": lambda: {"x": stream(), "steps_per_epoch": 6},
-    "generator of NumPy's": lambda: {"x": stream(np.random.permutation), "steps_per_epoch": 6},
-    "PyDataset": lambda: {"x": Reshuffling(), "shuffle": True},
-    "PyDataset with noise": lambda: {"x": Reshuffling(1.0)},
-    "PyDataset with a state": lambda: {"x": Keeping()},
-    "PyDataset with workers": lambda: {"x": Reshuffling(workers=2), "shuffle": True},
-    "Grain": lambda: {"x": grain_data(1)},
-    "Grain repeated": lambda: {"x": grain_data(None), "steps_per_epoch": 6},
-    "DataLoader": lambda: {"x": loader()},
-    "DataLoader, 7 steps": lambda: {"x": loader(), "steps_per_epoch": 7},
-    "DataLoader with a generator": lambda: {"x": loader(seeded=True)},
-    "StatefulDataLoader": lambda: {"x": loader(stateful=True)},
-}
 
 
 def train(source, *listed, steps=1, **arguments):
     keras.utils.set_random_seed(0)
-    model = mlp(middle=[keras.layers.Dropout(0.2)] * (BACKEND == "torch"))
+    model = mlp(middle=[keras.layers.Dropout(0.2)])
     model.compile(keras.optimizers.SGD(0.05), "mse", steps_per_execution=steps)
     given = {"epochs": 4, "shuffle": False, "verbose": 0} | source() | arguments
     model.fit(**given, callbacks=[*listed, TerminateOnNonFinite()])  # Which logs the rate too.
@@ -165,9 +42,7 @@ def train(source, *listed, steps=1, **arguments):
 )
 @pytest.mark.parametrize("name", SOURCES)
 def test_no_batch_is_lost_or_repeated(name, tmp_path):
-    # Stock Keras shifts what workers make by a number of batches that depends on their speed.
-    unbroken = [Resume(tmp_path / "whole")] * ("workers" in name)
-    expected = train(SOURCES[name], whole := Terminate(), *unbroken)
+    expected = train(SOURCES[name], whole := Terminate())
     # In the first epoch, at the end of the second or near it, and later.
     found, calls = in_jobs(lambda job: train(SOURCES[name], job, Resume(tmp_path)), 2, 12, 3)
     assert (found, calls) == (expected, whole.calls)
@@ -303,3 +178,48 @@ def test_sigterm_does_not_wait_for_the_skipping(tmp_path):
         with pytest.raises(SystemExit):
             train(given, *listed, Resume(tmp_path))
     assert read[-1] < 250
+
+
+KINDS = ["arrays", "tf.data shuffled", "PyDataset with workers", "generator", "DataLoader", "Grain"]
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_unfreezing_takes_no_batch_and_changes_no_order(name, tmp_path):
+    def script(*listed, **arguments):
+        return train(SOURCES[name], *listed, Unfreeze({1: "hidden"}), **arguments)
+
+    expected = script(whole := Terminate())
+    assert whole.calls == 4 * SOURCES[name]().get("steps_per_epoch", 7)
+    # In the first stage, in the second, and then from the end of an epoch.
+    for after in (3, 7):
+        with pytest.raises(SystemExit):
+            script(Terminate(after), Resume(tmp_path))
+    script(Resume(tmp_path), epochs=3)
+    assert script(Resume(tmp_path)) == expected
+
+
+def test_workers_give_the_batches_of_a_dataset_without_workers():
+    results = [train(lambda n=n: {"x": Reshuffling(workers=n), "shuffle": True}) for n in (1, 2)]
+    assert results[0] == results[1]
+
+
+@pytest.mark.skipif(OLD_KERAS, reason="shuffles arrays with no seed")
+@pytest.mark.compiled("arrays-2-6", "batches-5-2")
+@pytest.mark.parametrize(("before", "after"), [(2, 6), (5, 2), (4, 30)])
+@pytest.mark.parametrize("kind", ["arrays", "batches"])
+def test_another_batch_size_takes_each_example_once(kind, before, after, tmp_path):
+    def script(size, *listed):
+        inputs, x = keras.Input((24,)), np.eye(24, dtype="float32")
+        visits = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        model = keras.Model(inputs, visits(inputs))
+        model.compile(keras.optimizers.SGD(1.0), keras.losses.MeanAbsoluteError("sum"))
+        data = (x, np.full(24, 99.0)), size
+        given = (*data[0], size) if kind == "arrays" else (kerasx.data.batches(*data),)
+        model.fit(*given, epochs=2, callbacks=[*listed, Resume(tmp_path)], verbose=0)
+        return model.get_weights()[0].ravel().tolist()
+
+    with pytest.raises(SystemExit):
+        script(before, Terminate(4))
+    with pytest.warns(UserWarning, match="other settings"), pytest.raises(SystemExit):
+        script(after, Terminate(1))
+    assert script(after) == [2] * 24

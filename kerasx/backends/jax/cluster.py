@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from kerasx._keras import iterators
 from kerasx._keras.optimizers import prepare_saving
 from kerasx._util import _checks
-from kerasx._util._patching import patched, shared
+from kerasx._util._patching import shared, wrapped
 from kerasx._util._types import Context, Function, Nested, Tensor
 from kerasx.backends import cluster
 
@@ -79,9 +79,7 @@ class Cluster(cluster.Cluster):
 
     @contextlib.contextmanager
     def training_together(self, model: keras.Model) -> Iterator[None]:
-        make = model.make_predict_function
-
-        def make_predict_function(force: bool = False) -> None:
+        def make_predict_function(make: Function, force: bool = False) -> None:
             make(force=force)
             function = getattr(model.predict_function, "plain", model.predict_function)
             model.predict_function = _Gathering(function)
@@ -90,7 +88,7 @@ class Cluster(cluster.Cluster):
             prepare_saving()
         with (
             shared(Cluster, functools.partial(iterators.around_placing_batches, _placing)),
-            patched(model, make_predict_function=make_predict_function),
+            wrapped(model, make_predict_function=make_predict_function),
         ):
             yield
 

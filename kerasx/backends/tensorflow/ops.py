@@ -14,7 +14,7 @@ from kerasx._keras import optimizers as private_optimizers
 from kerasx._keras.seeds import global_seed_state, tensorflow_generator
 from kerasx._util import _variables
 from kerasx._util._constants import LazyArray
-from kerasx._util._patching import patched
+from kerasx._util._patching import wrapped
 from kerasx._util._types import Context, Data, Function, Nested, Part, State, Tensor, Variables
 from kerasx.backends.base import WHOLE, Backend, Driven, HookedStep, StepHook
 from kerasx.backends.cluster import REFUSED
@@ -157,10 +157,7 @@ class Adapter(Backend):
         return {}
 
     def noticing_lost_randomness(self, model: keras.Model, notice: Function) -> Context:
-        step = model.train_step
-
-        @functools.wraps(step)
-        def looking(*args: Any) -> Nested:
+        def looking(step: Function, *args: Any) -> Nested:
             result = step(*args)
             if not tf.executing_eagerly():
                 nodes = pipelines.nodes_of(tf.compat.v1.get_default_graph().as_graph_def())
@@ -169,7 +166,7 @@ class Adapter(Backend):
                     notice(names)
             return result
 
-        return patched(model, train_step=looking)
+        return wrapped(model, train_step=looking)
 
     def hooked_function(
         self, model: keras.Model, hook: StepHook, make: Function, has_short_calls: bool

@@ -6,8 +6,8 @@ overflow check then act on the whole gradient, and every replica makes the same 
 """
 
 import contextlib
+import contextvars
 import dataclasses
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from kerasx._keras import guard, losses, models, optimizers
 from kerasx._util import _optimizers, _variables
-from kerasx._util._patching import patched, together
+from kerasx._util._patching import setting, together, wrapped
 from kerasx._util._types import Context, Function, Nested, Tensor, Variables
 from kerasx.backends.base import NO_GLOBAL_BATCH, SEED_STRIDE, HookedStep, StepHook
 from kerasx.backends.tensorflow import cluster, compiling, xla
@@ -33,11 +33,8 @@ class _Place:
     is_gathered: bool = False
 
 
-class _Replica(threading.local):
-    place: Any = None
-
-
-_replica = _Replica()
+# Each replica has a thread, and so a value, of its own.
+_place = contextvars.ContextVar[Any]("place", default=None)
 
 
 def make_function(model: keras.Model, step: Function, training: bool) -> Function:
@@ -51,7 +48,7 @@ def make_function(model: keras.Model, step: Function, training: bool) -> Functio
     def on_replica(data: Nested) -> dict[str, Tensor]:
         places[:] = [place := _find_place(data)]
         with (
-            patched(_replica, place=place),
+            setting(_place, place),
             _own_seeds(model),
             _own_losses(model),
             _sharing_gradients(place),
@@ -138,11 +135,11 @@ def check_activity_regularizers(model: keras.Model) -> None:
 
 def branch(condition: Tensor, then: Function, otherwise: Function) -> None:
     """One `tf.cond` for all replicas, which could not synchronize inside separate ones."""
-    place = _replica.place
+    place = _place.get()
 
     def placed(function: Function) -> Function:
         def run() -> None:
-            with patched(_replica, place=place):
+            with setting(_place, place):
                 function()
 
         return run
@@ -165,12 +162,12 @@ def branch(condition: Tensor, then: Function, otherwise: Function) -> None:
 
 def batch_offset() -> Tensor:
     """The place of this replica's first example in the global batch."""
-    return _replica.place.offset if _replica.place else 0
+    return _place.get().offset if _place.get() else 0
 
 
 def summed(value: Tensor) -> Tensor:
     """The sum of every replica's `value`."""
-    return _sum(value) if _replica.place else value
+    return _sum(value) if _place.get() else value
 
 
 def sum_gradients(grads: Sequence[Tensor]) -> list[Tensor]:
@@ -181,15 +178,15 @@ def sum_gradients(grads: Sequence[Tensor]) -> list[Tensor]:
 
 def pooled(grads: Sequence[Tensor]) -> Sequence[Tensor]:
     """See `Backend.pooled`. A stock model has divided its loss by the replicas already."""
-    return list(_sum([_weighted(grad) if _replica.place else grad for grad in grads]))
+    return list(_sum([_weighted(grad) if _place.get() else grad for grad in grads]))
 
 
 def batch_share() -> Tensor | None:
-    return _replica.place.share if _replica.place else None
+    return _place.get().share if _place.get() else None
 
 
 def global_batch(x: Tensor) -> Tensor:
-    if (place := _replica.place) is None:
+    if (place := _place.get()) is None:
         context = tf.distribute.get_replica_context()
         if context is not None and context.num_replicas_in_sync > 1:
             raise ValueError(NO_GLOBAL_BATCH)
@@ -250,7 +247,7 @@ def _weighted(value: Tensor) -> Tensor:
     """`value` times this replica's share. An empty replica's NaN counts as zero."""
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(_weighted(value.values), value.indices, value.dense_shape)
-    return tf.math.multiply_no_nan(value, tf.cast(_replica.place.share, value.dtype))
+    return tf.math.multiply_no_nan(value, tf.cast(_place.get().share, value.dtype))
 
 
 @contextlib.contextmanager
@@ -270,20 +267,16 @@ def _own_losses(model: keras.Model) -> Context:
 
     Replicas share the layers and take turns at each `merge_call`, so they would overwrite them.
     """
-    context = tf.distribute.get_replica_context()
-    meet = context.merge_call
 
-    def merge_call(*args: Any, **kwargs: Any) -> Any:
+    def merge_call(meet: Function, *args: Any, **kwargs: Any) -> Any:
         with models.keeping_added_losses(model):
             return meet(*args, **kwargs)
 
-    return patched(context, merge_call=merge_call)
+    return wrapped(tf.distribute.get_replica_context(), merge_call=merge_call)
 
 
 def _sharing_gradients(place: _Place) -> Context:
     """A context that weights gradients through a layer's `all_reduce` by each replica's share."""
-    context = tf.distribute.get_replica_context()
-    reduce = context.all_reduce
 
     def times(factor: Tensor, x: Tensor) -> Tensor:
         def backward(grad: Tensor) -> Tensor:
@@ -291,13 +284,13 @@ def _sharing_gradients(place: _Place) -> Context:
 
         return tf.custom_gradient(lambda x: (tf.identity(x), backward))(x)
 
-    def all_reduce(reduce_op: Any, value: Nested, options: Any = None) -> Nested:
+    def all_reduce(reduce: Function, reduce_op: Any, value: Nested, options: Any = None) -> Nested:
         if not (isinstance(value, tf.Tensor) and value.dtype.is_floating):
             return reduce(reduce_op, value, options)
         own = times(tf.math.reciprocal_no_nan(place.share), value)
         return times(place.share, reduce(reduce_op, own, options))
 
-    return patched(context, all_reduce=all_reduce)
+    return wrapped(tf.distribute.get_replica_context(), all_reduce=all_reduce)
 
 
 @contextlib.contextmanager
@@ -320,24 +313,25 @@ def _consistent_state(model: keras.Model) -> Iterator[None]:
         for (variable, before), change in zip(pairs, changes, strict=True):
             variable.assign(before + change)
     for variable, before in zip(totals, totals_before, strict=True):
-        spoiled = (_replica.place.share == 0) & ~tf.math.is_finite(variable.value)
+        spoiled = (_place.get().share == 0) & ~tf.math.is_finite(variable.value)
         variable.assign(tf.where(spoiled, before, variable.value))
 
 
 @contextlib.contextmanager
 def _summing(optimizer: keras.Optimizer, dense: bool) -> Iterator[None]:
-    """Has `optimizer.apply` sum the replicas' gradients first, and nowhere else."""
-    apply = optimizer.apply
+    """A context in which `optimizer.apply` sums the replicas' gradients first, and only then."""
 
-    def sum_and_apply(grads: Sequence[Tensor], variables: Variables | None = None) -> Any:
+    def sum_and_apply(
+        apply: Function, grads: Sequence[Tensor], trainable_variables: Variables | None = None
+    ) -> Any:
         if dense:
             grads = [None if grad is None else tf.convert_to_tensor(grad) for grad in grads]
         weighted = [None if grad is None else _weighted(grad) for grad in grads]
-        return apply(sum_gradients(weighted), variables)
+        return apply(sum_gradients(weighted), trainable_variables)
 
     leaves = _optimizers.leaves(optimizer).values()
     with (
-        patched(optimizer, apply=sum_and_apply),
+        wrapped(optimizer, apply=sum_and_apply),
         together(map(optimizers.updating_locally, leaves)),
     ):
         yield

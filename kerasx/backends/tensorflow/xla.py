@@ -4,7 +4,7 @@ Replicas cannot synchronize inside an XLA program, so the step as a whole is not
 forward and backward pass is, and the gradients are summed and applied outside it.
 """
 
-import threading
+import contextvars
 import warnings
 from typing import Any, NoReturn
 
@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from kerasx._keras import models
-from kerasx._util._patching import patched
+from kerasx._util._patching import patched, setting
 from kerasx._util._types import Function, Nested, Tensor
 from kerasx.backends.tensorflow.compiling import flat_logs
 
@@ -27,17 +27,13 @@ _MEETS = (
 _OWN_STEP = "kerasx cannot tell the passes of its own `train_step` from the update"
 
 
-class _Replica(threading.local):
-    # While a step that asks for XLA is traced: for each pass so far, whether it was compiled.
-    passes: list[bool] | None = None
-
-
-_replica = _Replica()
+# While a replica traces a step that asks for XLA: for each pass so far, whether it was compiled.
+_passes = contextvars.ContextVar[list[bool] | None]("passes", default=None)
 
 
 def is_on() -> bool:
     """See `Backend.compiles_passes`."""
-    return _replica.passes is not None
+    return _passes.get() is not None
 
 
 def run_step(model: keras.Model, step: Function, data: Nested, training: bool) -> dict[str, Tensor]:
@@ -46,7 +42,7 @@ def run_step(model: keras.Model, step: Function, data: Nested, training: bool) -
     asks = model._asks_for_xla and all(x.supports_jit for x in models.all_layers(model))
     if is_whole or not asks or tf.executing_eagerly():
         return flat_logs(step(data))
-    with patched(_replica, passes=(passes := list[bool]())):
+    with setting(_passes, passes := list[bool]()):
         logs = flat_logs(step(data)) if training else compiled(lambda: flat_logs(step(data)))
     if not (passes and all(passes)):
         what, why = "training" if training else "evaluation", _MEETS if passes else _OWN_STEP
@@ -56,7 +52,7 @@ def run_step(model: keras.Model, step: Function, data: Nested, training: bool) -
 
 def compiled(forward_and_back: Function) -> Nested:
     """See `Backend.compiled`. A pass in which replicas exchange values runs without XLA."""
-    if (passes := _replica.passes) is None:
+    if (passes := _passes.get()) is None:
         return forward_and_back()
     meetings = []
 
@@ -68,7 +64,7 @@ def compiled(forward_and_back: Function) -> Nested:
     try:
         with (
             patched(context, merge_call=meet, all_reduce=meet, all_gather=meet),
-            patched(_replica, passes=None),
+            setting(_passes, None),
         ):
             result = tf.function(forward_and_back, jit_compile=True, autograph=False)()
     except Exception:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from kerasx._keras import models, optimizers
 from kerasx._keras.seeds import global_seed_state
 from kerasx._util import _optimizers, _variables
-from kerasx._util._patching import patched, setting, together
+from kerasx._util._patching import patched, setting, together, wrapped
 from kerasx._util._types import Context, Function, Nested, Tensor, Variables
 from kerasx.backends import cluster
 from kerasx.backends.base import SEED_STRIDE, Driven, HookedStep
@@ -177,10 +177,11 @@ def _consistent_state(model: keras.Model, at: Place) -> Iterator[None]:
 
 
 def _summing(optimizer: keras.Optimizer, at: Place) -> Context:
-    """Has `optimizer.apply` sum the ranks' gradients first."""
-    apply = optimizer.apply
+    """A context in which `optimizer.apply` sums the ranks' gradients first."""
 
-    def sum_and_apply(grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> Any:
+    def sum_and_apply(
+        apply: Function, grads: Sequence[Tensor], trainable_variables: Variables | None = None
+    ) -> Any:
         variables = list(trainable_variables or optimizers.trained_variables(optimizer))
         # A branch of the model may have had examples on some ranks only.
         reached = keras.ops.convert_to_tensor([float(grad is not None) for grad in grads])
@@ -192,4 +193,4 @@ def _summing(optimizer: keras.Optimizer, at: Place) -> Context:
         pairs = zip(dense, reached.tolist(), strict=True)
         return apply([grad if is_reached else None for grad, is_reached in pairs], variables)
 
-    return patched(optimizer, apply=sum_and_apply)
+    return wrapped(optimizer, apply=sum_and_apply)

@@ -26,6 +26,8 @@ class Hooks(keras.callbacks.Callback):
                 setattr(self, name, lambda *args, name=name, **_: self._note(name, *args))
 
     def _note(self, name, first=None, *_):
+        if name != "on_train_batch_end" and self.calls and "train_batch_begin" in self.calls[-1][0]:
+            self.calls.pop()  # Keras begins a call even where it could know that no batch is left.
         self.calls.append((name, first if isinstance(first, int) else self.params["steps"]))
 
 

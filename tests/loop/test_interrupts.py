@@ -10,6 +10,14 @@ from kerasx import callbacks
 from tests.helpers import count, counter, ones, w
 
 
+@pytest.fixture(autouse=True)
+def _as_in_a_terminal():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupt_after_call(model, kind, number):
     """Sends SIGINT when the compiled function has just returned, for the `number`th time."""
     make, calls = getattr(model, f"make_{kind}_function"), []

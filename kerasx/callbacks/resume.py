@@ -54,8 +54,8 @@ class Resume(order.BringsCallbacks, Callback):
         callbacks: Further callbacks to run and to keep in the checkpoints. Those that you pass to
             `fit` need not be repeated here.
         every_epochs: Writes a checkpoint after every so many epochs, and after the last.
-        every_steps: Also writes one after every so many batches, counted over all epochs. With
-            `steps_per_execution`, it does so after the call that reaches the number.
+        every_steps: Also writes one after every so many batches, counted over all epochs,
+            whatever `steps_per_execution` is.
         every_seconds: Also writes one whenever the last is so many seconds old.
         keep: How many checkpoints to keep. With two or more, a run survives a damaged one.
         background: Whether training continues while a checkpoint is written. That takes one copy

@@ -36,8 +36,10 @@ class Model(_Building, keras.Model):
     replica's gradient by its share of the batch, and sums the gradients before the optimizer clips
     or accumulates them.
 
-    Under gradient accumulation, a learning rate schedule counts optimizer updates, and not
-    micro-batches as in Keras. With several workers, only the chief prints and writes files.
+    Under gradient accumulation, micro-batches give the update of one whole batch, even if their
+    sizes or masks differ, and any learning rate schedule counts updates.
+
+    With several workers, only the chief prints and writes files.
 
     Args:
         *args: `inputs` and `outputs` for a functional model, as for `keras.Model`.

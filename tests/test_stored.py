@@ -18,9 +18,18 @@ from keras.optimizers import SGD, Adam
 
 import kerasx
 from kerasx import callbacks, optimizers, schedules
-from tests import jobs, stored_defaults
+from tests import jobs, stored_defaults, stored_positions
 from tests.ensemble.test_combining import Scaled
-from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, counter, mlp, values, w
+from tests.helpers import (
+    BACKEND,
+    OLD_KERAS,
+    assert_same_logs,
+    assert_same_weights,
+    counter,
+    mlp,
+    values,
+    w,
+)
 from tests.jobs import X, Y
 from tests.schedules.test_contract import EXAMPLES
 from tests.test_public import ARGUMENTS
@@ -319,6 +328,16 @@ def test_a_stored_run_keeps_its_defaults_and_its_files(script, tmp_path):
     if script is stored_defaults.tuned:
         assert model.best_paths == [f"{folder}/best/{n}.weights.h5" for n in ("1-1", "3-2")]
         assert sorted(map(str, folder.glob("best/*"))) == model.best_paths
+
+
+@pytest.mark.skipif(OLD_KERAS, reason="shuffles in another way than Keras 3.16, which wrote it")
+@pytest.mark.parametrize("name", stored_positions.NAMES[BACKEND])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_stored_run_goes_on_from_its_position_in_the_data(name, tmp_path):
+    stored = STORED / "resume_2_positions" / BACKEND
+    folder = shutil.copytree(stored / stored_positions.folder_name(name), tmp_path / "run")
+    model = stored_positions.script(name, callbacks.Resume(folder))
+    assert_same_weights(model, json.loads((stored / "expected.json").read_text())[name], 1e-5)
 
 
 def test_a_stored_run_owns_no_other_file_without_a_stamp(tmp_path):

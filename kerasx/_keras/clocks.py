@@ -13,16 +13,15 @@ from kerasx._util._types import Function, Tensor
 _MARK = "kerasx_counts_updates"
 
 
-def count_updates(optimizer: keras.Optimizer) -> None:
-    """Makes any schedule of this optimizer count updates, as kerasx's schedules always do."""
-    vars(optimizer)[_MARK] = True
+def count_updates(optimizer: keras.Optimizer, counts_them: bool = True) -> None:
+    """Sets what any schedule of this optimizer counts. Otherwise the schedule decides."""
+    vars(optimizer)[_MARK] = counts_them
 
 
 def counts_per_update(optimizer: keras.Optimizer) -> int:
     """How many steps of the optimizer's schedule one update takes."""
-    counts_updates = _MARK in vars(optimizer)
-    counts_updates |= getattr(schedule_of(optimizer), "_counts_updates", False)
-    return 1 if counts_updates else optimizer.gradient_accumulation_steps or 1
+    default = getattr(schedule_of(optimizer), "_counts_updates", False)
+    return 1 if vars(optimizer).get(_MARK, default) else optimizer.gradient_accumulation_steps or 1
 
 
 def differs_from_keras(optimizer: keras.Optimizer) -> bool:

@@ -39,6 +39,11 @@ def holding(variables: Variables, values: list[Tensor]) -> Iterator[None]:
         set_arrays(variables, before)
 
 
+def never_emptied(model: keras.Model) -> Context:
+    """A context in which Keras's loops leave the arrays in the variables."""
+    return patched(model, _purge_model_variables=lambda *args, **kwargs: None)
+
+
 def sharding_also(model: keras.Model, variables: Variables) -> Context:
     """A context in which JAX shards a step's state as `(Keras's state, values of variables)`."""
     if keras.distribution.distribution() is None:

@@ -18,12 +18,7 @@ class _Section(threading.local):
 
     def __exit__(self, *_: object) -> None:
         self.depth -= 1
-        if not self.depth:
-            self.let_through()
-
-    def let_through(self) -> None:
-        """Acts on a Ctrl-C that is waiting."""
-        if (handle := self.waiting) is not None:
+        if not self.depth and (handle := self.waiting) is not None:
             self.waiting = None
             handle()
 

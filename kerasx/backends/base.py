@@ -176,6 +176,10 @@ class Backend:
         """
         raise NotImplementedError
 
+    def keeping_state(self, model: keras.Model, kind: str) -> Context:
+        """A context for Keras's "test" or "predict" loop, which no error leaves without weights."""
+        return nullcontext()
+
     def trace_on(self, model: keras.Model, batch: Nested) -> None:
         """Traces the train function on a skipped batch, if the first one decides its rounding."""
 
@@ -300,6 +304,10 @@ class Backend:
         A group that its loss does not reach has only None. Backends differ on single variables.
         """
         raise NotImplementedError(f"kerasx cannot train on the {keras.backend.backend()} backend.")
+
+    def forward_pass(self, model: keras.Model) -> Context:
+        """A context around a model's call and its loss, in which these act as in Keras's step."""
+        return nullcontext()
 
     def input_gradient(self, function: Function, x: Nested) -> Nested:
         """The gradient of `sum(function(x))` by `x`, nested like it and itself differentiable."""

@@ -11,15 +11,18 @@ class Portion:
     """The next `count` batches of an iterator, or as many as it has left.
 
     Attributes:
-        steps: The `steps_per_execution` that the train function was made for, at least `count`.
+        full_count: The `steps_per_execution` that the train function was made for.
         batches: Those that `read` has fetched. TensorFlow's functions fetch their own.
         taken: How many batches the iterator has given, once that is known.
+        must_count: Whether `taken` must be right if the data ends. Keras's train function on
+            TensorFlow does not tell, and is otherwise taken to have had a whole call.
     """
 
     def __init__(self, iterator: Iterator[Any], count: int, steps: int) -> None:
-        self.iterator, self.count, self.steps = iterator, count, steps
+        self.iterator, self.count, self.full_count = iterator, count, steps
         self.batches: list[Nested] = []
         self.taken: int | None = None
+        self.must_count = False
 
     def read(self) -> list[Nested]:
         if self.taken is None:

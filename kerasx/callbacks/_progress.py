@@ -75,7 +75,7 @@ class Progress:
         if "data" not in state:
             self._feed.assume(len(run.history))
         for history in (c for c in run.callbacks if isinstance(c, keras.callbacks.History)):
-            run.retell(history)
+            run.fill_history(history)
         run.latest = run.history[-1] if run.history else run.latest
         if state["batches"] is not None:
             self._resumed = state

@@ -188,7 +188,6 @@ class _Averaging(Callback):
 
     def _follow_writes(self) -> None:
         """Keeps what the user's code has put in the model, which the swap back would undo."""
-        _ = self.model  # On JAX, brings the weights back from the compiled step.
         written = [weight for weight, mark in self._marks if _variables.checksum([weight]) != mark]
         if written:
             self._average.restart_from_model(written)

@@ -258,7 +258,6 @@ class PostHocAveraging(Callback):
         return index._replace(steps=[step for step in index.steps if step <= last])
 
     def _snapshot(self) -> None:
-        _ = self.model  # On JAX, brings the variables back from the compiled step.
         step = self._averages[0].samples
         if not step or self._steps[-1:] == [step]:
             return

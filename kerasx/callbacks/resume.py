@@ -258,7 +258,7 @@ class Resume(order.BringsCallbacks, Callback):
         run.defer(self._restore)
 
     def _check_same(self, state: State, key: str) -> None:
-        tied = "first_identity" not in state and len(state["model"]) == len(self.model.variables)
+        tied = migrations.lists_tied_weights_twice(state, self.model)
         if found := identity.difference(state[key], self._describe(), tied):
             raise ValueError(
                 f"{self._shown} holds a run with a different {found}. Use another folder."
@@ -358,6 +358,8 @@ class Resume(order.BringsCallbacks, Callback):
             self._check_same(state, "identity")
             self._restore_unless_refused(state)
             self._start = state["start"]
+            if self._former_defaults:
+                migrations.keep_former_accumulation(self.model, run.hooks)
             self.model.stop_training = state["stopped"]
             if self._talks():
                 place = f" and {state['batches']} batches" if state["batches"] else ""

@@ -36,8 +36,8 @@ class Feed:
         steps_per_call: The most batches that one call of the train function takes.
         unit: The `steps_per_execution` that the user chose, or 1. Calls begin at its multiples, and
             as in Keras, `steps_per_epoch` is rounded up to one.
-        steps: The batches in an epoch, if `steps_per_epoch` limits them.
-        length: The batches in a pass, if the data tells.
+        epoch_length: The batches in an epoch, if `steps_per_epoch` limits them.
+        pass_length: The batches in a pass, if the data tells.
         current_pass: The backend's iterator over the pass in progress.
         batches: How many this epoch has given, or else the last one.
         total: How many all epochs have given.
@@ -51,8 +51,8 @@ class Feed:
         self.steps_per_call = int(model.steps_per_execution)
         self.unit = 1 if getattr(model, "_most_steps", None) else self.steps_per_call
         asked = self._asked = iterators.steps_per_epoch(self.iterator) or 0
-        self.steps = math.ceil(asked / self.unit) * self.unit if asked > 0 else None
-        self.length: int | None = None
+        self.epoch_length = math.ceil(asked / self.unit) * self.unit if asked > 0 else None
+        self.pass_length: int | None = None
         self.batches = self.total = 0
         self.is_in_epoch = self._ran_out = self._has_ended_a_pass = False
         self.current_pass: Iterator[Nested] | None = None
@@ -73,7 +73,7 @@ class Feed:
         self.iterator.reset()
         iterators.drop_prefetched(self.iterator)
         # `steps_per_epoch=-1` reads on until the data ends.
-        self.length = self._adapter.num_batches if self._asked >= 0 else None
+        self.pass_length = self._adapter.num_batches if self._asked >= 0 else None
 
     def build_model_again(self) -> None:
         """Builds a model that has been compiled anew."""
@@ -94,17 +94,17 @@ class Feed:
         return self._shapes
 
     @property
-    def announced(self) -> int | None:
+    def announced_steps(self) -> int | None:
         """The length of an epoch that callbacks are told, as in Keras."""
-        return self._asked or self.length
+        return self._asked or self.pass_length
 
     @property
     def left(self) -> float:
         """How many more batches this epoch has at most."""
         if self._ran_out or not self.is_in_epoch:
             return 0
-        in_pass = math.inf if self.length is None else self.length - self._in_pass
-        return max(min((self.steps or math.inf) - self.batches, in_pass), 0)
+        in_pass = math.inf if self.pass_length is None else self.pass_length - self._in_pass
+        return max(min((self.epoch_length or math.inf) - self.batches, in_pass), 0)
 
     def begin_epoch(self, epoch: int) -> None:
         self.reading.epoch, self.batches = epoch, 0
@@ -122,11 +122,13 @@ class Feed:
         # Keras lets a call of the user's length run into the end of the data, and numbers it so.
         return count if self.unit > 1 else int(min(count, self.left))
 
-    def take(self, count: int) -> Portion:
-        """The next batches. Give them to `advance` after the call."""
+    def take(self, count: int, must_count: bool) -> Portion:
+        """The next batches, for `advance` after the call. See `Portion` for `must_count`."""
         batches = iter([self._first_batch.pop()]) if self._first_batch else self.current_pass
         assert batches is not None
-        return backend.portion(batches, count, self.steps_per_call)
+        portion = backend.portion(batches, count, self.steps_per_call)
+        portion.must_count = must_count and self.pass_length is None
+        return portion
 
     def advance(self, portion: Portion) -> None:
         self.total += self._count(portion)
@@ -141,25 +143,40 @@ class Feed:
 
     def end_epoch(self, is_stopped: bool = False) -> None:
         """As in Keras, the data is not told of the end of an epoch that a callback has stopped."""
-        self.is_in_epoch = False
-        is_used_up = self._in_pass >= (math.inf if self.length is None else self.length)
-        is_over = is_used_up or self._ran_out
-        if not is_stopped:
-            if is_over and self.batches < self._asked:
+        self.is_in_epoch, is_over = False, self._is_pass_over()
+        if is_over and not is_stopped:
+            if self.batches < self._asked:
                 warnings.warn(_RAN_OUT.format(self.batches, self._asked), stacklevel=2)
-            knows_end = is_used_up
-            if is_over and self._in_pass % self.unit:  # The pass has ended inside a call.
-                self._next_uncounted()
-                if _TORCH:  # There Keras then ends the epoch twice, and knows the length later on.
-                    self._call_hook("on_epoch_end")
-                    knows_end |= bool(self.steps) or (self._has_ended_a_pass and not self._asked)
-            self._has_ended_a_pass |= is_over
-            if knows_end and (_TORCH or not self._is_arrays):
-                self._open_early()
-                is_over = False
-            self._call_hook("on_epoch_end")
-        if is_over or not self.steps:
+            self._end_pass()
+        elif is_over:
             self.current_pass = None
+        if not is_stopped:
+            self._call_hook("on_epoch_end")
+        if not self.epoch_length:
+            self.current_pass = None
+
+    def _is_pass_over(self) -> bool:
+        if self._is_used_up():
+            return True
+        # Except on torch, Keras finds the end of the data only by a call that gets nothing. If the
+        # epoch's last call is merely short, that call is the next epoch's first.
+        is_last_call = math.ceil(self.batches / self.unit) * self.unit == self.epoch_length
+        return self._ran_out and (_TORCH or not is_last_call)
+
+    def _is_used_up(self) -> bool:
+        return self.pass_length is not None and self._in_pass >= self.pass_length
+
+    def _end_pass(self) -> None:
+        """Does to the data what Keras does when a pass is over."""
+        opens_next = self._is_used_up()
+        if self._in_pass % self.unit:  # A whole call would have run into the end.
+            self._next_uncounted()
+            if _TORCH:  # There Keras then ends the epoch twice, and learns the length.
+                self._call_hook("on_epoch_end")
+                opens_next |= self._asked > 0 or (self._has_ended_a_pass and not self._asked)
+        self.current_pass, self._has_ended_a_pass = None, True
+        if opens_next and (_TORCH or not self._is_arrays):  # For arrays it has no other effect.
+            self._open_early()
 
     def _count(self, portion: Portion) -> int:
         if self._shapes is None and portion.batches and keras.backend.backend() != "tensorflow":

@@ -53,7 +53,7 @@ class ResumableFeed(Feed):
         self._epochs = self._earlier = 0  # This pass's finished epochs, and their batches.
         self._start: State | None = None
         # The generators as they were when this pass was begun early, if it was.
-        self._ahead: State | None = None
+        self._early_random: State | None = None
         self._hook_draws, self._hook_calls = Journal(), 0
         self._saved: State | None = None
 
@@ -71,7 +71,7 @@ class ResumableFeed(Feed):
             "count": self._earlier,
             "examples": self._source.examples_in(self, count),
             "start": self._start,
-            "ahead": self._ahead,
+            "ahead": self._early_random,
             "hooks": self._hook_draws,
             "seed": self.seed,
             "source": type(self._source).__name__,
@@ -84,9 +84,9 @@ class ResumableFeed(Feed):
     def assume(self, epochs: int) -> None:
         """Takes the position after `epochs` whole epochs, for a checkpoint that has none."""
         state = self.get_state() | {"seed": None}
-        if not self._source.restarts or (self.steps and not self.length):
-            state |= {"epochs": epochs, "count": epochs * (self.steps or 0)}
-        elif not self.steps:
+        if not self._source.restarts or (self.epoch_length and not self.pass_length):
+            state |= {"epochs": epochs, "count": epochs * (self.epoch_length or 0)}
+        elif not self.epoch_length:
             state |= {"passes": epochs}
         self._saved = state
 
@@ -108,17 +108,16 @@ class ResumableFeed(Feed):
 
     def end_epoch(self, is_stopped: bool = False) -> None:
         self._epochs, self._earlier = self._epochs + 1, self._trained()
-        is_used_up = self._earlier >= (self.length or float("inf"))
-        if self._source.restarts and (not self.steps or self._ran_out or is_used_up):
+        if self._source.restarts and (not self.epoch_length or self._is_pass_over()):
             self._passes, self._epochs, self._earlier = self._passes + 1, 0, 0
-            self._start = self._ahead = None
+            self._start = self._early_random = None
         super().end_epoch(is_stopped)
 
-    def _pass_over(self) -> None:
+    def _skip_pass(self) -> None:
         """Makes the iterators of one whole pass, for data that takes a new seed with each."""
         self._open(0)
         self._next_uncounted()
-        if self.length and not self.steps:
+        if self.pass_length and not self.epoch_length:
             self._open(0)
         self.current_pass = None
 
@@ -164,14 +163,14 @@ class ResumableFeed(Feed):
         start = saved["start"] or {"random": now, "shuffles": shuffles, "hooks": hooks}
         if self._is_fresh:
             for _ in range(self._passes if self._source.reshuffles else 0):
-                self._pass_over()
+                self._skip_pass()
             if sources.has_hooks(self._original):
                 for name, _ in self._hook_draws[: start["hooks"]]:
                     self._repeat_draws(name, getattr(self._original, name))
         iterators.set_shuffles(self.iterator, start["shuffles"])
-        self._start, self._hook_calls, self._ahead = start, start["hooks"], saved["ahead"]
-        if self._ahead is not None and not (saved["mark"] and self._source.can_seek(self)):
-            self._randomness.set_state(self._ahead)
+        self._start, self._hook_calls, self._early_random = start, start["hooks"], saved["ahead"]
+        if self._early_random is not None and not (saved["mark"] and self._source.can_seek(self)):
+            self._randomness.set_state(self._early_random)
             self._open(0)
         self._randomness.set_state(start["random"])
 
@@ -192,9 +191,9 @@ class ResumableFeed(Feed):
             self._open(epoch - self._epochs)
         Feed.begin_epoch(self, epoch)
         count, rows = self._source.batches_in(self, examples)
-        steps, self.steps = self.steps, None  # Some may be of earlier epochs.
+        steps, self.epoch_length = self.epoch_length, None  # Some may be of earlier epochs.
         self._skip_batches(count, self._showing_progress(count))
-        self.steps, self.batches = steps, self.resume_at
+        self.epoch_length, self.batches = steps, self.resume_at
         self._earlier = count - self.batches
         if rows and not backend.distributes_data(self.model):
             batch = self._next_uncounted()
@@ -218,8 +217,8 @@ class ResumableFeed(Feed):
 
     def _open_early(self) -> None:
         # A `DataLoader` draws when its iterator is made.
-        if self.steps and self._start is None and keras.backend.backend() == "torch":
-            self._ahead = self._randomness.get_state()
+        if self.epoch_length and self._start is None and keras.backend.backend() == "torch":
+            self._early_random = self._randomness.get_state()
         super()._open_early()
 
     def _call_hook(self, name: str) -> None:

@@ -85,7 +85,12 @@ class Source:
     def doubt(self, feed: Feed) -> str | None:
         """Why its order cannot be reproduced, if that is known."""
         has_workers = getattr(iterators.adapter(feed.iterator), "enqueuer", None) is not None
-        if has_workers and feed.steps and feed.length and feed.steps < feed.length:
+        if (
+            has_workers
+            and feed.epoch_length
+            and feed.pass_length
+            and feed.epoch_length < feed.pass_length
+        ):
             return "Keras restarts a PyDataset's workers in each epoch. Leave out `steps_per_epoch`"
         return None
 
@@ -135,8 +140,8 @@ class Rows(Source):
         size, batch_size = self._sizes(feed)
         count, rows = divmod(examples, batch_size)
         return (
-            (feed.length or 0, 0)
-            if examples >= size or count >= (feed.length or 0)
+            (feed.pass_length or 0, 0)
+            if examples >= size or count >= (feed.pass_length or 0)
             else (count, rows)
         )
 
@@ -163,7 +168,7 @@ class Arrays(Rows):
         adapter = iterators.adapter(feed.iterator)
         last = adapter.partial_batch_size or adapter.batch_size
         size = (adapter.num_batches - 1) * adapter.batch_size + last
-        return size * self._has_rows, adapter.batch_size
+        return size if self._has_rows else 0, adapter.batch_size
 
 
 class Loader(Source):
@@ -193,10 +198,12 @@ class Pipeline(Source):
         return self._facts.draws_on or (self._facts.shuffles and count > 0)
 
     def mark(self, feed: Feed, count: int) -> Any:
-        if not self._saves or feed.length:  # Reading a part of one pass beats a shuffle buffer.
+        if (
+            not self._saves or feed.pass_length
+        ):  # Reading a part of one pass beats a shuffle buffer.
             return None
         # A shuffle that has run out is not saved, and would lose count of its seeds.
-        if self._facts.shuffles and not feed.steps:
+        if self._facts.shuffles and not feed.epoch_length:
             return None
         state = backend.iterator_state(feed.current_pass)
         self._saves = state is not None and sum(x.nbytes for x in state) <= _MOST_STATE_BYTES

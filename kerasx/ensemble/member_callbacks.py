@@ -106,7 +106,7 @@ class Members(Callback):
             history, run = dispatcher.model.history, dispatcher.run
             assert run is not None
             run.history.replace(migrations.member_logs(state, index))
-            run.retell(history)
+            run.fill_history(history)
             if "counters" in state:
                 run.counters.set_state(state["counters"][index])
         self._note_stops()

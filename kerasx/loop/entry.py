@@ -18,7 +18,7 @@ from kerasx._util._variables import unique
 from kerasx.backends import backend
 from kerasx.backends.base import Driven
 from kerasx.data.batching import FromArrays, Reading, current_reading
-from kerasx.loop import evaluation, order, preparing, sharing, tasks, totals, updates
+from kerasx.loop import order, preparing, sharing, tasks, totals, updates
 from kerasx.loop.arguments import FitArguments, named_arguments
 from kerasx.loop.callback import Callback, models_set
 from kerasx.loop.dispatcher import Dispatcher, end_own_loop, stock_fit
@@ -106,9 +106,10 @@ def _evaluate_or_predict(method: Function, model: keras.Model, *args: Any, **kwa
             shared = stack.enter_context(sharing.shared(method.__name__, model, given))
             if (shared or isinstance(model, Driven)) and not backend.workers(model).is_chief:
                 given["verbose"] = 0
-        if Run.of(model) is not None:
-            stack.enter_context(evaluation.keeping_state(model))
-        return method(model, **given | preparing.views(model, given, reading))
+        if isinstance(model, Driven) or Run.of(model) is not None:
+            kind = "test" if method.__name__ == "evaluate" else "predict"
+            stack.enter_context(backend.keeping_state(model, kind))
+        return method(model, **given | preparing.batch_views(model, given, reading))
 
 
 def _set_model(method: Function, callbacks: CallbackList, model: keras.Model | None) -> None:

@@ -1,15 +1,12 @@
 """The calls of `evaluate` that kerasx makes: a fit's validation, and those of callbacks."""
 
-import contextlib
 import contextvars
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from kerasx._keras import fit as private
 from kerasx._keras import iterators
-from kerasx._util._interrupts import uninterrupted
 from kerasx._util._patching import setting
 from kerasx._util._types import Arguments, Data, State
 from kerasx.loop.arguments import FitArguments
@@ -17,29 +14,6 @@ from kerasx.state.inventory import Inventory
 
 # Marks calls that kerasx makes itself, of models that may have nothing of it in them.
 is_by_kerasx = contextvars.ContextVar("is_by_kerasx", default=False)
-
-
-class _Interruptible(keras.callbacks.Callback):
-    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        uninterrupted.let_through()
-
-
-def interruptible() -> list[keras.callbacks.Callback]:
-    """The callback that lets Ctrl-C in between two batches, where `keeping_state` delays it."""
-    return [_Interruptible()] if keras.backend.backend() == "jax" else []
-
-
-@contextlib.contextmanager
-def keeping_state(model: keras.Model) -> Iterator[None]:
-    """A context around `evaluate`. On JAX that empties the variables, and an error leaves it."""
-    if keras.backend.backend() != "jax":
-        yield
-        return
-    with uninterrupted:
-        try:
-            yield
-        finally:
-            model.jax_state_sync()
 
 
 class Validation:
@@ -73,4 +47,4 @@ def aside(
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
     how = {"batch_size": batch_size, "steps": steps, "verbose": 0, "return_dict": True}
     with Inventory(model).undisturbed(), setting(is_by_kerasx, True):
-        return model.evaluate(x, y, sample_weight=weights, callbacks=interruptible(), **how)
+        return model.evaluate(x, y, sample_weight=weights, **how)

@@ -41,7 +41,7 @@ def train(run: Run, callbacks: CallbackList, validation: Validation) -> None:
 
 def _train_steps(run: Run, callbacks: CallbackList, steps: int) -> bool:
     """Makes one call of the train function. Returns False if the data had no batch left."""
-    first, portion = run.feed.batches, run.feed.take(steps)
+    first, portion = run.feed.batches, run.feed.take(steps, run.has_periods)
     if portion.taken != 0:
         callbacks.on_train_batch_begin(first)
         logs = run.train(portion)

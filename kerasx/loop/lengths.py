@@ -15,8 +15,8 @@ CLOCKS = ("steps", "batches")
 
 def coming_epochs(feed: Feed, count: int) -> list[Epochs] | None:
     """The next `count` epochs, as the feed deals them out. None if the data does not tell."""
-    places, available = range(max(count, 0)), feed.length
-    if not (length := feed.steps or available):
+    places, available = range(max(count, 0)), feed.pass_length
+    if not (length := feed.epoch_length or available):
         return None
     # The epoch in which the data runs out ends there, and the next one starts it again.
     whole, rest = divmod(available or 0, length)

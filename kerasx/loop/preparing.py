@@ -21,7 +21,7 @@ from kerasx.loop import order, sharing, tasks, updates
 from kerasx.loop.arguments import FitArguments
 from kerasx.loop.callback import Callback
 from kerasx.loop.ema import unshare_averages
-from kerasx.loop.evaluation import Validation, interruptible
+from kerasx.loop.evaluation import Validation
 from kerasx.loop.fit import train
 from kerasx.loop.run import Run
 from kerasx.loop.worker_checks import WorkerChecks
@@ -53,17 +53,17 @@ def fit(
         enter(setting(current_reading, reading := Reading(trains=True, epoch=run.epoch)))
         validation = _open_data(run, reading)
         is_silent = bool(shared or isinstance(model, Driven)) and not run.is_chief
-        callbacks = _callback_list(
-            run, [*listed, *[shared, WorkerChecks(run)] * bool(shared)], is_silent
-        )
+        if shared is not None:
+            listed = [*listed, shared, WorkerChecks(run)]
+        callbacks = _callback_list(run, listed, is_silent)
         with updates.watched(run):
             train(run, callbacks, validation)
         unshare_averages(model)
         run.workers.numbers(0)  # Waits until the chief has written its files.
-        return model.history
+        return getattr(model, "history", None)  # A user's `CallbackList` may have none.
 
 
-def views(model: keras.Model, given: FitArguments, reading: Reading) -> Arguments:
+def batch_views(model: keras.Model, given: FitArguments, reading: Reading) -> Arguments:
     """The arguments that change so that `Batches` are read in this call's own order."""
     changed: Arguments = {}
     steps = "steps_per_epoch" if reading.trains else "steps"
@@ -95,7 +95,7 @@ def _checked(arguments: FitArguments) -> FitArguments:
 def _open_data(run: Run, reading: Reading) -> Validation:
     """Gives the run its feed, and builds the model on that."""
     model = run.model
-    read = FitArguments(run.arguments | views(model, run.arguments, reading))
+    read = FitArguments(run.arguments | batch_views(model, run.arguments, reading))
     if read["validation_split"] and read["validation_data"] is None:
         arrays = read["x"], read["y"], read["sample_weight"]
         arrays, read["validation_data"] = private.split(arrays, read["validation_split"])
@@ -110,17 +110,24 @@ def _open_data(run: Run, reading: Reading) -> Validation:
 
 
 def _callback_list(run: Run, listed: order.Callbacks, is_silent: bool) -> CallbackList:
-    """The user's own `CallbackList`, if it is complete, and else a new one."""
+    """A list of all callbacks. If the user gave a `CallbackList`, it is that one."""
     given, verbose = run.arguments["callbacks"], 0 if is_silent else run.arguments["verbose"]
     here = listed if run.is_chief else order.without_writers(listed)
-    if isinstance(given, CallbackList) and list(map(id, order.flatten(given))) == list(
-        map(id, here)
-    ):
+    if isinstance(given, CallbackList):
+        if list(map(id, order.flatten(given))) != list(map(id, here)):
+            run.cleanup.callback(setattr, given, "callbacks", given.callbacks)
+            given.callbacks = here
+            given.set_model(run.model)
+            given.set_params(given.params)
         return given
-    params = {"verbose": verbose, "epochs": run.arguments["epochs"], "steps": run.feed.announced}
+    params = {
+        "verbose": verbose,
+        "epochs": run.arguments["epochs"],
+        "steps": run.feed.announced_steps,
+    }
     # As one flat list, from which Keras tells whether it may run hooks on other threads.
     return CallbackList(
-        [*here, *interruptible()],
+        here,
         add_history=True,
         add_progbar=verbose != 0,
         model=run.model,

@@ -50,6 +50,7 @@ class Run:
         is_paused: Makes the loop return between two steps, with no end of the epoch.
         is_irregular: Whether this epoch was begun in its middle, or has had steps undone.
         undone: How often steps have been undone.
+        has_periods: Whether a callback acts after a number of steps.
         given: The callbacks given to `fit`, with those that they bring or hold.
         callbacks: The listed callbacks, in the order in which they are called.
         joined: Its kerasx callbacks, also those inside a user's callback.
@@ -83,7 +84,7 @@ class Run:
         self.epoch: int = self.arguments["initial_epoch"]
         self.begun, self.latest, self.logs = self.epoch, (self.epoch - 1, State()), State()
         self.is_paused = self.is_irregular = self.is_resumable = self.must_restore = False
-        self.undone = 0
+        self.undone, self.has_periods = 0, False
         self.given: Callbacks = []
         self.callbacks: Callbacks = []
         self.joined: list[Participant] = []
@@ -151,8 +152,8 @@ class Run:
             self._join_hooks()
             self.steering.has_run = False
             self.steering.rates.note_bases()
-            has_periods = any(callback._period() for callback in self._between)
-            has_short_calls = has_periods and self.feed.steps_per_call > 1
+            self.has_periods = any(callback._period() for callback in self._between)
+            has_short_calls = self.has_periods and self.feed.steps_per_call > 1
             self.cleanup.enter_context(
                 builder.steered(self.model, self._current_steering, has_short_calls)
             )
@@ -272,7 +273,7 @@ class Run:
         lacking = {n: math.nan for n in _paths.fields(template) if self.may_lack(n, epoch, logs)}
         return _paths.filled(name, template, lacking | logs | {"epoch": epoch + 1})
 
-    def retell(self, history: keras.callbacks.History) -> None:
+    def fill_history(self, history: keras.callbacks.History) -> None:
         """Fills a `History` with the epochs that have been restored."""
         history.history, history.epoch = {}, []
         for epoch, logs in self.history:

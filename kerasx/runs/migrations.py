@@ -10,17 +10,20 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasx._keras import clocks, functions
 from kerasx._keras import optimizers as private
 from kerasx._util import _constants, _optimizers, _variables
 from kerasx._util._constants import LazyArray
 from kerasx._util._secrets import hidden
 from kerasx._util._types import Arguments, State, T
-from kerasx.backends.base import StepHook
+from kerasx.backends.base import Driven, StepHook
 from kerasx.runs import identity, owners, settings
 from kerasx.runs.callbacks import ABOUT
 from kerasx.runs.settings import Settings
+from kerasx.schedules._parts import spanning
 from kerasx.state import optimizers as optimizer_state
-from kerasx.step.rates import RateReduction
+from kerasx.step import accumulation
+from kerasx.step.rates import RateReduction, RateTerm
 
 _NAMES_TODAY = {
     "every": ("every_epochs",),
@@ -122,6 +125,21 @@ def use_former_defaults(parts: Iterable[object]) -> None:
     """Gives callbacks and optimizers the defaults with which a run before format 3 began."""
     for part in parts:
         getattr(part, "_use_former_defaults", lambda: None)()
+
+
+def keep_former_accumulation(model: keras.Model, hooks: Sequence[StepHook]) -> None:
+    """Before format 3 micro-batches counted equally, and rate callbacks changed the clock."""
+    scaled = [hook.optimizer for hook in hooks if isinstance(hook, RateTerm)]
+    for leaf in accumulation.accumulating(_optimizers.all_optimizers(model)):
+        spans_run = any(spanning(private.schedule_of(leaf)))
+        clocks.count_updates(leaf, isinstance(model, Driven) or leaf in scaled or spans_run)
+        accumulation.weigh_equally(leaf)
+        functions.set_train_function(model, None)
+
+
+def lists_tied_weights_twice(state: State, model: keras.Model) -> bool:
+    """Whether the identity may be one of format 1, with a weight that a model and a layer share."""
+    return "first_identity" not in state and len(state["model"]) == len(model.variables)
 
 
 def changes(saved: Settings, now: Settings) -> list[str]:

@@ -13,7 +13,7 @@ import keras
 from keras import ops
 
 from kerasx._keras import optimizers as private
-from kerasx._util import _optimizers
+from kerasx._util import _checks, _optimizers
 from kerasx._util._types import Context, Tensor, Variables
 from kerasx._util._variables import new_variable
 from kerasx.backends import backend
@@ -25,21 +25,39 @@ _UNKNOWN = -1.0  # As in an optimizer that was loaded from a `.keras` file.
 
 @dataclasses.dataclass
 class MicroBatch:
-    """What the losses of one forward pass report.
+    """What the compiled losses of one forward pass report.
 
     Attributes:
-        steps: The number of micro-batches in an update.
-        weight: How much this one counts, or None if no loss has said.
+        optimizers: Those that the pass is for.
+        weight: How much this micro-batch counts, or None if no loss has said.
+        is_sum: Whether the whole objective is a sum over the examples, and not a mean.
     """
 
-    steps: int
+    optimizers: Sequence[keras.Optimizer]
     weight: Tensor = None
+    is_sum: bool = False
     _is_uneven: bool = False
 
     def report(self, divisor: Tensor, is_uneven: bool) -> None:
         """The first loss with a mask or with weights in its divisor decides, or else the first."""
         if self.weight is None or is_uneven > self._is_uneven:
             self.weight, self._is_uneven = divisor, is_uneven
+
+    def summed(self, value: Tensor) -> Tensor:
+        """`value`, with a gradient whose mean over the micro-batches is their sum."""
+        leaves = [leaf for root in self.optimizers for leaf in _optimizers.leaves(root).values()]
+        if len(steps := {leaf.gradient_accumulation_steps or 1 for leaf in leaves}) > 1:
+            rule = "the same for all optimizers of a loss with reduction='sum'"
+            _checks.refuse("gradient_accumulation_steps", rule, sorted(steps))
+        return value + (steps.pop() - 1) * (value - ops.stop_gradient(value))
+
+    def objective(self, loss: Tensor, variables: Variables) -> Tensor:
+        """The loss to differentiate. In a sum, the penalties on weights still count only once."""
+        if not self.is_sum:
+            return loss
+        found = [ops.sum(v.regularizer(v)) for v in variables if v.regularizer is not None]
+        penalty = sum(ops.cast(value, loss.dtype) for value in found)
+        return self.summed(loss - penalty) + penalty
 
 
 current = contextvars.ContextVar[MicroBatch | None]("micro_batch", default=None)
@@ -61,24 +79,27 @@ class Totals(StepHook):
 
 def prepare(model: keras.Model) -> None:
     """Gives each of the model's accumulating optimizers its total."""
-    for leaf in _accumulating(_optimizers.all_optimizers(model)):
+    for leaf in accumulating(_optimizers.all_optimizers(model)):
         if _TOTAL not in vars(leaf):
             with backend.scope(model):
                 vars(leaf)[_TOTAL] = _Total(new_variable(_UNKNOWN, name="accumulated"))
 
 
+def weigh_equally(leaf: keras.Optimizer) -> None:
+    """Leaves the optimizer's micro-batches to Keras."""
+    vars(leaf)[_TOTAL] = None
+
+
 def totals(optimizers: Sequence[keras.Optimizer]) -> list[keras.Variable]:
     return [
-        vars(leaf)[_TOTAL].variable for leaf in _accumulating(optimizers) if _TOTAL in vars(leaf)
+        total.variable for leaf in accumulating(optimizers) if (total := vars(leaf).get(_TOTAL))
     ]
 
 
-def steps_of(optimizer: keras.Optimizer) -> int:
-    """The micro-batches in an update, if they are to be weighted in this step, and else 0."""
-    parts = _optimizers.nested(optimizer)
-    if not (found := totals(parts)) or not all(map(backend.is_carried, found)):
-        return 0
-    return int(_accumulating(parts)[0].gradient_accumulation_steps)
+def is_weighted(optimizer: keras.Optimizer) -> bool:
+    """Whether the optimizer's micro-batches are to be weighted in this step."""
+    found = totals(_optimizers.nested(optimizer))
+    return bool(found) and all(map(backend.is_carried, found))
 
 
 def apply(
@@ -90,7 +111,7 @@ def apply(
             optimizer.build(variables)
     grads, places = list(grads), {id(variable): index for index, variable in enumerate(variables)}
     loss_scale, changes = optimizer.scale_loss(ops.ones((), "float32")), []
-    for leaf in _accumulating(_optimizers.nested(optimizer)):
+    for leaf in accumulating(_optimizers.nested(optimizer)):
         given = ops.convert_to_tensor(private.batches_given(leaf)) + 0  # Adding reads it now.
         waiting = ops.cast(given % leaf.gradient_accumulation_steps, "float32")
         (total,) = totals([leaf])
@@ -122,5 +143,5 @@ def _factors(waiting: Tensor, before: Tensor, weight: Tensor) -> tuple[Tensor, T
     return ops.where(after > 0, own, 1.0), ops.where(waiting * after > 0, kept - 1, 0.0)
 
 
-def _accumulating(optimizers: Sequence[keras.Optimizer]) -> list[keras.Optimizer]:
+def accumulating(optimizers: Sequence[keras.Optimizer]) -> list[keras.Optimizer]:
     return [o for o in optimizers if _optimizers.is_leaf(o) and o.gradient_accumulation_steps]

@@ -93,7 +93,7 @@ def steered(
         if model.train_function is hooked:
             functions.set_train_function(model, plain)
         if reductions_of(model) != reductions:
-            _outdate(model, steering, make)
+            _replace_stale_function(model, steering, make)
 
 
 @contextlib.contextmanager
@@ -158,7 +158,7 @@ def _with_hooks(
     return function
 
 
-def _outdate(model: keras.Model, steering: Steering | None, make: Function) -> None:
+def _replace_stale_function(model: keras.Model, steering: Steering | None, make: Function) -> None:
     """Replaces the model's train function, whose trace may hold a schedule as it was.
 
     The function of `steering` reads a reduction from a variable, so its trace stays in use.

@@ -57,14 +57,15 @@ def apply_updates(
             that the caller wants back.
         examples: How many examples those are.
     """
-    micro_steps = [accumulation.steps_of(update.optimizer) for update in updates]
+    weighted = [accumulation.is_weighted(update.optimizer) for update in updates]
 
     def scaled() -> tuple[list[Any], Any]:
-        micro = accumulation.MicroBatch(max(micro_steps)) if any(micro_steps) else None
-        with setting(accumulation.current, micro):
+        micro = accumulation.MicroBatch([update.optimizer for update in updates])
+        with setting(accumulation.current, micro if any(weighted) else None):
             losses, extra = forward()
-        scaled = [u.optimizer.scale_loss(loss) for u, loss in zip(updates, losses, strict=True)]
-        return scaled, (losses, extra, micro and micro.weight)
+        pairs = zip(updates, losses, strict=True)
+        scaled = [u.optimizer.scale_loss(micro.objective(loss, u.variables)) for u, loss in pairs]
+        return scaled, (losses, extra, micro.weight)
 
     def again(index: int) -> Sequence[Tensor]:
         def only() -> tuple[list[Any], None]:
@@ -81,12 +82,12 @@ def apply_updates(
         else own
         for i, (u, own) in enumerate(zip(updates, first, strict=True))
     ]
-    if any(micro_steps):
+    if any(weighted):
         weight = backend.summed(ops.cast(examples if weight is None else weight, "float32"))
-    for update, own, loss, steps in zip(updates, grads, losses, micro_steps, strict=True):
+    for update, own, loss, weighs in zip(updates, grads, losses, weighted, strict=True):
         update.track(ops.stop_gradient(loss), sample_weight=examples)
         whole = _completed(own, update) if update.network else own
-        how = functools.partial(accumulation.apply, weight=weight) if steps else backend.apply
+        how = functools.partial(accumulation.apply, weight=weight) if weighs else backend.apply
         apply = functools.partial(how, update.optimizer, whole, update.variables)
         with ascent.applying(update.optimizer):
             if update.enabled is None:
@@ -101,8 +102,9 @@ def train_on(model: keras.Model, batch: Nested, enabled: Tensor = None) -> Neste
     x, y, weights = batch
 
     def forward() -> tuple[list[Any], Any]:
-        output = models.call(model, x, training=True)
-        loss = models.compute_loss(model, x, y, output, weights, training=True)
+        with backend.forward_pass(model):
+            output = models.call(model, x, training=True)
+            loss = models.compute_loss(model, x, y, output, weights, training=True)
         return [loss], (output, [models.mask_of(head) for head in keras.tree.flatten(output)])
 
     def track(loss: Tensor, sample_weight: Tensor) -> None:
@@ -130,7 +132,7 @@ def _train_step(stock: Function, model: keras.Model, *args: Any, **kwargs: Any) 
         ascent.ascending(optimizer)
         or skipping.skipping_optimizers(model)
         or backend.compiles_passes()
-        or (isinstance(model, Driven) and accumulation.steps_of(optimizer))
+        or (isinstance(model, Driven) and accumulation.is_weighted(optimizer))
     )
     if not needs_own:
         return stock(model, *args, **kwargs)

@@ -51,7 +51,7 @@ class GroupModel(Seeded, Model):
         if (steps := self._steps_for(listed, arguments)) != self.steps_per_execution:
             self.steps_per_execution = steps
             functions.forget(self)
-        return super().fit(**arguments | {"callbacks": listed})
+        return super().fit(**arguments)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         arguments = named_arguments(keras.Model.evaluate, args, kwargs)

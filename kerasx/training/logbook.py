@@ -124,7 +124,6 @@ class PlanKeeper(Callback):
         self._note_optional()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        _ = self.model  # On JAX, brings the counters back from the compiled step.
         self._before = self.plan.mark()
         self._note_optional()
 
@@ -135,7 +134,6 @@ class PlanKeeper(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert logs is not None
-        _ = self.model
         self._note_optional()  # A callback may have compiled the model anew.
         for name, phases in self._optional.items():
             if not any(self.plan.has_run(index, self._before) for index in phases):

@@ -18,7 +18,7 @@ _BY_EXAMPLE = "_kerasx_by_example"
 
 def share_between_replicas(model: keras.Model) -> None:
     """Wraps the losses that `model` has just been compiled with."""
-    losses.wrap(model, functools.partial(_shared, losses.compiled(model)))
+    losses.wrap(model, functools.partial(_shared, losses.compiled(model), []))
 
 
 def weigh_whole_examples(model: keras.Model) -> None:
@@ -62,7 +62,12 @@ def _by_example(loss: keras.Loss, y_true: Tensor, y_pred: Tensor, weights: Tenso
     return along_first_axes(ops.convert_to_tensor(weights), values)
 
 
-def _shared(whole: keras.Loss, loss: keras.Loss, track: Callable[..., None] | None) -> Function:
+def _shared(
+    whole: keras.Loss, sums: list[bool], loss: keras.Loss, track: Callable[..., None] | None
+) -> Function:
+    """`sums` gathers, for each part of `whole`, whether it is a sum over the examples."""
+    sums.append(is_sum := loss.reduction in ("sum", "none", None))
+
     def shared(y_true: Tensor, y_pred: Tensor, sample_weight: Nested = None) -> Tensor:
         by_example = sample_weight is not None and _BY_EXAMPLE in vars(whole)
         micro, share = accumulation.current.get(), backend.batch_share()
@@ -71,7 +76,6 @@ def _shared(whole: keras.Loss, loss: keras.Loss, track: Callable[..., None] | No
         if by_example:
             sample_weight = _by_example(own, y_true, y_pred, sample_weight)
         value = own(y_true, y_pred, sample_weight)
-        is_sum = loss.reduction in ("sum", "none", None)
         divisor, is_uneven = None, False
         if is_part and not is_sum:
             divisor, is_uneven = _divisor(own, y_true, y_pred, sample_weight)
@@ -82,10 +86,12 @@ def _shared(whole: keras.Loss, loss: keras.Loss, track: Callable[..., None] | No
         if track is not None:
             # Keras weights by the static batch size, which is unknown when batches vary.
             track(ops.stop_gradient(value), sample_weight=examples_in(y_pred))
-        if micro is not None:
-            micro.report(ops.ones(()) if is_sum else divisor, is_uneven)
-            if is_sum:  # The optimizer takes the mean of the micro-batches' gradients.
-                value = value + (micro.steps - 1) * (value - ops.stop_gradient(value))
+        if micro is not None and all(sums):
+            micro.weight, micro.is_sum = ops.ones(()), True
+        elif micro is not None and is_sum:
+            value = micro.summed(value)
+        elif micro is not None:
+            micro.report(divisor, is_uneven)
         return value
 
     return shared

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from kerasx._keras import models
+from kerasx._keras import clocks, models
 from kerasx._util import _checks, _optimizers
 from kerasx._util._config import register
 from kerasx._util._types import Nested
@@ -134,6 +134,8 @@ class Model(_Building, keras.Model):
                 backend.check(self, [optimizer])
             super().compile(optimizer, *args, **kwargs)
         losses.share_between_replicas(self)
+        for part in _optimizers.all_optimizers(self, deep=False):
+            clocks.count_updates(part)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         if type(self).compile is not Model.compile:

@@ -221,13 +221,15 @@ def test_a_trainer_keeps_many_steps_a_call(tmp_path):
 
 @pytest.mark.only("tensorflow", "torch", reason="has another signature for the step")
 @pytest.mark.skipif(OLD_KERAS and BACKEND == "torch", reason="has no steps_per_execution")
-def test_saves_are_exact_for_a_users_step_and_data_of_unknown_length(tmp_path):
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_saves_are_exact_for_a_users_step_and_data_of_unknown_length(eagerly, tmp_path):
     class Own(keras.Model):
         def train_step(self, data):
             return super().train_step(data)
 
     data = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices(ones(5))
-    data, model = data.filter(lambda x, y: True).batch(1), counter(cls=Own, steps_per_execution=4)
+    data = data.filter(lambda x, y: True).batch(1)
+    model = counter(cls=Own, steps_per_execution=4, run_eagerly=eagerly)
     resume = Resume(tmp_path, every_epochs=9, every_steps=3, keep=9)
     model.fit(data, epochs=2, callbacks=[resume], shuffle=False, verbose=0)
     assert saves(tmp_path)[:3] == ["000000-step-000003", "000001-step-000001", "000001-step-000004"]

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import kerasx
@@ -93,6 +93,7 @@ def test_validation(name, tmp_path):
     st.integers(1, SEVERAL),
     st.integers(1, 8),
 )
+@example("tf.data of unknown length", 9, SEVERAL, 7)
 def test_any_epoch_and_any_events(name, steps_per_epoch, steps, every):
     """Calls that an event cuts short have hooks of their own, and train the same."""
     events = [callbacks.Rollback(every, spike=None)]
@@ -144,6 +145,17 @@ def test_a_callback_that_resume_brings_is_called_once(tmp_path):
     halving = keras.callbacks.ReduceLROnPlateau("loss", 0.5, 0, min_delta=99)
     history = count(counter(), [halving, callbacks.Resume(tmp_path, [halving])], 3)
     assert history["learning_rate"] == [1, 1, 0.5]
+
+
+def test_a_users_callback_list_keeps_its_hooks_beside_what_an_optimizer_brings():
+    class Own(keras.callbacks.CallbackList):
+        def on_epoch_end(self, epoch, logs=None):
+            super().on_epoch_end(epoch, logs | {"own": 1})
+
+    model = counter(kerasx.optimizers.SkipNonFinite(keras.optimizers.SGD(1.0)))
+    listed = Own(add_history=True, model=model)
+    assert count(model, listed, 1) == {"loss": [0], "own": [1], "skipped_batches": [0]}
+    assert listed.callbacks == [model.history]
 
 
 def test_backup_and_restore_chooses_the_first_epoch(tmp_path):

@@ -69,3 +69,26 @@ def test_a_second_ctrl_c_does_not_wait():
     with pytest.raises(KeyboardInterrupt):
         count(model, [], 1)
     assert reached == [0, 1]
+
+
+@pytest.mark.parametrize("where", ["validation", "predict"])
+def test_an_error_in_the_first_batch_of_another_loop_loses_no_weight(where):
+    model, (x, y) = counter(), ones()
+    bad = x.repeat(3, axis=1)
+    look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.predict(bad, verbose=0))
+    data = bad if where == "validation" else x
+    with pytest.raises(Exception, match=r"(?i)shape"):
+        count(model, [callbacks.ExponentialDecay(1.0), look], 1, 3, validation_data=(data, y))
+    count(model, [], 1)
+    assert w(model) == 4
+
+
+def test_ctrl_c_does_not_wait_for_a_whole_prediction():
+    model = counter()
+    calls = interrupt_after_call(model, "predict", 2)
+    look = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: model.predict(ones(9)[0], 1, verbose=0)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        count(model, [callbacks.ExponentialDecay(1.0), look], 1)
+    assert (len(calls), w(look.model)) == (2, 1)

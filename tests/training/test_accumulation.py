@@ -149,6 +149,21 @@ def test_on_two_replicas(mirrored):
     assert_same_weights(model, stock(tokens(8)), 1e-4)
 
 
+class Penalized(layers.Layer):
+    def call(self, x):
+        self.add_loss(ops.sum(x**2))
+        return x
+
+
+def test_added_losses_are_sums_beside_a_summed_loss():
+    models = [mlp(cls, middle=[Penalized()]) for cls in (keras.Model, kerasx.Model)]
+    for model, steps, size in zip(models, (None, 3), (10, 4), strict=True):
+        loss = keras.losses.MeanSquaredError("sum")
+        model.compile(SGD(0.01, gradient_accumulation_steps=steps), loss)
+        model.fit(*regression(10), size, shuffle=False, verbose=0)
+    assert_same_weights(*models)
+
+
 def test_a_trainer_counts_micro_batches_by_their_examples():
     class Regression(kerasx.Trainer):
         def compute_objectives(self, batch, step):
@@ -162,6 +177,20 @@ def test_a_trainer_counts_micro_batches_by_their_examples():
     whole.compile(SGD(0.1), "mse")
     whole.train_on_batch(*arrays)
     assert_same_weights(trainer.networks["net"], whole)
+
+
+def test_a_gan_counts_micro_batches_by_their_examples():
+    class Noiseless(kerasx.gan.AlternatingGAN):
+        def generator_inputs(self, noise, labels, training):
+            return ops.ones_like(noise)
+
+    def trained(sizes, steps):
+        gan = Noiseless(mlp(seed=1, outputs=4), mlp(seed=2, outputs=1), 4, 1, "simultaneous")
+        gan.compile(*(SGD(0.1, gradient_accumulation_steps=steps) for _ in range(2)))
+        gan.fit(Batches(regression(9)[:1], sizes), shuffle=False, verbose=0)
+        return gan.generator.get_weights() + gan.discriminator.get_weights()
+
+    assert_same_weights(trained([7, 2], 2), trained([9], None))
 
 
 def test_equal_micro_batches_give_what_keras_gives():

@@ -1,16 +1,16 @@
 """Makes and calls JAX's train and test functions, which take the state and return the next."""
 
+import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import keras
 
 from kerasx._keras import functions, jax_arrays
 from kerasx._util import _variables
 from kerasx._util._interrupts import uninterrupted
-from kerasx._util._patching import patched
+from kerasx._util._patching import patched, wrapped
 from kerasx._util._types import Function, Nested, Variables
 from kerasx._util._variables import values_of
 from kerasx.backends.base import StepHook
@@ -56,8 +56,8 @@ def make_function(model: keras.Model, kind: str) -> Function:
     """See `Backend.make_function`."""
     step = getattr(model, f"{kind}_step")
     if looping.suits(model):
-        return giving_back(model, looping.make_function(model, step))
-    return giving_back(model, functions.made_by_keras(model, step, kind))
+        return looping.make_function(model, step)
+    return functions.made_by_keras(model, step, kind)
 
 
 def hooked_function(
@@ -86,21 +86,46 @@ def hooked_function(
         jax_arrays.set_arrays(carried, values)
         return logs, state
 
-    return giving_back(model, carrying)
+    return carrying
 
 
-def giving_back(model: keras.Model, function: Function) -> Function:
-    """Wraps a train or test function to put the state back in the variables if it raises.
+@contextlib.contextmanager
+def keeping_state(model: keras.Model, kind: str) -> Iterator[None]:
+    """See `Backend.keeping_state`."""
+    name = f"{kind}_function"
+    if isinstance(getattr(model, name), _Storing):  # A callback of such a loop has begun another.
+        yield
+        return
 
-    Keras's loops empty the variables for a step, and an error in the first would leave them empty.
-    """
+    def make_function(make: Function, *args: Any, **kwargs: Any) -> None:
+        make(*args, **kwargs)
+        if not isinstance(function := getattr(model, name), _Storing):
+            setattr(model, name, _Storing(function, state_variables(model, training=False)))
 
-    def call(state: Any, iterator: Any) -> Any:
-        try:
-            return function(state, iterator)
-        except BaseException:
-            if not any(array.is_deleted() for array in jax.tree.leaves(state)):
-                jax_arrays.set_arrays(flat(state_variables(model, len(state) == 4)), flat(state))
-            raise
+    try:
+        with jax_arrays.never_emptied(model), wrapped(model, **{f"make_{name}": make_function}):
+            yield
+    except BaseException:
+        # Keras may hold an older state, which it would write back at the next `callback.model`.
+        variables = flat(state_variables(model, getattr(model, "optimizer", None) is not None))
+        arrays = jax_arrays.arrays_of(variables)
+        with contextlib.suppress(RuntimeError):
+            model.jax_state_sync()
+        jax_arrays.set_arrays(variables, arrays)
+        raise
+    finally:
+        if isinstance(function := getattr(model, name), _Storing):
+            setattr(model, name, function.inner)
 
-    return call
+
+class _Storing:
+    """A test or predict function that stores its new state in the variables at once."""
+
+    def __init__(self, inner: Function, groups: Sequence[Variables]) -> None:
+        self.inner, self._groups = inner, groups
+
+    def __call__(self, state: Any, data: Any) -> Any:
+        with uninterrupted:
+            result, state = self.inner(state, data)
+            jax_arrays.set_arrays(flat(self._groups[: len(state)]), flat(state))
+        return result, state

@@ -28,7 +28,7 @@ class Portion(portion.Portion):
         return self
 
     def __next__(self) -> Nested:
-        self._placed = self._placed or iterators.on_jax_devices(self.batches, self.steps)
+        self._placed = self._placed or iterators.on_jax_devices(self.batches, self.full_count)
         return next(self._placed)
 
 
@@ -69,12 +69,13 @@ def make_function(model: keras.Model, step: Function) -> Function:
     return function
 
 
-def _chunks(data: Any, steps: int) -> Iterator[tuple[Nested, int]]:
+def _chunks(data: Any, steps: int) -> list[tuple[Nested, int]]:
     """The batches of one call, as stacks padded to `steps`, each with its count of real ones."""
     if isinstance(data, Portion) and steps > 1 and iterators.can_stack():
-        for same in _runs(data.batches):  # Stacked on the host, they are sent in one piece.
-            yield next(iterators.on_jax_devices(_filled(same, steps), steps)), len(same)
-        return
+        return [  # Stacked on the host, they are sent in one piece.
+            (next(iterators.on_jax_devices(_filled(same, steps), steps)), len(same))
+            for same in _runs(data.batches)
+        ]
     batches = [first := next(data)]
     if steps > 1 and not iterators.can_stack():
         batches += itertools.islice(data, steps - 1)
@@ -82,10 +83,8 @@ def _chunks(data: Any, steps: int) -> Iterator[tuple[Nested, int]]:
         batches = first
     elif steps > 1:
         count = len(jax.tree.leaves(first)[0])
-        yield first if count == steps else _padded(first, steps), count
-        return
-    for same in _runs(batches):
-        yield _stacked(_filled(same, steps)), len(same)
+        return [(first if count == steps else _padded(first, steps), count)]
+    return [(_stacked(_filled(same, steps)), len(same)) for same in _runs(batches)]
 
 
 def _runs(batches: list[Nested]) -> list[list[Nested]]:

@@ -1,5 +1,6 @@
 """The adapter for JAX, which turns code that assigns to variables into pure functions."""
 
+import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -63,6 +64,7 @@ class Adapter(Backend):
 
     portion = staticmethod(looping.Portion)
     trainer = staticmethod(compiling.trainer)
+    keeping_state = staticmethod(compiling.keeping_state)
     hooked_function = staticmethod(compiling.hooked_function)
     make_function = staticmethod(compiling.make_function)
     stacked_function = staticmethod(stacks.stacked_function)
@@ -107,6 +109,15 @@ class Adapter(Backend):
             return grads if index in reached else [None] * len(grads)
 
         return list(map(gradient, range(len(groups)))), extra
+
+    @contextlib.contextmanager
+    def forward_pass(self, model: keras.Model) -> Iterator[None]:
+        # A variable that the model does not list is not in the state, and would keep a tracer.
+        with keras.StatelessScope(collect_losses=True) as scope:
+            yield
+        for variable in [*model.variables, *model.metrics_variables]:
+            if (value := scope.get_current_value(variable)) is not None:
+                variable.assign(value)
 
     def input_gradient(self, function: Function, x: Nested) -> Nested:
         return jax.grad(lambda x: function(x).sum())(x)

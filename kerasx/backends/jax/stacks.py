@@ -13,7 +13,7 @@ from kerasx._util._types import Function, Nested, Tensor, Variables
 from kerasx._util._variables import values_of
 from kerasx.backends.base import Stacks
 from kerasx.backends.jax import looping
-from kerasx.backends.jax.compiling import flat, giving_back, state_variables
+from kerasx.backends.jax.compiling import flat, state_variables
 
 
 def stacked_function(
@@ -35,7 +35,7 @@ def stacked_function(
                 made = _function(model, variables, found, step) if found else plain
         if made is None or made is plain:
             return plain(state, data)
-        logs, returned = giving_back(model, made)(state, data)
+        logs, returned = made(state, data)
         return logs, returned
 
     return function

@@ -50,7 +50,10 @@ def trainer(model: keras.Model) -> Function:
 
     def train(portion: Portion) -> Nested:
         # Any train function takes TensorFlow's own iterator, but only for a call of full length.
-        data = portion.iterator if portion.count == portion.steps else portion
+        is_whole = portion.count == portion.full_count and not (
+            portion.must_count and portion.full_count > 1
+        )
+        data = portion.iterator if is_whole else portion
         try:
             with uninterrupted, setting(_current, portion):
                 logs = model.train_function(data)

@@ -113,10 +113,12 @@ class Adapter(Backend):
     @contextlib.contextmanager
     def forward_pass(self, model: keras.Model) -> Iterator[None]:
         # A variable that the model does not list is not in the state, and would keep a tracer.
-        with keras.StatelessScope(collect_losses=True) as scope:
+        listed = [*model.variables, *model.metrics_variables]
+        pairs = list(zip(listed, values_of(listed), strict=True))
+        with keras.StatelessScope(pairs, collect_losses=True) as scope:
             yield
-        for variable in [*model.variables, *model.metrics_variables]:
-            if (value := scope.get_current_value(variable)) is not None:
+        for variable, before in pairs:
+            if (value := scope.get_current_value(variable)) is not before:
                 variable.assign(value)
 
     def input_gradient(self, function: Function, x: Nested) -> Nested:

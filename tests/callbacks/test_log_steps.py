@@ -167,7 +167,7 @@ def test_replicas_log_the_whole_gradient(tmp_path, mirrored, cls):
     with mirrored.scope():
         model = linear(SGD(0.1, gradient_accumulation_steps=n), cls, steps_per_execution=n or 1)
     fit(model, [LogSteps(tmp_path)])
-    assert_written(tmp_path, gradient_norm=by_hand(lambda _: 0.1, accumulation=n)[2])
+    assert_written(tmp_path, gradient_norm=by_hand(lambda _: 0.1, 2, n, by_examples=True)[2])
 
 
 def test_a_gan_logs_each_optimizer_by_its_own_count(tmp_path):

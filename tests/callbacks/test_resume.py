@@ -126,7 +126,7 @@ def test_kerass_own_shuffling_of_arrays_goes_on(tmp_path):
     def train(*listed):
         model = mlp()
         model.compile("sgd", "mse")
-        model.fit(*regression(), 8, 4, 0, list(listed))
+        model.fit(*regression(), 8, 4, 0, [*listed, kerasx.callbacks.TerminateOnNonFinite()])
         return model
 
     with pytest.raises(KeyboardInterrupt):

@@ -144,8 +144,14 @@ def stock(arrays, reduction="sum_over_batch_size", wrapper="plain"):
 
 @pytest.mark.only("tensorflow")
 def test_on_two_replicas(mirrored):
+    x, y, weights = tokens(8)
+    # TensorFlow uses the memory of an aligned array as it is.
+    memory = np.empty(weights.size + 16, "float32")
+    aligned = memory[-memory.ctypes.data % 64 // 4 :][: weights.size].reshape(weights.shape)
+    aligned[:] = weights
     with mirrored.scope():
-        model = fit_in_parts(tagger, tokens(8), [4, 1, 3])
+        model = fit_in_parts(tagger, (x, y, aligned), [4, 1, 3])
+    np.testing.assert_array_equal(aligned, weights)
     assert_same_weights(model, stock(tokens(8)), 1e-4)
 
 

@@ -59,7 +59,8 @@ def test_it_equals_keras(steps_per_execution):
         model = mlp(cls, middle=middle)
         optimizer = keras.optimizers.SGD(0.05, momentum=0.5, clipnorm=0.5)
         model.compile(optimizer, "mse", metrics=["mae"], steps_per_execution=steps_per_execution)
-        logs = model.fit(x, y, 8, 2, 0, sample_weight=weights, validation_split=0.3).history
+        shuffle = BACKEND != "tensorflow"  # There kerasx shuffles where Keras fails to.
+        logs = model.fit(x, y, 8, 2, 0, None, 0.3, shuffle=shuffle, sample_weight=weights).history
         if steps_per_execution == 1 or BACKEND != "jax":  # Where stock Keras can.
             logs["batch"] = model.train_on_batch(x, y)
             logs["test"] = model.test_on_batch(x, y)

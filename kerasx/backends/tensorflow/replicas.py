@@ -46,6 +46,7 @@ def make_function(model: keras.Model, step: Function, training: bool) -> Functio
 
     @tf.autograph.experimental.do_not_convert
     def on_replica(data: Nested) -> dict[str, Tensor]:
+        data = tf.nest.map_structure(_copied, data) if _is_on_cpus(strategy) else data
         places[:] = [place := _find_place(data)]
         with (
             setting(_place, place),
@@ -222,7 +223,17 @@ def _sum(values: Any) -> Nested:
 def _uses_collectives(strategy: tf.distribute.Strategy) -> bool:
     """False for logical CPUs: they need none, and those of two strategies would collide."""
     local = isinstance(strategy, tf.distribute.MirroredStrategy)
-    return not (local and all("CPU" in device for device in strategy.extended.worker_devices))
+    return not (local and _is_on_cpus(strategy))
+
+
+def _is_on_cpus(strategy: tf.distribute.Strategy) -> bool:
+    return all("CPU" in device for device in strategy.extended.worker_devices)
+
+
+def _copied(leaf: Any) -> Any:
+    """A replica's rows may be a view of the user's NumPy array, which TensorFlow would write to."""
+    is_dense = isinstance(leaf, tf.Tensor) and leaf.dtype.is_numeric
+    return tf.ensure_shape(tf.raw_ops.DeepCopy(x=leaf), leaf.shape) if is_dense else leaf
 
 
 def _replica_id() -> Tensor:

@@ -44,6 +44,10 @@ def dataset(iterator: Any) -> Data:
     return read(iterator, "_distributed_dataset", _FEATURE)
 
 
+def set_dataset(iterator: Any, data: Data) -> None:
+    iterator._distributed_dataset = data
+
+
 def shuffles(iterator: Any) -> int | None:
     """The counter that seeds Keras's own shuffling of the data, if it has one."""
     return getattr(adapter(iterator), "_epoch", None)

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Generic
 
-from kerasx._util._types import Context, Function
+from kerasx._util._types import Context, Function, T
 
 _ABSENT = object()
 
@@ -43,8 +44,25 @@ def wrapped(target: Any, **arounds: Function) -> Context:
     return patched(target, **{n: wrap(getattr(target, n), around) for n, around in arounds.items()})
 
 
+class PerThread(threading.local, Generic[T]):
+    """A `ContextVar` for use inside a step. A real one breaks the graph of `torch.compile`."""
+
+    def __init__(self, default: T) -> None:
+        self.value = default
+
+    def get(self) -> T:
+        return self.value
+
+    def set(self, value: T) -> Any:
+        before, self.value = self.value, value
+        return before
+
+    def reset(self, before: Any) -> None:
+        self.value = before
+
+
 @contextlib.contextmanager
-def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def setting(variable: ContextVar[Any] | PerThread[Any], value: Any) -> Iterator[None]:
     """Sets a context variable, and resets it on leaving."""
     token = variable.set(value)
     try:

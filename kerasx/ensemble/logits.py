@@ -1,16 +1,14 @@
 """The logits behind a member's probabilities, which float32 rounds to 0 or 1 if it is confident."""
 
-import contextvars
-
 import keras
 
 from kerasx._keras import models
-from kerasx._util._patching import setting, shared, together, wrapped
+from kerasx._util._patching import PerThread, setting, shared, together, wrapped
 from kerasx._util._types import Context, Function, Nested, Tensor
 
 _NORMALIZING = (keras.activations.sigmoid, keras.activations.softmax)
 # Each result of such an activation on this replica, with its input.
-_seen = contextvars.ContextVar[list[tuple[Tensor, Tensor]] | None]("seen", default=None)
+_seen = PerThread[list[tuple[Tensor, Tensor]] | None](None)
 
 
 def call(member: keras.Model, x: Nested, training: bool) -> tuple[Nested, list[Tensor | None]]:

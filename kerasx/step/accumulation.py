@@ -5,7 +5,6 @@ examples, its unmasked positions or its sample weights. The optimizer is given a
 its own sum into the right one, so its variables and its files stay Keras's.
 """
 
-import contextvars
 import dataclasses
 from collections.abc import Sequence
 
@@ -14,6 +13,7 @@ from keras import ops
 
 from kerasx._keras import optimizers as private
 from kerasx._util import _checks, _optimizers
+from kerasx._util._patching import PerThread
 from kerasx._util._types import Context, Tensor, Variables
 from kerasx._util._variables import new_variable
 from kerasx.backends import backend
@@ -60,7 +60,7 @@ class MicroBatch:
         return self.summed(loss - penalty) + penalty
 
 
-current = contextvars.ContextVar[MicroBatch | None]("micro_batch", default=None)
+current = PerThread[MicroBatch | None](None)
 
 
 @dataclasses.dataclass

@@ -126,7 +126,9 @@ def _own_hooks(model: keras.Model) -> list[StepHook]:
         totals := accumulation.totals(_optimizers.all_optimizers(model))
     ):
         hooks.append(accumulation.Totals(totals))
-    if _optimizers.has_users_step(model) and skipping.skipping_optimizers(model):
+    if _optimizers.has_users_step(model) and any(
+        map(skipping.may_skip, _optimizers.applied(model))
+    ):
         hooks.append(skipping.DropStatistics(model))
     return hooks
 

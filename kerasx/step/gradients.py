@@ -1,7 +1,6 @@
 """The learning rate and gradient norm of every update, kept in a ring buffer inside the step."""
 
 import contextlib
-import contextvars
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from keras import ops
 
 from kerasx._keras import optimizers as private
 from kerasx._util import _optimizers
-from kerasx._util._patching import setting, together, wrapped
+from kerasx._util._patching import PerThread, setting, together, wrapped
 from kerasx._util._types import Context, Function, Tensor, Variables
 from kerasx._util._variables import new_variable, to_numpy
 from kerasx.backends import backend
@@ -21,7 +20,7 @@ from kerasx.step.average import update_count
 from kerasx.step.rates import coming_rate, rate_dtype
 
 _EXACT = 2**24  # float32 holds every integer below it.
-_is_recorded = contextvars.ContextVar("is_recorded", default=False)
+_is_recorded = PerThread(False)
 
 
 class Update(NamedTuple):

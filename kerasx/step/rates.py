@@ -5,7 +5,6 @@ reductions, that a callback such as `ReduceLROnPlateau` has made. "Rate" means l
 """
 
 import contextlib
-import contextvars
 import functools
 import math
 import warnings
@@ -18,16 +17,16 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx._keras import clocks
 from kerasx._keras import optimizers as private
-from kerasx._util._patching import setting, together
+from kerasx._util._patching import PerThread, setting, together
 from kerasx._util._types import Context, Tensor
 from kerasx._util._variables import assign, new_variable, to_numpy
 from kerasx.backends.base import StepHook
 from kerasx.schedules import _steps, reduced
 from kerasx.step.average import stepping
 
-_is_onlooker = contextvars.ContextVar("is_onlooker", default=False)
+_is_onlooker = PerThread(False)
 # The rates of the step that this replica is in, if each is needed only once.
-_known = contextvars.ContextVar[dict[keras.Optimizer, Tensor] | None]("rates", default=None)
+_known = PerThread[dict[keras.Optimizer, Tensor] | None](None)
 
 
 def _value_of(source: Any, step: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Takes back the statistics of a batch that an optimizer has skipped, such as BatchNorm's."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import keras
 from keras import ops
@@ -25,21 +25,20 @@ class DropStatistics(StepHook):
     """`dropping_statistics`, around a `train_step` that is the user's."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._model = model
+        self._model, self._optimizers = model, _optimizers.applied(model)
 
     def step(self) -> Context:
-        return dropping_statistics(self._model)
+        return dropping_statistics(self._model, self._optimizers)
 
 
-def skipping_optimizers(model: keras.Model) -> list[keras.Optimizer]:
-    """Those of the optimizers that a step applies which hold a `Skipping` one."""
-    return [root for root in _optimizers.applied(model) if _counters(root) is not None]
+def may_skip(optimizer: keras.Optimizer) -> bool:
+    return any(isinstance(part, Skipping) for part in _optimizers.nested(optimizer))
 
 
 @contextlib.contextmanager
-def dropping_statistics(model: keras.Model) -> Iterator[None]:
+def dropping_statistics(model: keras.Model, applied: Sequence[keras.Optimizer]) -> Iterator[None]:
     """A context around a step. A layer's statistics follow the optimizer of its weights."""
-    roots = skipping_optimizers(model)
+    roots = list(filter(may_skip, applied))
     layers = list(_with_owner(model, ())) if roots else []
     counts = list(map(_counts, roots))
     values = [[(v, backend.read(v)) for v in _statistics(layer)] for layer, _ in layers]
@@ -61,15 +60,13 @@ def dropping_statistics(model: keras.Model) -> Iterator[None]:
                     part.set_state(state)
 
 
-def _counters(root: keras.Optimizer) -> list[keras.Variable] | None:
-    parts = [part for part in _optimizers.nested(root) if isinstance(part, Skipping)]
-    return [part.skipped_batches for part in parts if part.built] if parts else None
-
-
 def _counts(root: keras.Optimizer) -> tuple[Tensor, Tensor]:
     """The batches that it has skipped, and those that it has taken, at this point of the step."""
     given = map(private.batches_given, _optimizers.leaves(root).values())
-    return sum(map(backend.read, _counters(root) or ())), sum(map(ops.convert_to_tensor, given))
+    parts = [part for part in _optimizers.nested(root) if isinstance(part, Skipping) and part.built]
+    return sum(backend.read(part.skipped_batches) for part in parts), sum(
+        map(ops.convert_to_tensor, given)
+    )
 
 
 def _with_owner(layer: keras.Layer, outer: Variables) -> Iterator[tuple[keras.Layer, Variables]]:

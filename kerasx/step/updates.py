@@ -130,7 +130,7 @@ def _train_step(stock: Function, model: keras.Model, *args: Any, **kwargs: Any) 
     optimizer = getattr(model, "optimizer", None)
     needs_own = isinstance(optimizer, keras.Optimizer) and (
         ascent.ascending(optimizer)
-        or skipping.skipping_optimizers(model)
+        or skipping.may_skip(optimizer)
         or backend.compiles_passes()
         or (isinstance(model, Driven) and accumulation.is_weighted(optimizer))
     )
@@ -148,7 +148,7 @@ def _train_step(stock: Function, model: keras.Model, *args: Any, **kwargs: Any) 
 
 def _own_step(model: keras.Model, data: Nested) -> Nested:
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-    with skipping.dropping_statistics(model):
+    with skipping.dropping_statistics(model, [model.optimizer]):
         output = train_on(model, (x, y, weights))
     return model.compute_metrics(x, y, output, sample_weight=weights)
 

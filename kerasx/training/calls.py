@@ -6,7 +6,6 @@ layer's `call` and `add_loss` are wrapped: to discard changes to the weights of 
 """
 
 import contextlib
-import contextvars
 import functools
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -16,13 +15,13 @@ from keras import ops
 
 from kerasx._keras import models
 from kerasx._util import _variables
-from kerasx._util._patching import patched, setting, shared, together, wrapped
+from kerasx._util._patching import PerThread, patched, setting, shared, together, wrapped
 from kerasx._util._types import Context, Function, Nested, Tensor
 from kerasx.backends import backend
 from kerasx.training.networks import Networks
 
 # Each replica has a thread, and so a pass, of its own.
-_current = contextvars.ContextVar["Calls | None"]("calls", default=None)
+_current = PerThread["Calls | None"](None)
 
 
 class Calls:

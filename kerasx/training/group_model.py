@@ -35,7 +35,7 @@ class GroupModel(Seeded, Model):
         """One batch of training. It takes `data`, or on JAX `state, data`, as Keras's does."""
 
         def train(data: Nested) -> dict[str, Tensor]:
-            with skipping.dropping_statistics(self):
+            with skipping.dropping_statistics(self, self.optimizer.optimizers):
                 return self._train(data)
 
         return backend.run_step(self, train, args)

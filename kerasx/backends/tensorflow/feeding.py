@@ -14,8 +14,8 @@ from kerasx._util._patching import setting
 from kerasx._util._types import Data, Function, Nested
 from kerasx.backends import portion
 
-# For each epoch iterator of shuffled arrays, its dataset and the variable that seeds the order.
-_shuffled = weakref.WeakKeyDictionary[Any, tuple[Data, tf.Variable]]()
+# For each epoch iterator of shuffled arrays, the variable that seeds their order.
+_seeds = weakref.WeakKeyDictionary[Any, tf.Variable]()
 
 
 class Portion(portion.Portion):
@@ -68,19 +68,20 @@ def trainer(model: keras.Model) -> Function:
 
 def open_pass(model: keras.Model, iterator: Any, seed: int | None) -> Iterator[Nested]:
     """See `Backend.open_pass`. Keras's dataset has the seed of its shuffling as a constant."""
-    if seed is None:
-        return iter(iterators.dataset(iterator))
-    if isinstance(iterators.dataset(iterator), tf.distribute.DistributedDataset):
-        # The pipeline may run on another machine, which could not read a variable.
-        strategy = model.distribute_strategy
-        return iter(strategy.experimental_distribute_dataset(_with_seed(iterator, seed)))
-    if iterator not in _shuffled:
-        with tf.device("CPU"):
-            variable = tf.Variable(0, dtype=tf.int64, trainable=False)
-        _shuffled[iterator] = _with_seed(iterator, variable), variable
-    dataset, variable = _shuffled[iterator]
-    variable.assign(seed)
-    return iter(dataset)
+    if seed is not None and iterator not in _seeds:
+        is_distributed = isinstance(iterators.dataset(iterator), tf.distribute.DistributedDataset)
+        iterators.set_dataset(iterator, None)  # It holds a copy of the arrays.
+        if is_distributed:  # The pipeline may run on another machine, which cannot read a variable.
+            data = _with_seed(iterator, seed)
+            data = model.distribute_strategy.experimental_distribute_dataset(data)
+        else:
+            with tf.device("CPU"):
+                _seeds[iterator] = tf.Variable(0, dtype=tf.int64, trainable=False)
+            data = _with_seed(iterator, _seeds[iterator])
+        iterators.set_dataset(iterator, data)
+    if iterator in _seeds:
+        _seeds[iterator].assign(seed)
+    return iter(iterators.dataset(iterator))
 
 
 def _with_seed(iterator: Any, seed: int | tf.Variable) -> Data:

@@ -46,7 +46,7 @@ PRIVATE_NAMES = {
     *("_distributed_dataset", "_epoch", "_value_specs", "_model_variables_moving_average"),
     *("_use_weight_decay", "_iterations", "_get_variable_index", "_parallel_update_step"),
     *("_u_product", "_inbound_nodes", "_initial_epoch", "_load_state", "_purge_model_variables"),
-    *("_eval_epoch_iterator", "_use_cached_eval_dataset"),
+    *("_record_training_state_sharding_spec", "_eval_epoch_iterator", "_use_cached_eval_dataset"),
     *("_data_to_jax_arrays_on_devices", "_distribute_data"),
 }
 
@@ -89,7 +89,7 @@ def foreign_names(inside):
 def test_private_names_are_few_and_in_one_package():
     assert foreign_names(inside=True) == PRIVATE_NAMES
     assert not foreign_names(inside=False)
-    assert len(PRIVATE_NAMES) <= 39
+    assert len(PRIVATE_NAMES) <= 40
 
 
 def test_no_frame_is_read_and_no_module_is_searched_for():

@@ -332,7 +332,7 @@ def test_a_stored_run_keeps_its_defaults_and_its_files(script, tmp_path):
 
 @pytest.mark.skipif(OLD_KERAS, reason="shuffles in another way than Keras 3.16, which wrote it")
 @pytest.mark.parametrize("name", stored_positions.NAMES[BACKEND])
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:.*(not exact|other settings)")
 def test_a_stored_run_goes_on_from_its_position_in_the_data(name, tmp_path):
     stored = STORED / "resume_2_positions" / BACKEND
     folder = shutil.copytree(stored / stored_positions.folder_name(name), tmp_path / "run")

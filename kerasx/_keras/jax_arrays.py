@@ -39,6 +39,11 @@ def holding(variables: Variables, values: list[Tensor]) -> Iterator[None]:
         set_arrays(variables, before)
 
 
+def note_shardings(model: keras.Model) -> None:
+    """The `train_step` of older releases of Keras reads a record that their `fit` makes."""
+    getattr(model, "_record_training_state_sharding_spec", lambda: None)()
+
+
 def never_emptied(model: keras.Model) -> Context:
     """A context in which Keras's loops leave the arrays in the variables."""
     return patched(model, _purge_model_variables=lambda *args, **kwargs: None)

@@ -210,6 +210,7 @@ def test_without_resume_a_time_limit_cuts_the_epoch_short(monkeypatch):
 @pytest.mark.only("tensorflow", "jax", reason="runs single steps")
 def test_a_trainer_keeps_many_steps_a_call(tmp_path):
     def train(*listed):
+        keras.utils.set_random_seed(0)
         (model := kerasx.ensemble.Ensemble([mlp()])).compile("adam", "mse")
         model.fit(*DATA, 1, 2, 0, [*listed, callbacks.TerminateOnNonFinite()], steps_per_epoch=19)
         assert model.steps_per_execution >= 32

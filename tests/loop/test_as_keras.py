@@ -30,6 +30,7 @@ class Hooks(keras.callbacks.Callback):
     def _note(self, name, first=None, *_):
         if name != "on_train_batch_end" and self.calls and "train_batch_begin" in self.calls[-1][0]:
             self.calls.pop()  # Keras begins a call even where it could know that no batch is left.
+        first = 0 if OLD_KERAS and "batch_end" in name else first  # There it is the call's first.
         self.calls.append((name, first if isinstance(first, int) else self.params["steps"]))
 
 

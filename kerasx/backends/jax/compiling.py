@@ -34,6 +34,7 @@ def flat(groups: Sequence[Sequence[Any]]) -> list[Any]:
 
 def trainer(model: keras.Model) -> Function:
     """See `Backend.trainer`."""
+    jax_arrays.note_shardings(model)
     groups = state_variables(model)
     variables, state = flat(groups), None
 

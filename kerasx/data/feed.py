@@ -23,6 +23,7 @@ from kerasx.backends.portion import Portion
 from kerasx.data.arrays import is_arrays
 from kerasx.data.batching import Reading
 from kerasx.data.randomness import Randomness
+from kerasx.runs.migrations import KERAS_ORDER
 
 _ARGUMENTS = ("x", "y", "sample_weight", "batch_size", "steps_per_epoch", "shuffle", "class_weight")
 _TORCH = keras.backend.backend() == "torch"
@@ -192,7 +193,8 @@ class Feed:
 
     def _open(self, epoch: int) -> None:
         """Begins a pass, whose first epoch is `epoch`."""
-        seed = None if self.seed is None else zlib.crc32(f"{self.seed} {epoch}".encode()) >> 1
+        is_ours = self.seed not in (None, KERAS_ORDER)
+        seed = zlib.crc32(f"{self.seed} {epoch}".encode()) >> 1 if is_ours else None
         self.current_pass, self._in_pass = backend.open_pass(self.model, self.iterator, seed), 0
 
     def _open_early(self) -> None:

@@ -21,6 +21,7 @@ from kerasx.data.batching import Reading
 from kerasx.data.feed import Feed
 from kerasx.data.randomness import Randomness
 from kerasx.runs.encoding import Journal
+from kerasx.runs.migrations import KERAS_ORDER
 from kerasx.state import learned
 
 # Data that a fit of this process has read. It has moved on by itself, and cannot go back.
@@ -83,7 +84,7 @@ class ResumableFeed(Feed):
 
     def assume(self, epochs: int) -> None:
         """Takes the position after `epochs` whole epochs, for a checkpoint that has none."""
-        state = self.get_state() | {"seed": None}
+        state = self.get_state() | {"seed": KERAS_ORDER}
         if not self._source.restarts or (self.epoch_length and not self.pass_length):
             state |= {"epochs": epochs, "count": epochs * (self.epoch_length or 0)}
         elif not self.epoch_length:
@@ -157,7 +158,8 @@ class ResumableFeed(Feed):
     def _return_to_start(self, saved: State, now: State) -> None:
         """Brings the data, and what it draws from, to the start of the saved pass."""
         self._passes, self._epochs, self._earlier = saved["passes"], saved["epochs"], saved["count"]
-        self.seed = None if self.seed is None else saved["seed"]
+        if None not in (self.seed, saved["seed"]):
+            self.seed = saved["seed"]
         self._hook_draws.replace(saved["hooks"])
         hooks, shuffles = len(self._hook_draws), iterators.shuffles(self.iterator)
         start = saved["start"] or {"random": now, "shuffles": shuffles, "hooks": hooks}

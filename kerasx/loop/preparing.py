@@ -82,9 +82,7 @@ def _checked(arguments: FitArguments) -> FitArguments:
     if unknown := arguments.keys() - _KNOWN_ARGUMENTS:
         raise guard.changed("run `fit`", f"it does not know the argument {', '.join(unknown)}")
     every = arguments["validation_freq"]
-    if arguments.has_validation and not (
-        isinstance(every, list) or (isinstance(every, int) and every)
-    ):
+    if arguments.has_validation and (not isinstance(every, int | list) or every == 0):
         _checks.refuse("validation_freq", "a number of epochs, or a list of epochs", every)
     if (most := keras.config.max_epochs()) and most < arguments["epochs"]:
         warnings.warn(f"`keras.config.max_epochs` limits this fit to {most} epochs.", stacklevel=2)

@@ -25,6 +25,7 @@ from kerasx.state import optimizers as optimizer_state
 from kerasx.step import accumulation
 from kerasx.step.rates import RateReduction, RateTerm
 
+KERAS_ORDER = -1  # In place of the seed of shuffled arrays, for a run that began without one.
 _NAMES_TODAY = {
     "every": ("every_epochs",),
     "period": ("every_steps",),
@@ -101,7 +102,7 @@ def worker(state: State) -> State:
     """The parts that each worker has for itself. Without a `seed`, arrays keep Keras's order."""
     if "data" not in state:
         return state
-    return state | {"data": {"examples": None, "seed": None} | state["data"]}
+    return state | {"data": {"examples": None, "seed": KERAS_ORDER} | state["data"]}
 
 
 def seeds(encoded: State) -> dict[str, int]:

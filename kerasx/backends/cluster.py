@@ -26,6 +26,8 @@ REFUSED = {
     ),
     "central_storage": ("CentralStorageStrategy", "it gives wrong metrics with Keras 3"),
 }
+# The least seconds that workers wait for each other to start, which is JAX's default.
+START_SECONDS = 300
 _KERAS = "KERAS_DISTRIBUTION_"
 _VARIABLES = (f"{_KERAS}JOB_ADDRESSES", f"{_KERAS}NUM_PROCESSES", f"{_KERAS}PROCESS_ID")
 
@@ -120,11 +122,15 @@ class Cluster:
 
 
 class Address(NamedTuple):
-    """The coordinator's host:port, the number of processes, and this one's rank."""
+    """The coordinator's host:port, the number of processes, and this one's rank.
+
+    With `is_torchruns`, the launcher itself listens at that port, and the chief cannot.
+    """
 
     coordinator: str
     processes: int
     rank: int
+    is_torchruns: bool
 
 
 def address_from_environment(name: str) -> Address | None:
@@ -134,8 +140,8 @@ def address_from_environment(name: str) -> Address | None:
     """
     get = os.environ.get
     found = dict(zip(_VARIABLES, map(get, _VARIABLES), strict=True))
+    master = get("MASTER_ADDR") and f"{get('MASTER_ADDR')}:{get('MASTER_PORT', '')}"
     if not any(found.values()) and get("WORLD_SIZE"):
-        master = get("MASTER_ADDR") and f"{get('MASTER_ADDR')}:{get('MASTER_PORT', '')}"
         found = {"MASTER_ADDR": master, "WORLD_SIZE": get("WORLD_SIZE"), "RANK": get("RANK")}
     if name != "multi_worker" and (name != "auto" or not any(found.values())):
         return None
@@ -145,7 +151,17 @@ def address_from_environment(name: str) -> Address | None:
     if not all(map(str.isdecimal, numbers)) or int(index) >= int(count):
         rule = "the chief's host:port, the number of workers, and this one's index from 0"
         _checks.refuse("`, `".join(found), rule, list(found.values()))
-    return Address(first, int(count), int(index)) if int(count) > 1 else None
+    is_torchruns = get("TORCHELASTIC_USE_AGENT_STORE") == "True" and first == master
+    return Address(first, int(count), int(index), is_torchruns) if int(count) > 1 else None
+
+
+def local_rank() -> int | None:
+    """This worker's index among those of its machine, if the launcher has set `LOCAL_RANK`."""
+    if not (given := os.environ.get("LOCAL_RANK")):
+        return None
+    if not given.isdecimal():
+        _checks.refuse("LOCAL_RANK", "this worker's index on its machine, from 0", given)
+    return int(given)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import os
+import socket
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +19,7 @@ from kerasx._keras.optimizers import prepare_saving
 from kerasx._util import _checks
 from kerasx._util._patching import shared, wrapped
 from kerasx._util._types import Context, Function, Nested, Tensor
-from kerasx.backends import cluster
+from kerasx.backends import cluster, torchrun
 
 
 class Workers(cluster.Workers):
@@ -30,14 +32,7 @@ class Cluster(cluster.Cluster):
         if name == "tpu":
             _checks.refuse("name", "'mirrored' or 'multi_worker' for a TPU on JAX", name)
         if not jax.distributed.is_initialized() and (at := cluster.address_from_environment(name)):
-            is_local = at.coordinator.startswith(("127.", "localhost:"))
-            jax.distributed.initialize(
-                *at,
-                cluster_detection_method="deactivate",
-                coordinator_bind_address=at.coordinator if is_local else None,
-                heartbeat_timeout_seconds=math.ceil(timeout),
-                shutdown_timeout_seconds=math.ceil(timeout),
-            )
+            _join(at, timeout)
         if name == "one_device" or (name != "mirrored" and jax.device_count() == 1):
             return cluster.OneDevice()
         strategy = self._made = keras.distribution.DataParallel()
@@ -91,6 +86,41 @@ class Cluster(cluster.Cluster):
             wrapped(model, make_predict_function=make_predict_function),
         ):
             yield
+
+
+def _join(at: cluster.Address, timeout: float) -> None:
+    """Connects this process to the other workers."""
+    to_start = math.ceil(max(timeout, cluster.START_SECONDS))
+    devices = _own_gpus()
+    coordinator = _at_free_port(at, to_start) if at.is_torchruns else at.coordinator
+    is_local = coordinator.startswith(("127.", "localhost:"))
+    jax.distributed.initialize(
+        coordinator,
+        at.processes,
+        at.rank,
+        local_device_ids=devices,
+        cluster_detection_method="deactivate",
+        initialization_timeout=to_start,
+        coordinator_bind_address=coordinator if is_local else None,
+        heartbeat_timeout_seconds=math.ceil(timeout),
+        shutdown_timeout_seconds=math.ceil(timeout),
+    )
+
+
+def _at_free_port(at: cluster.Address, timeout: float) -> str:
+    """The chief's host, with a port that the chief has found free."""
+    with socket.socket() as reserved:
+        reserved.bind(("", 0))  # It never listens. It keeps the port until all workers are there.
+        own = str(reserved.getsockname()[1])
+        port = torchrun.broadcast_from_child(own, at.coordinator, at.processes, at.rank, timeout)
+    return f"{at.coordinator.rpartition(':')[0]}:{port}"
+
+
+def _own_gpus() -> list[int] | None:
+    """The GPU of the local rank. With None, JAX takes those of its own variable, or else all."""
+    if os.environ.get("JAX_LOCAL_DEVICE_IDS") or os.environ.get("LOCAL_WORLD_SIZE") == "1":
+        return None
+    return None if (rank := cluster.local_rank()) is None else [rank]
 
 
 def _placing(stock: Function, batch: Tensor, layout: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import functools
-import os
+import uuid
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -16,9 +16,12 @@ import torch.distributed as dist
 from kerasx._keras import functions
 from kerasx._util import _checks
 from kerasx._util._types import Function
-from kerasx.backends import cluster
+from kerasx.backends import cluster, torchrun
 from kerasx.backends.base import Driven
 from kerasx.backends.torch import replicas
+
+# For each of Keras's kinds of device that has an index, torch's module and its way to exchange.
+_GPUS = {"gpu": (torch.cuda, "nccl"), "xpu": (torch.xpu, "xccl")}
 
 
 class Workers(cluster.Workers):
@@ -33,16 +36,9 @@ class Cluster(cluster.Cluster):
     def strategy(self, name: str, tpu_address: str | None, timeout: float) -> Any:
         if name in ("mirrored", "tpu"):
             _checks.refuse("name", "'multi_worker' on torch, with a process for each device", name)
-        if not _has_group() and (at := cluster.address_from_environment(name)):
-            if torch.cuda.is_available():
-                torch.cuda.set_device(int(os.getenv("LOCAL_RANK", at.rank)))
-            dist.init_process_group(
-                "nccl" if torch.cuda.is_available() else "gloo",
-                f"tcp://{at.coordinator}",
-                datetime.timedelta(seconds=timeout),
-                at.processes,
-                at.rank,
-            )
+        at = None if _has_group() else cluster.address_from_environment(name)
+        if at and _keras_trains_in_groups():
+            _join(at, timeout)
         if (workers := self.workers(None)).count == 1:
             return cluster.OneDevice()
         if name == "one_device":
@@ -74,6 +70,26 @@ class Cluster(cluster.Cluster):
             changes["make_test_function"] = _remaking(model, "test", model.make_test_function)
         with functions.set_aside(model, "train", "test", **changes), replicas.without_ddp(model):
             yield
+
+
+def _join(at: cluster.Address, timeout: float) -> None:
+    """Takes the device of the local rank, and makes the default process group."""
+    kind = keras.distribution.list_devices()[0].partition(":")[0]
+    gpus, exchange = _GPUS.get(kind, (None, "gloo"))
+    if gpus:
+        gpus.set_device(cluster.local_rank() or 0)
+    to_start = max(timeout, cluster.START_SECONDS)
+    if at.is_torchruns:
+        # Under the usual keys, a restarted worker would find the addresses of the dead ones.
+        own = str(uuid.uuid4())
+        prefix = torchrun.broadcast(own, at.coordinator, at.processes, at.rank, to_start)
+        meeting = {"store": dist.PrefixStore(prefix, torchrun.connect(at.coordinator, to_start))}
+    else:
+        meeting = {"init_method": f"tcp://{at.coordinator}"}
+    wait = datetime.timedelta(seconds=timeout)
+    dist.init_process_group(
+        exchange, timeout=wait, world_size=at.processes, rank=at.rank, **meeting
+    )
 
 
 def _has_group() -> bool:

@@ -15,22 +15,7 @@ from kerasx._util._interrupts import uninterrupted
 from kerasx._util._types import Function, Nested, Part, State, Tensor, Variables
 from kerasx.backends.base import NO_GLOBAL_BATCH, Backend
 from kerasx.backends.portion import Portion
-from kerasx.backends.torch import cluster, replicas
-
-
-def _generators() -> dict[str, Part]:
-    """torch's global random generators, by name."""
-    found = {"torch": _part(torch.get_rng_state, torch.set_rng_state)}
-    for name in ("cuda", "xpu", "mps"):
-        device = getattr(torch, name, None)
-        if device is not None and device.is_available():
-            found[f"torch.{name}"] = _part(device.get_rng_state, device.set_rng_state)
-    return found
-
-
-def _part(get: Function, put: Function) -> Part:
-    """The state of a generator, from its getter and setter of a byte tensor."""
-    return Part(lambda: get().numpy(), lambda state: put(torch.from_numpy(state)))
+from kerasx.backends.torch import cluster, generators, replicas
 
 
 def _buffer(module: torch.nn.Module, name: str) -> Part:
@@ -81,19 +66,17 @@ class Adapter(Backend):
         return np.asarray(self.cluster.workers(None).gather(_variables.to_numpy(variable)).sum(0))
 
     def get_random(self) -> State:
-        return {name: part.get_state() for name, part in _generators().items()}
+        return {name: part.get_state() for name, part in generators.in_use().items()}
 
     def set_random(self, state: State) -> None:
-        for name, part in _generators().items():
-            if name in state:
-                part.set_state(state[name])
+        generators.restore(state)
 
     def state_of(self, value: object) -> Part | None:
         if isinstance(value, torch.optim.Optimizer):
             return _optimizer(value)
-        return (
-            _part(value.get_state, value.set_state) if isinstance(value, torch.Generator) else None
-        )
+        if isinstance(value, torch.Generator):
+            return generators.part(value.get_state, value.set_state)
+        return None
 
     def buffers(self, value: object) -> dict[str, Part]:
         if not isinstance(value, torch.nn.Module):
@@ -169,7 +152,7 @@ class Adapter(Backend):
         layers = models.all_layers(model)
         wrappers = [layer for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
         buffers = [part for layer in wrappers for part in self.buffers(layer).values()]
-        return [*_generators().values(), *buffers]
+        return [*generators.in_use().values(), *buffers]
 
     def dense(self, x: Tensor, dtype: str) -> Tensor:
         x = x.value if isinstance(x, keras.Variable) else x

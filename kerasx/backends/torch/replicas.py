@@ -138,7 +138,7 @@ def _own_seeds(model: keras.Model) -> Iterator[None]:
     states = [*models.seed_states(model), global_seed_state()]
     shift = keras.ops.convert_to_tensor([dist.get_rank() * SEED_STRIDE, 0])
     seed = int(torch.randint(2**62, ())) + dist.get_rank()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus), contextlib.ExitStack() as undo:
         torch.default_generator.manual_seed(seed)
         if gpus:

@@ -49,6 +49,15 @@ def to_numpy(value: Tensor | keras.Variable) -> np.ndarray:
     return np.asarray(keras.ops.convert_to_numpy(value))
 
 
+def as_array(value: Any) -> np.ndarray:
+    """`np.asarray` for a user's argument, which may be or hold tensors on any device."""
+    if keras.ops.is_tensor(value):
+        return to_numpy(value)
+    if isinstance(value, list | tuple) and any(map(keras.ops.is_tensor, keras.tree.flatten(value))):
+        value = keras.tree.map_structure(as_array, value)
+    return np.asarray(value)
+
+
 def detached(state: Any) -> Any:
     """A copy of lists and dicts in which each variable has become an array of its own."""
     if isinstance(state, list):

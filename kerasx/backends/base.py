@@ -377,6 +377,25 @@ class Backend:
         """The variable's value now, which later assignments leave alone."""
         return keras.ops.convert_to_tensor(variable.value)
 
+    def read_count(self, counter: keras.Variable) -> Tensor | float:
+        """A scalar variable's value, to make a condition of with Python's operators.
+
+        Where steps run eagerly it is a Python number, so that the condition costs no wait for the
+        device. The device is asked only after a change that `note_count` was not told of.
+        """
+        return self.read(counter)
+
+    def note_count(self, counter: keras.Variable, count: float) -> None:
+        """Sets what `read_count` gives until the counter changes. Call it after assigning."""
+
+    def add_one(self, counter: keras.Variable) -> None:
+        """Adds 1 to a counter, and keeps `read_count` informed."""
+        counter.assign_add(1)
+
+    def factorize(self, function: Function, matrix: Tensor) -> Tensor:
+        """`function(matrix)`, on the CPU if the device has no kernel for it."""
+        return function(matrix)
+
     def move_toward(self, variables: Variables, targets: Variables, fraction: Tensor) -> None:
         """Moves each variable by `fraction` of the way to its target."""
         for variable, target in zip(variables, targets, strict=True):

@@ -37,7 +37,7 @@ def for_one(arguments: Arguments, seed: int, member: int) -> Arguments:
 
     def attach(x: Nested, y: Nested, weights: Nested) -> tuple[Nested, Nested, Nested]:
         if class_weight:  # Keras refuses it beside sample weights.
-            weights = class_weights(np.asarray(y), class_weight)
+            weights = class_weights(to_arrays(y), class_weight)
         weights = None if weights is None else to_arrays(weights)
         return x, y, weighted(weights, draws(seed, member, _size(x)))
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from kerasx._util import _checks
 from kerasx._util._types import Nested
+from kerasx._util._variables import as_array
 from kerasx.data.arrays import permutation, to_arrays
 
 _ROWS_AT_ONCE, _ROWS_SAMPLED = 4096, 1024
@@ -52,7 +53,7 @@ class Folds:
             made = _numbered("folds", given, size).astype("int32")
             if made.max() + 1 != self.count:
                 rule = f"made of {self.count} different numbers, one for each fold of the ensemble"
-                _checks.refuse("folds", rule, np.unique(given))
+                _checks.refuse("folds", rule, np.unique(as_array(given)))
         else:
             classes = (
                 np.zeros(size, int) if stratify is None else _numbered("stratify", stratify, size)
@@ -170,7 +171,7 @@ def _by_group(groups: np.ndarray, classes: np.ndarray, order: np.ndarray, count:
 
 def _numbered(name: str, labels: Any, size: int) -> np.ndarray:
     """The same number, from 0, for examples with the same label or row of labels."""
-    array = to_arrays(labels) if keras.ops.is_tensor(labels) else np.asarray(labels)
+    array = as_array(labels)
     fractions = array.dtype.kind == "f" and (array != np.round(array)).any()
     if array.ndim not in (1, 2) or len(array) != size or fractions:
         _checks.refuse(name, f"{size} whole numbers, names or one-hot rows, one an example", labels)

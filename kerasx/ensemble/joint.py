@@ -30,7 +30,7 @@ def train(ensemble: keras.Model, data: Nested, gate: StepHook | None) -> dict[st
     def train_members(batches: list[Nested]) -> list[Nested]:
         outputs = []
         for index, (member, batch) in enumerate(zip(ensemble.members, batches, strict=True)):
-            enabled = None if gate is None else gate.variables[index].value > 0
+            enabled = None if gate is None else backend.read_count(gate.variables[index]) > 0
             outputs.append(_train_one(member, batch, enabled))
             if gate is not None:  # Only a member's own callbacks read its metrics.
                 compute_metrics(member, batch[0], batch[1], outputs[-1], batch[2])

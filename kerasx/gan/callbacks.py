@@ -19,7 +19,7 @@ def _examples(name: str, data: Nested) -> Nested:
     are_arrays = all(len(getattr(part, "shape", ())) >= 2 for part in parts)
     if not are_arrays or (structures.count(data) or 0) < 2:
         _checks.refuse(name, "an array of at least two examples, or a dict or list of such", data)
-    return keras.tree.map_structure(np.asarray, data)
+    return keras.tree.map_structure(_variables.as_array, data)
 
 
 def _check_shape(name: str, data: Nested, samples: Nested) -> None:

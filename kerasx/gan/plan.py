@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 import keras
-from keras import ops
 
 from kerasx._util import _checks
 from kerasx._util._types import Logs, Tensor
@@ -37,13 +36,13 @@ class Plan(BasePlan):
     def run(self, model: keras.Model, train: Callable[[int], None]) -> None:
         def turn(index: int, counter: keras.Variable) -> None:
             train(index)
-            counter.assign_add(1)
+            backend.add_one(counter)
 
         generator = functools.partial(turn, len(self.phases) - 1, self.generator_batches)
         if self.alternation == "epochs":
             discriminator = functools.partial(turn, 0, self.discriminator_batches)
-            is_odd = self.epochs.value % 2 == 1
-            due = ops.logical_and(is_odd, remainder(self.batch, self.k + 1) == self.k)
+            is_odd = backend.read_count(self.epochs) % 2 == 1
+            due = is_odd & (remainder(self.batch, self.k + 1) == self.k)
             backend.branch(model, due, generator, discriminator)
         else:
             if self.alternation == "steps":
@@ -53,8 +52,8 @@ class Plan(BasePlan):
             else:
                 due = remainder(self.discriminator_batches, self.k) == self.k - 1
                 backend.branch(model, due, generator, lambda: None)
-            self.discriminator_batches.assign_add(1)  # Last, since it counts the batches too.
-        self.batch.assign_add(1)
+            backend.add_one(self.discriminator_batches)  # Last, since it counts the batches too.
+        backend.add_one(self.batch)
 
     def count(self) -> Tensor:
         batches = backend.read(self.discriminator_batches)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kerasx._util import _checks
+from kerasx._util._variables import as_array
 
 _BLOCK = 2**21  # distances held at once: 16 MB
 _GRID = 32
@@ -268,7 +269,7 @@ def _matrices(at_least: int = 1, **arrays: Any) -> list[np.ndarray]:
     matrices = []
     for name, value in arrays.items():
         try:
-            array = np.asarray(value).astype(np.float64, casting="same_kind", copy=False)
+            array = as_array(value).astype(np.float64, casting="same_kind", copy=False)
         except (TypeError, ValueError):
             _checks.refuse(name, "an array of real numbers", value)
         if array.ndim == 0 or array.size == 0 or len(array) < at_least:
@@ -280,5 +281,5 @@ def _matrices(at_least: int = 1, **arrays: Any) -> list[np.ndarray]:
     first, second = arrays
     if matrices[0].shape[1] != matrices[1].shape[1]:
         rule = f"that of examples of {matrices[0].shape[1]} values, as in `{first}`"
-        _checks.refuse(f"{second}.shape", rule, tuple(np.shape(arrays[second])))
+        _checks.refuse(f"{second}.shape", rule, as_array(arrays[second]).shape)
     return matrices

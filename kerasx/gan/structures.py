@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from kerasx._util._types import Nested, Tensor
+from kerasx._util._variables import as_array
 
 
 def logits(outputs: Nested) -> list[Tensor]:
@@ -27,8 +28,8 @@ def as_arrays(value: Any) -> Nested:
     if isinstance(value, Mapping):
         return {key: as_arrays(item) for key, item in value.items()}
     if isinstance(value, tuple) and value and all(getattr(item, "shape", ()) for item in value):
-        return tuple(map(np.asarray, value))
-    return np.asarray(value)
+        return tuple(map(as_array, value))
+    return as_array(value)
 
 
 def count(arrays: Nested) -> int | None:

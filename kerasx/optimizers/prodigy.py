@@ -198,6 +198,8 @@ class Prodigy(OwnDecay, OwnRates, _optimizers.FollowsWeights, Rule):
     def _note_starts(self, variables: Variables) -> None:
         """Records `w0` at a variable's first update, since it may be loaded after `build`."""
         starts, flags = ([self._slots_of(v)[i] for v in variables] for i in (-2, -1))
+        if all(isinstance(known, float) and known for known in map(backend.read_count, flags)):
+            return
 
         def noted() -> list[Tensor]:
             triples = zip(flags, starts, variables, strict=True)

@@ -131,18 +131,20 @@ class SOAP(Rule):
         self.assign(velocity, v)
         for statistic, (axis, old) in zip(statistics, now(statistics).items(), strict=True):
             self.assign(statistic, old + (_gram(grad, axis) - old) * n.new_2)
-        every = self.precondition_every
+        every, known = self.precondition_every, backend.read_count(counter)
         self.assign(counter, ops.where(count < _LATE + every, count + 1, count + 1 - every))
+        if isinstance(known, float) and known < _LATE + every:
+            backend.note_count(counter, known + 1)
 
         def refreshed() -> list[Tensor]:
             *moments, new = _refreshed(m, v, now(statistics), basis)
             return [*(ops.cast(x, variable.dtype) for x in moments), *new.values()]
 
         if axes:
-            is_due = (count > 0) & (count % every == 0)
+            is_due = (known > 0) & (known % every == 0)
             backend.assign_if(is_due, [momentum, velocity, *bases], refreshed)
             backend.assign_if(
-                count == 0, bases, lambda: list(map(_eigenvectors, now(statistics).values()))
+                known == 0, bases, lambda: list(map(_eigenvectors, now(statistics).values()))
             )
 
 
@@ -178,7 +180,7 @@ def _tamed(statistic: Tensor) -> Tensor:
 
 
 def _eigenvectors(statistic: Tensor) -> Tensor:
-    return ops.flip(ops.eigh(_tamed(statistic))[1], 1)
+    return ops.flip(backend.factorize(lambda x: ops.eigh(x)[1], _tamed(statistic)), 1)
 
 
 def _refreshed(
@@ -189,5 +191,6 @@ def _refreshed(
     for axis, basis in bases.items():
         product = _tamed(statistics[axis]) @ basis
         order = ops.argsort(-ops.sum(basis * product, 0))
-        new[axis], v = ops.qr(ops.take(product, order, 1))[0], ops.take(v, order, axis)
+        new[axis] = backend.factorize(lambda x: ops.qr(x)[0], ops.take(product, order, 1))
+        v = ops.take(v, order, axis)
     return _rotated(_rotated(m, bases, back=True), new), v, new

@@ -64,7 +64,9 @@ def select(condition: Tensor, chosen: Any, other: Tensor) -> Tensor:
 
 def take(table: Tensor, index: Tensor) -> Tensor:
     """`ops.take` for integers, which keeps their type."""
-    return ops.take(table, index) if _BACKEND == "tensorflow" else table[index]
+    if _BACKEND == "tensorflow":
+        return ops.take(table, index)
+    return table[index[None]][0]  # torch would wait for the device to read a scalar index.
 
 
 def at_least(step: Tensor, bound: Any) -> Tensor:

@@ -146,10 +146,14 @@ class Average:
         share += fraction * (1 - share)
         backend.move_toward(self._recents, self.weights, fraction / (share + 1e-30))
         self._share.assign(share)
+        known, block = backend.read_count(self.steps), min(_BLOCK * self.period, 2**31 - 1)
         self.steps.assign(steps)
+        if isinstance(known, int) and known + 1 < block:
+            # An upper bound, since the step may not have counted. The device is asked at `block`.
+            backend.note_count(self.steps, known + 1)
+            return
         changed = [self.steps, self._blocks, self._share, *self._means, *self._recents]
-        full = steps >= min(_BLOCK * self.period, 2**31 - 1)
-        backend.assign_if(full, changed, self._after_block)
+        backend.assign_if(steps >= block, changed, self._after_block)
 
     def show(self, averaged: bool) -> None:
         """Puts the averaged or the raw weights in the model."""

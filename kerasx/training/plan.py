@@ -85,7 +85,7 @@ class Phase(Configurable):
         return (self.every_batches, self.start_batch, self.end_batch) == (1, 0, None)
 
     def _is_due(self, batches: keras.Variable) -> Tensor:
-        count, every = batches.value, self.every_batches
+        count, every = backend.read_count(batches), self.every_batches
         due = remainder(batches, every) == every - 1
         # A counter that has wrapped around is negative, and past every start and end.
         if self.end_batch is None:
@@ -123,8 +123,9 @@ def phases_of(plan: Any, networks: Collection[str], trained: Collection[str]) ->
 
 def remainder(counter: keras.Variable, divisor: int) -> Tensor:
     """`count % divisor`. On JAX and torch a counter is int32, and past 2**31 it is 2**32 short."""
-    wrapped = ops.cast(counter.value < 0, counter.dtype)
-    return (counter.value % divisor - wrapped * (-(2**32) % divisor)) % divisor
+    count = backend.read_count(counter)
+    wrapped = count < 0 if isinstance(count, int) else ops.cast(count < 0, counter.dtype)
+    return (count % divisor - wrapped * (-(2**32) % divisor)) % divisor
 
 
 def count_of(counter: keras.Variable) -> int:
@@ -189,7 +190,7 @@ class PhasePlan(BasePlan):
             else:
                 due = phase._is_due(self.batches)
                 backend.branch(model, due, functools.partial(train, index), lambda: None)
-        self.batches.assign_add(1)
+        backend.add_one(self.batches)
 
     def count(self) -> Tensor:
         return backend.read(self.batches)

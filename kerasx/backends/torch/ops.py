@@ -15,7 +15,7 @@ from kerasx._util._interrupts import uninterrupted
 from kerasx._util._types import Function, Nested, Part, State, Tensor, Variables
 from kerasx.backends.base import NO_GLOBAL_BATCH, Backend
 from kerasx.backends.portion import Portion
-from kerasx.backends.torch import cluster, generators, replicas
+from kerasx.backends.torch import cluster, counts, generators, replicas
 
 
 def _buffer(module: torch.nn.Module, name: str) -> Part:
@@ -168,6 +168,25 @@ class Adapter(Backend):
 
     def read(self, variable: keras.Variable) -> Tensor:
         return variable.value.detach().clone()
+
+    def read_count(self, counter: keras.Variable) -> Tensor | float:
+        return counts.read(counter)
+
+    def note_count(self, counter: keras.Variable, count: float) -> None:
+        counts.note(counter, count)
+
+    def add_one(self, counter: keras.Variable) -> None:
+        count = counts.remembered(counter)
+        counter.assign_add(1)
+        if count is not None:
+            counts.note(counter, count + 1)
+
+    def factorize(self, function: Function, matrix: Tensor) -> Tensor:
+        try:
+            return function(matrix)
+        except NotImplementedError:
+            with keras.device("cpu"):
+                return function(matrix.cpu()).to(matrix.device)
 
     def move_toward(self, variables: Variables, targets: Variables, fraction: Tensor) -> None:
         with torch.no_grad():

@@ -22,6 +22,7 @@ from kerasx._util._patching import patched, setting, together, wrapped
 from kerasx._util._types import Context, Function, Nested, Tensor, Variables
 from kerasx.backends import cluster
 from kerasx.backends.base import SEED_STRIDE, Driven, HookedStep
+from kerasx.backends.torch import counts
 
 
 class Place(NamedTuple):
@@ -54,6 +55,7 @@ def making_function(model: keras.Model, name: str) -> Iterator[None]:
     state = [*model.variables, *_optimizers.optimizer_variables(model), global_seed_state()]
     for tensor in [*(variable.value for variable in _variables.unique(state)), *model.buffers()]:
         dist.broadcast(tensor.data, 0)
+    counts.forget()
     step = getattr(model, f"{name}_step")
     if isinstance(step, HookedStep):  # Inside the hooks, so that they see the pooled statistics.
         step = HookedStep(functools.partial(_on_rank, model, step.inner), step.hook)
@@ -121,15 +123,15 @@ def _own_part(data: Nested) -> tuple[Nested, Place, bool]:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     size = len(next(leaf for leaf in keras.tree.flatten(data) if leaf is not None))
     if is_global := cluster.reads_global_batches.get():
-        counts = [size // ranks + (other < size % ranks) for other in range(ranks)]
+        sizes = [size // ranks + (other < size % ranks) for other in range(ranks)]
     else:
         own = keras.ops.convert_to_tensor([size * (other == rank) for other in range(ranks)])
-        counts = summed([own])[0].tolist()
-    at = Place(sum(counts[:rank]), counts[rank], sum(counts))
+        sizes = summed([own])[0].tolist()
+    at = Place(sum(sizes[:rank]), sizes[rank], sum(sizes))
     if is_global:
         rows = slice(at.offset, at.offset + at.rows) if at.rows else slice(1)
         data = keras.tree.map_structure(lambda x: None if x is None else x[rows], data)
-    return data, at, not all(counts)
+    return data, at, not all(sizes)
 
 
 @contextlib.contextmanager
@@ -190,6 +192,8 @@ def _summing(optimizer: keras.Optimizer, at: Place) -> Context:
             for grad, variable in zip(grads, variables, strict=True)
         ]
         *dense, reached = summed([*dense, reached], at.share)
+        if at.rows and all(grad is not None for grad in grads):  # No need to wait for `reached`.
+            return apply(dense, variables)
         pairs = zip(dense, reached.tolist(), strict=True)
         return apply([grad if is_reached else None for grad, is_reached in pairs], variables)
 

@@ -193,20 +193,27 @@ def global_batch(x: Tensor) -> Tensor:
             raise ValueError(NO_GLOBAL_BATCH)
         return x
     place.is_gathered = True
-    start, end = place.offset, place.offset + tf.shape(x)[0]
+    if x.dtype.is_complex:
+        return tf.complex(global_batch(tf.math.real(x)), global_batch(tf.math.imag(x)))
+    # Scattered, since XLA can pad only by constants, and the offset is the sum of an exchange.
+    rows = place.offset + tf.range(tf.shape(x)[0])
 
     def gather(x: Tensor) -> Tensor:
-        padding = [[start, place.total - end], *[[0, 0]] * (x.shape.rank - 1)]
-        return tf.ensure_shape(_sum(tf.pad(x, padding)), (None, *x.shape[1:]))
+        shape = tf.concat([[place.total], tf.shape(x)[1:]], 0)
+        return tf.ensure_shape(_sum(tf.scatter_nd(rows[:, None], x, shape)), (None, *x.shape[1:]))
 
     def backward(grad: Tensor) -> Tensor:
-        own = _sum(_weighted(tf.convert_to_tensor(grad)))[start:end]
+        own = tf.gather(_sum(_weighted(tf.convert_to_tensor(grad))), rows)
         # What follows from here is weighted by this replica's share once more.
         return tf.math.divide_no_nan(own, tf.cast(place.share, own.dtype))
 
-    if not x.dtype.is_floating:
-        return tf.cast(gather(tf.cast(x, tf.int64)), x.dtype)
-    return tf.custom_gradient(lambda x: (gather(tf.stop_gradient(x)), backward))(x)
+    if x.dtype.is_floating:
+        return tf.custom_gradient(lambda x: (gather(tf.stop_gradient(x)), backward))(x)
+    # A TPU sums no int64, and a GPU not always int32. Floats hold 16 bits at a time exactly.
+    shifts = tf.range(0, 8 * x.dtype.size, 16, tf.int64)
+    pieces = tf.bitwise.right_shift(tf.cast(x, tf.int64)[..., None], shifts) & 0xFFFF
+    pieces = tf.cast(gather(tf.cast(pieces, tf.float32)), tf.int64)
+    return tf.cast(tf.reduce_sum(tf.bitwise.left_shift(pieces, shifts), -1), x.dtype)
 
 
 def _sum(values: Any) -> Nested:
@@ -251,6 +258,8 @@ def _find_place(data: Nested) -> _Place:
     counts = _sum(tf.where(turns == turn, own, 0.0))
     offset, total = tf.reduce_sum(tf.where(turns < turn, counts, 0.0)), tf.reduce_sum(counts)
     share = tf.math.divide_no_nan(own, total)
+    if isinstance(strategy, tf.distribute.TPUStrategy) and first.shape[0] is not None:
+        total = first.shape[0] * replicas  # All run one program, and XLA needs constant shapes.
     return _Place(tf.cast(offset, tf.int32), tf.cast(total, tf.int32), share)
 
 

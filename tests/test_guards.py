@@ -49,6 +49,7 @@ PRIVATE_NAMES = {
     *("_record_training_state_sharding_spec", "_eval_epoch_iterator", "_use_cached_eval_dataset"),
     *("_data_to_jax_arrays_on_devices", "_distribute_data"),
 }
+PRIVATE_IN_TORCH = {"_version"}  # Without it, steps only wait for the device more often.
 
 
 def nodes(inside):
@@ -87,7 +88,7 @@ def foreign_names(inside):
 
 
 def test_private_names_are_few_and_in_one_package():
-    assert foreign_names(inside=True) == PRIVATE_NAMES
+    assert foreign_names(inside=True) == PRIVATE_NAMES | PRIVATE_IN_TORCH
     assert not foreign_names(inside=False)
     assert len(PRIVATE_NAMES) <= 40
 

@@ -10,7 +10,9 @@ import keras
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-# For each tensor, its version and its value then.
+from kerasx._keras import changes
+
+# For each tensor, its number of changes and its value then.
 _known = WeakTensorKeyDictionary()
 
 
@@ -19,11 +21,9 @@ def read(counter: keras.Variable) -> Any:
     if torch.compiler.is_compiling():
         return counter.value.detach().clone()
     if (count := remembered(counter)) is None:
-        tensor = counter.value
-        count, version = tensor.item(), tensor._version
-        counter.assign(tensor)
-        if tensor._version != version:  # Or else Keras assigns in a way that torch does not count.
-            _known[tensor] = tensor._version, count
+        count = counter.value.item()
+        if changes.are_counted(counter):
+            _known[counter.value] = [changes.count(counter.value), count]
     return count
 
 
@@ -31,14 +31,14 @@ def remembered(counter: keras.Variable) -> Any:
     """The counter's value, or None if only the device has it."""
     if torch.compiler.is_compiling():
         return None
-    version, count = _known.get(counter.value, (None, None))
-    return count if version == counter.value._version else None
+    version, count = _known.get(tensor := counter.value, (None, None))
+    return count if version == changes.count(tensor) else None
 
 
 def note(counter: keras.Variable, count: float) -> None:
     """Records the new value of a counter that `read` has remembered before."""
-    if counter.value in _known:
-        _known[counter.value] = counter.value._version, count
+    if (entry := _known.get(tensor := counter.value)) is not None:
+        entry[:] = changes.count(tensor), count
 
 
 def forget() -> None:

@@ -28,7 +28,7 @@ def plot_schedules(schedules: Any, steps: int | Sequence[int], ax: "Axes | None"
         schedules: A kerasx schedule, a Keras schedule or a number; a list of them; or a dict from
             legend labels to them.
         steps: The number of steps to show, starting at step 0, of which at most 5,000 evenly spaced
-            ones are drawn. Or a list of the exact steps to draw.
+            ones are drawn. Or a list of the exact steps to draw, at most 10**7.
         ax: The matplotlib axes to draw on. By default, a new figure is created.
 
     Returns:
@@ -54,7 +54,9 @@ def plot_schedules(schedules: Any, steps: int | Sequence[int], ax: "Axes | None"
     if not labelled:
         _checks.refuse("schedules", "at least one schedule", schedules)
     if isinstance(steps, Iterable):
-        x = np.array([_checks.integer("steps", step) for step in steps], "int32")
+        x = np.array(
+            [_checks.integer("steps", step) for step in _checks.listed("steps", steps)], "int32"
+        )
     else:
         count = _checks.integer("steps", steps, at_least=1)
         x = np.linspace(0, count - 1, min(count, _MAX_POINTS)).round().astype("int32")
@@ -261,7 +263,8 @@ def _epochs_of(name: str, values: Sequence[float], epochs: np.ndarray, frequency
     candidates: Iterable[np.ndarray]
     if frequency is None:
         # Largest first: of several frequencies that match, only it can divide the run evenly.
-        candidates = (epochs % every == 0 for every in range(epochs[-1], 1, -1))
+        most = (epochs[-1] - epochs[0]) // (len(values) - 1) if len(values) > 1 else epochs[-1]
+        candidates = (epochs % every == 0 for every in range(most, 1, -1))
     elif isinstance(frequency, list):
         candidates = [np.isin(epochs, frequency)]
     else:

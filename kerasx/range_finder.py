@@ -88,7 +88,7 @@ def find_learning_rate(
         data: A tuple of arrays `(x, y)`, or a dataset that `fit` accepts. It is repeated as needed.
         start: The first learning rate, above 0.
         stop: The last learning rate, above `start`.
-        steps: The number of optimizer updates from `start` to `stop`, at least 10. With gradient
+        steps: The number of optimizer updates from `start` to `stop`, 10 to 10**6. With gradient
             accumulation, each update takes several batches.
         batch_size: The number of examples in a batch, if `data` is arrays.
         monitor: The name of the training log to follow. Lower values must be better.
@@ -117,7 +117,8 @@ def find_learning_rate(
         _checks.refuse("model", "a keras.Model compiled with an optimizer", model)
     start = _checks.number("start", start, above=0)
     stop = _checks.number("stop", stop, above=start)
-    rates = np.geomspace(start, stop, _checks.integer("steps", steps, at_least=2 * _WINDOW))
+    steps = _checks.integer("steps", steps, at_least=2 * _WINDOW, at_most=10**6)
+    rates = np.geomspace(start, stop, steps)
     if tasks.is_task(model):
         data = tasks.with_lists_as_arrays(data)
     if isinstance(data, tuple) or hasattr(data, "shape"):

@@ -1,9 +1,10 @@
 """Argument checks. Each error names the argument, the rule and the value received."""
 
+import itertools
 import math
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -54,6 +55,13 @@ def integer(name: str, value: Any, *, at_least: int = 0, at_most: int = 2**31 - 
     if not (_is_finite(value) and value == int(value) and at_least <= value <= at_most):
         refuse(name, f"an integer from {at_least} to {at_most}", value)
     return int(value)
+
+
+def listed(name: str, values: Iterable[T], at_most: int = 10**7) -> list[T]:
+    """Returns `values` as a list. Of a huge range or an endless iterator, it reads only enough."""
+    if len(found := list(itertools.islice(values, at_most + 1))) > at_most:
+        refuse(name, f"a list of at most {at_most} values", values)
+    return found
 
 
 def boolean(name: str, value: Any) -> bool:

@@ -139,9 +139,9 @@ class Backend:
     ) -> Data:
         """`batches`, in the form that Keras reads fastest on this backend.
 
-        A backend may fetch them in blocks of several batches. `blocks()` returns a row of integers
-        for each block of an epoch, and `take(*row)` returns that block's arrays. `size` is the
-        batch size, and `even` says that only the last batch may be smaller.
+        A backend may fetch them in blocks of several batches. `blocks(start, stop)` returns a row
+        of integers for each block of those batches, and `take(*row)` returns that block's arrays.
+        `size` is the batch size, and `even` says that only the last batch may be smaller.
         """
         return batches
 

@@ -25,6 +25,7 @@ from kerasx.data.arrays import (
 )
 
 _BLOCK_BYTES = 2**21
+_MOST_STEPS = 10**8  # On JAX and torch, Keras lists the indices of an epoch, at 40 bytes each.
 _NO_PASS = -1  # The pass number outside training, where nothing is shuffled.
 
 
@@ -43,8 +44,8 @@ def batches(
     as an uninterrupted one, on any backend and with any number of workers. `evaluate` and
     `predict` get every example, unshuffled.
 
-    If `fit` is given `steps_per_epoch`, each epoch continues where the last one ended, and the
-    examples are reshuffled whenever all of them have been used.
+    If `fit` is given `steps_per_epoch`, which may be at most 10**8, each epoch continues where the
+    last one ended, and the examples are reshuffled whenever all of them have been used.
 
     Args:
         arrays: `x`, `(x, y)` or `(x, y, sample_weight)`. Each part may be a list or dict of arrays,
@@ -164,6 +165,9 @@ class Batches(Seeded, FromArrays):
                 _checks.refuse("class_weight", rule, class_weight)
             view.arrays = (*self.arrays, class_weights(self.arrays[1], class_weight))
         if steps is not None and 0 < steps <= (math.inf if reading.trains else len(view)):
+            if steps > _MOST_STEPS and reading.trains:
+                rule = f"at most {_MOST_STEPS} with `kerasx.data.batches`"
+                _checks.refuse("steps_per_epoch", rule, steps)
             view._steps, steps = steps, None  # Keras would keep one iterator for all epochs.
         if remote := backend.cluster.as_remote_input(model, view):
             return remote, steps
@@ -223,17 +227,17 @@ class Batches(Seeded, FromArrays):
             known = self._last_order = (self.seed, number), order
         return known[1]
 
-    def _blocks(self) -> np.ndarray:
-        """Splits this epoch into blocks of batches, each given as the arguments of `_take`.
+    def _blocks(self, start: int, stop: int) -> np.ndarray:
+        """Splits a range of this epoch's batches into blocks, each as the arguments of `_take`.
 
         Only the last batch of a block can be smaller than `batch_size`.
         """
-        epoch, index, blocks = copy.copy(self), 0, []
+        epoch, index, blocks = copy.copy(self), start, []
         epoch.on_epoch_begin()
         span = max(_BLOCK_BYTES // max(self._bytes(), 1), 1)
-        while index < len(self):
+        while index < stop:
             number, first = epoch._place(index)
-            count = min(span, len(self) - index, self._in_pass() - first)
+            count = min(span, stop - index, self._in_pass() - first)
             blocks.append((number, first, count))
             index += count
         return np.array(blocks, "int64")

@@ -115,7 +115,9 @@ class Members(Callback):
         self._training: list[State] | None = None
         self._validation: list[State] | None = None
         self._active = [i for i, _ in enumerate(self._dispatchers) if not self._stopped[i]]
-        self._forward("on_epoch_begin", epoch, logs)
+        for index in self._active:
+            with self._own_rates(index):
+                self._dispatchers[index].on_epoch_begin(epoch, logs)
 
     def on_test_begin(self, logs: Logs = None) -> None:
         self._training = self._results(bool(self._dispatchers))
@@ -134,7 +136,8 @@ class Members(Callback):
                 logs[f"val_member_{index}_loss"] = self._validation[index]["loss"]
                 own |= {f"val_{name}": value for name, value in self._validation[index].items()}
             if index in self._active:
-                self._dispatchers[index].on_epoch_end(epoch, own)
+                with self._own_rates(index):
+                    self._dispatchers[index].on_epoch_end(epoch, own)
                 if (run := self._dispatchers[index].run) is not None:
                     run.history.append((epoch, storable(own)))
         self._note_stops()
@@ -201,6 +204,12 @@ class Members(Callback):
     def _forward(self, hook: str, *args: Any) -> None:
         for index in self._active:
             getattr(self._dispatchers[index], hook)(*args)
+
+    def _own_rates(self, index: int) -> Context:
+        """Without it, each member's callbacks would check the learning rates of all members."""
+        run = self._dispatchers[index].run
+        assert run is not None
+        return run.steering.rates.watching_only(run.optimizers().values())
 
     def _results(self, with_metrics: bool) -> list[State]:
         def results(member: keras.Model) -> State:

@@ -55,7 +55,8 @@ def gather(
     """The members, from a list or from a builder and a count."""
     random_states = None
     if callable(members) and not isinstance(members, keras.Layer):
-        members, random_states = _build(members, _checks.integer("count", count, at_least=1), seed)
+        count = _checks.integer("count", count, at_least=1, at_most=10_000)
+        members, random_states = _build(members, count, seed)
     elif count is not None:
         _checks.refuse("count", "None unless `members` is a function that builds one", count)
     if not isinstance(members, list | tuple) or not members:

@@ -50,7 +50,8 @@ class Ensemble(SoupMaker):
     Args:
         members: A list of models with the same outputs, or a function that builds one. If the
             function requires an argument, it is given the member's index, from 0.
-        count: How many members to build, if `members` is a function. Otherwise None.
+        count: How many members to build, at most 10,000, if `members` is a function. Otherwise
+            None.
         combine: How the members' outputs become one. `"mean"` averages them. `"probabilities"`
             turns logits into probabilities and averages those. `"vote"` gives each class's or
             label's share of the votes. A function or a layer, such as `Stacking()`, is called on

@@ -51,7 +51,7 @@ class ParzenScore(Sampling):
         validation_data: Other real examples, on which the width of the window is chosen anew each
             time. Give either this or `sigma`.
         sigma: A fixed width: the window's standard deviation, in the units of the data.
-        count: The number of samples to generate.
+        count: The number of samples to generate, at most 10**7.
         labels: For a conditional GAN, the labels to generate from: an array, or a dict or tuple of
             arrays. They are repeated or truncated to `count`.
         every_epochs: The interval in epochs. With 2, it runs after the second epoch, the fourth and
@@ -158,7 +158,7 @@ class FrechetScore(_FeatureScore):
             list of arrays.
         features: A model or function that maps a batch of examples to an array of features. It gets
             up to 256 examples at a time. With None, the flattened examples themselves are compared.
-        count: The number of samples to generate, at least 2. Distances from different counts are
+        count: The number of samples to generate, 2 to 10**7. Distances from different counts are
             not comparable.
         labels: For a conditional GAN, the labels to generate from: an array, or a dict or tuple of
             arrays. They are repeated or truncated to `count`.
@@ -206,7 +206,7 @@ class KernelScore(_FeatureScore):
             list of arrays.
         features: A model or function that maps a batch of examples to an array of features. It gets
             up to 256 examples at a time. With None, the flattened examples themselves are compared.
-        count: The number of samples to generate, at least 2. The time grows with its square.
+        count: The number of samples to generate, 2 to 10**7. The time grows with its square.
         labels: For a conditional GAN, the labels to generate from: an array, or a dict or tuple of
             arrays. They are repeated or truncated to `count`.
         every_epochs: The interval in epochs. With 2, it runs after the second epoch, the fourth and
@@ -253,8 +253,8 @@ class PrecisionRecallScore(_FeatureScore):
             or list of arrays.
         features: A model or function that maps a batch of examples to an array of features. It gets
             up to 256 examples at a time. With None, the flattened examples themselves are compared.
-        count: The number of samples to generate, more than `k`. Scores from different counts are
-            not comparable.
+        count: The number of samples to generate, more than `k` and at most 10**7. Scores from
+            different counts are not comparable.
         k: A point is near an example if it is no further from it than the example's k-th nearest
             neighbour in its own set is.
         labels: For a conditional GAN, the labels to generate from: an array, or a dict or tuple of

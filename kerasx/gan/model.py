@@ -52,7 +52,7 @@ class AlternatingGAN(Trainer):
         discriminator: A model that maps examples, or `[examples, labels]`, to logits, which are
             higher for real examples. It may return one tensor, or a dict or list of them. If a dict
             has the key "logits", only that entry counts as logits.
-        latent_dim: The number of noise values for each example.
+        latent_dim: The number of noise values for each example, at most 2**26.
         discriminator_steps: The number `k` of discriminator updates for each generator update.
         alternation: How the networks take turns. With "steps", every batch updates the
             discriminator, and every k-th batch then updates the generator too. With "epochs", the
@@ -121,7 +121,7 @@ class AlternatingGAN(Trainer):
             # Skips `Trainer.__init__`: stored files find the networks under these two attributes.
             super(Trainer, self).__init__(**kwargs)
             self.generator, self.discriminator = generator, discriminator
-            self.latent_dim = _checks.integer("latent_dim", latent_dim, at_least=1)
+            self.latent_dim = _checks.integer("latent_dim", latent_dim, at_least=1, at_most=2**26)
             self.noise = _checks.choice("noise", noise, ("normal", "uniform"))
             self.conditional = _checks.boolean("conditional", conditional)
             networks = Networks({"generator": generator, "discriminator": discriminator})
@@ -298,7 +298,7 @@ class AlternatingGAN(Trainer):
         """Draws samples from the generator, in inference mode.
 
         Args:
-            count: The number of samples.
+            count: The number of samples, at most 10**8.
             labels: For a conditional GAN, an array with a label for each sample, or a dict or tuple
                 of such arrays.
             seed: The seed of the noise. Pass one to get the same noise again. By default each call
@@ -310,7 +310,7 @@ class AlternatingGAN(Trainer):
         Raises:
             ValueError: If a conditional GAN does not get `count` labels, or another GAN gets any.
         """
-        count = _checks.integer("count", count, at_least=1)
+        count = _checks.integer("count", count, at_least=1, at_most=10**8)
         seed = None if seed is None else _checks.integer("seed", seed)
         if not self.conditional and labels is not None:
             _checks.refuse("labels", "None, since the GAN is not conditional", labels)

@@ -23,7 +23,7 @@ class Sampling(Callback):
 
     def __init__(self, count: int, labels: Nested, every_epochs: int, at_least: int) -> None:
         super().__init__()
-        self.count = _checks.integer("count", count, at_least=at_least)
+        self.count = _checks.integer("count", count, at_least=at_least, at_most=10**7)
         self.labels = None if labels is None else structures.as_arrays(labels)
         if self.labels is not None and not structures.count(self.labels):
             _checks.refuse("labels", "an array of labels, or a dict or tuple of such", labels)

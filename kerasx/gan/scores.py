@@ -60,8 +60,8 @@ def choose_parzen_sigma(
     Args:
         samples: Generated examples, along the first axis. Other axes are flattened.
         validation_data: Real examples, other than those that will be scored.
-        sigmas: The widths to try. By default it tries 32, spaced evenly in the logarithm over the
-            range in which the best must lie, whatever the scale of the data.
+        sigmas: The widths to try, at most 10**6. By default it tries 32, spaced evenly in the
+            logarithm over the range in which the best must lie, whatever the scale of the data.
 
     Returns:
         The width under which `validation_data` has the highest mean log-likelihood.
@@ -80,7 +80,7 @@ def choose_parzen_sigma(
     centres, points = _matrices(samples=samples, validation_data=validation_data)
     if sigmas is None:
         sigmas = _default_sigmas(centres, points)
-    listed = list(sigmas) if isinstance(sigmas, Iterable) else []
+    listed = _checks.listed("sigmas", sigmas, 10**6) if isinstance(sigmas, Iterable) else []
     if not listed:
         _checks.refuse("sigmas", "None or a list of at least one width", sigmas)
     widths = [_checks.number("sigmas", sigma, above=0) for sigma in listed]

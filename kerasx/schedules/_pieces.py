@@ -22,7 +22,7 @@ def check_list(name: str, values: Any, check: Callable[[str, Any], T]) -> list[T
         values = values.tolist()
     if not isinstance(values, list | tuple | range):
         _checks.refuse(name, "a list", values)
-    return [check(f"{name}[{index}]", value) for index, value in enumerate(values)]
+    return [check(f"{name}[{i}]", value) for i, value in enumerate(_checks.listed(name, values))]
 
 
 def check_boundaries(name: str, values: Any) -> list[int]:

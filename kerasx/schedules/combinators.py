@@ -95,7 +95,7 @@ class Sequential(Schedule):
     The first schedule starts at step 0, and the last one runs until training ends.
 
     Args:
-        schedules: A list of kerasx schedules, Keras schedules or numbers, in order.
+        schedules: A list of kerasx schedules, Keras schedules or numbers, in order. At most 10**7.
         milestones: The steps at which the next schedule takes over, in increasing order, one fewer
             than there are schedules. Steps count optimizer updates from 0. A schedule between two
             equal milestones is skipped.
@@ -150,7 +150,7 @@ class Product(Schedule):
 
     Args:
         schedules: A list of kerasx schedules, Keras schedules or numbers. With `*more`, it is the
-            first of them.
+            first of them. There may be at most 10**7.
         *more: The other factors, so that `Product(a, b)` is `Product([a, b])`.
 
     Raises:

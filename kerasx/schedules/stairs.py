@@ -24,7 +24,7 @@ class PiecewiseLR(Schedule):
     Args:
         boundaries: The steps at which the next value takes over, in increasing order. Steps count
             optimizer updates from 0. A value between two equal boundaries is skipped.
-        values: The learning rates, one more than there are boundaries.
+        values: The learning rates, one more than there are boundaries, and at most 10**7.
 
     Raises:
         ValueError: If a number is negative, the boundaries are out of order, or the lengths of the
@@ -61,7 +61,8 @@ class MultiStepLR(Schedule):
     Args:
         learning_rate: The learning rate before the first milestone.
         milestones: The steps at which a reduction takes effect, in increasing order. Steps count
-            optimizer updates from 0. A step that is listed twice applies `gamma` twice.
+            optimizer updates from 0. A step that is listed twice applies `gamma` twice. There may
+            be at most 10**7.
         gamma: The factor of each reduction, above 0 and at most 1.
 
     Raises:

@@ -20,6 +20,7 @@ from kerasx.step.average import update_count
 from kerasx.step.rates import coming_rate, rate_dtype
 
 _EXACT = 2**24  # float32 holds every integer below it.
+_MOST_ROWS = 2**17  # Each update rewrites them all.
 _is_recorded = PerThread(False)
 
 
@@ -40,7 +41,7 @@ class Ring:
 
     def __init__(self, optimizer: keras.Optimizer, at_least: int) -> None:
         # A power of two, so that the rows stay in turn when a 32-bit counter wraps around.
-        self.optimizer, self._size = optimizer, 2 ** at_least.bit_length()
+        self.optimizer, self._size = optimizer, min(2 ** at_least.bit_length(), _MOST_ROWS)
         self._rows = new_variable(np.full((self._size, 3), -1.0), rate_dtype())
         # The optimizer's count, and one of its own that no rewind or resume moves.
         self._counts = new_variable(np.zeros(2, "int32"), "int")

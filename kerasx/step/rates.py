@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -102,6 +102,7 @@ class Rates(StepHook):
         cut = [term.optimizer for term in terms if isinstance(term, RateReduction)]
         self.factors = {o: new_variable(1.0, rate_dtype()) for o in cut}
         self._asked: set[keras.Optimizer] = set()
+        self._watched: Iterable[keras.Optimizer] = self._terms
         self.forget_used()
 
     def installed(self) -> Context:
@@ -220,6 +221,15 @@ class Rates(StepHook):
                 rate.assign(rate * product)
             self.note_bases()
 
+    @contextlib.contextmanager
+    def watching_only(self, optimizers: Iterable[keras.Optimizer]) -> Iterator[None]:
+        """A context for callbacks that can overwrite the rates of only these optimizers."""
+        before, self._watched = self._watched, list(optimizers)
+        try:
+            yield
+        finally:
+            self._watched = before
+
     def _cuts(self, optimizer: keras.Optimizer) -> list[RateReduction]:
         """The cuts that have been applied to the optimizer's float rate."""
         terms = self._terms.get(optimizer, []) if _float_rate(optimizer) is not None else []
@@ -229,7 +239,7 @@ class Rates(StepHook):
         return math.prod(cut.product.value for cut in self._cuts(optimizer))
 
     def _cut_floats(self) -> Iterator[tuple[keras.Variable, list[RateReduction], float]]:
-        for optimizer in self._terms:
+        for optimizer in self._watched:
             if (cuts := self._cuts(optimizer)) and (product := float(self._taken_in(optimizer))):
                 yield _float_rate(optimizer), cuts, product
 

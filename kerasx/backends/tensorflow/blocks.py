@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from kerasx._util._types import Data, Function, Nested, Tensor
 
+_PLANNED_AT_ONCE = 2**14  # The batches for which blocks are listed ahead.
+
 
 def in_blocks(
     batches: keras.utils.PyDataset, blocks: Function, take: Function, size: int, even: bool
@@ -19,10 +21,14 @@ def in_blocks(
         lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), batches[0]
     )
     leaves = tf.nest.flatten(spec)
+    count = len(batches)
 
-    def rows(_: Tensor) -> tf.data.Dataset:
+    def planned(start: np.ndarray) -> np.ndarray:
+        return np.asarray(blocks(int(start), min(int(start) + _PLANNED_AT_ONCE, count)))
+
+    def rows(start: Tensor) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensor_slices(
-            tf.ensure_shape(tf.numpy_function(blocks, [], tf.int64), (None, None))
+            tf.ensure_shape(tf.numpy_function(planned, [start], tf.int64), (None, None))
         )
 
     def arrays(row: np.ndarray) -> list[Tensor]:
@@ -34,12 +40,12 @@ def in_blocks(
             tensor.set_shape(leaf.shape)
         return tf.nest.pack_sequence_as(spec, made)
 
-    data = tf.data.Dataset.range(1).flat_map(rows).map(block).prefetch(1)
+    data = tf.data.Dataset.range(0, count, _PLANNED_AT_ONCE).flat_map(rows).map(block).prefetch(1)
     if even:
         data = data.rebatch(size)
     else:
         data = data.flat_map(lambda *block: tf.data.Dataset.from_tensors(block).rebatch(size))
-    data = data.prefetch(2).apply(tf.data.experimental.assert_cardinality(len(batches)))
+    data = data.prefetch(2).apply(tf.data.experimental.assert_cardinality(count))
     options = tf.data.Options()
     # The tuner's thread can take as long to stop as the epoch took.
     options.autotune.enabled = False

@@ -20,11 +20,13 @@ def as_dataset(batches: keras.utils.PyDataset) -> tf.data.Dataset:
     size = 0
     for index in range(len(batches)):
         parts.append(keras.tree.map_structure(np.asarray, batches[index]))
-        if (size := size + sum(x.nbytes for x in keras.tree.flatten(parts[-1]))) > _MOST_BYTES:
+        size += sum(x.nbytes for x in keras.tree.flatten(parts[-1]))
+        # Only the last batch of a pass is small, so the mean is at least half of the mean so far.
+        if max(size, size / (index + 1) / 2 * len(batches)) > _MOST_BYTES:
             raise ValueError(
                 "An epoch of `kerasx.data.batches` is sent to a remote worker whole, and must be "
-                f"under 2 GiB, but {index + 1} of its {len(batches)} batches are more. Set "
-                "`steps_per_epoch` lower, or use a `tf.data` pipeline that reads files."
+                f"under 2 GiB, but its {len(batches)} batches are more. Set `steps_per_epoch` "
+                "lower, or use a `tf.data` pipeline that reads files."
             )
     sizes = [len(keras.tree.flatten(part)[0]) for part in parts]
     joined = keras.tree.map_structure(lambda *same: np.concatenate(same), *parts)

@@ -23,7 +23,8 @@ def get_strategy(
     backend, because workers must connect to each other before its runtime starts.
 
     TensorFlow finds its workers in `TF_CONFIG`. JAX and torch find theirs in the
-    `KERAS_DISTRIBUTION_*` environment variables, or in those that `torchrun` sets.
+    `KERAS_DISTRIBUTION_*` environment variables, or in those that `torchrun` sets. `LOCAL_RANK`
+    says which GPU of its machine a worker takes.
 
     Args:
         name: One of `STRATEGIES`. `"one_device"` uses the default device. `"mirrored"` uses all

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -75,13 +76,15 @@ def test_torch_follows_the_device_of_keras_and_the_local_rank(
 
 
 @pytest.mark.only("torch")
-def test_workers_do_not_read_what_a_dead_chief_has_left_in_the_store():
+def test_workers_do_not_read_what_a_dead_chief_has_left_in_the_store(monkeypatch):
     from torch.distributed import TCPStore
 
     store = TCPStore("127.0.0.1", 0, is_master=True)
     address = f"127.0.0.1:{store.port}"
-    with pytest.raises(TimeoutError, match="1 of 3 workers"):
-        torchrun.broadcast("old", address, 3, 0, 0.5)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="1 of 3 workers"):
+        clock = SimpleNamespace(monotonic=iter([0, 0, 2 * HUNG]).__next__, sleep=lambda _: None)
+        patch.setattr(torchrun, "time", clock)
+        torchrun.broadcast("old", address, 3, 0, HUNG)
     assert json.loads(store.get("kerasx/to/1"))[1] == "old"
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         calls = [

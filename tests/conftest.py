@@ -27,6 +27,10 @@ import keras
 import pytest
 from keras.src.utils.naming import reset_uids  # `clear_session` also drops the backend's caches.
 
+from kerasx._util import _retries
+from kerasx.loop import signals
+from tests.helpers import HUNG
+
 pytest_plugins = ["tests.selection"]
 
 hypothesis.settings.register_profile(
@@ -60,6 +64,8 @@ if keras.backend.backend() == "jax":
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 quick.speed_up_tracing()
+_retries.PAUSES = (0,) * len(_retries.PAUSES)
+signals.TIME_TO_LEAVE = HUNG  # A busy machine must not end the process that runs the tests.
 
 
 @pytest.fixture(autouse=True)

@@ -37,7 +37,7 @@ def control(monitor="val_loss"):
     ]
 
 
-def run(kind, directory, extra=(), distributed=False, **saving):
+def run(kind, directory, extra=(), distributed=False, loader=None, **saving):
     """Trains, and returns a digest of all weights and optimizer state, and the history."""
     listed = [*extra, *([callbacks.Resume(directory, **saving)] if directory else [])]
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -51,6 +51,9 @@ def run(kind, directory, extra=(), distributed=False, **saving):
         model, data = jobs.Translator(networks), (X, Y)
         model.compile({"critic": optimizer, "generator": optimizer})
         listed += control("val_generator_loss")
+    elif kind == "loader":
+        (model := noisy()).compile(optimizer(), "mse")
+        listed += control()
     elif kind == "classifier":
         model = noisy(cls=kerasx.Model if distributed else keras.Model)
         model.compile(optimizer(), loss, metrics=["accuracy"])
@@ -61,9 +64,10 @@ def run(kind, directory, extra=(), distributed=False, **saving):
         listed.append(control)
     fit = model.fit_sequentially if kind == "sequential" else model.fit
     result = fit(
-        kerasx.data.batches(data, 8),
-        epochs=EPOCHS,
-        validation_data=data,
+        loader() if loader else kerasx.data.batches(data, 8),
+        epochs=3 if loader else EPOCHS,
+        validation_data=loader() if loader else data,
+        shuffle=False,
         callbacks=listed,
         verbose=0,
     )

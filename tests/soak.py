@@ -1,4 +1,6 @@
-"""Kills training processes at random steps, and checks that each run still ends bit-identical.
+"""Kills training jobs at random steps, and checks that each run still ends bit-identical.
+
+A signal goes to all processes of a job, and the store fails now and then.
 
 python -m tests.soak [KILLS]
 """
@@ -14,17 +16,22 @@ import sys
 import tempfile
 import threading
 
-import fsspec
 import keras
 
-from tests import quick, runs, s3, warm
+from kerasx._util import _retries
+from kerasx.runs import stores
+from tests import runs, s3, signalled, warm
+from tests.helpers import BACKEND
+
+KINDS = (*runs.KINDS, "processes", *["DataLoader with workers"] * (BACKEND == "torch"))
+SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGUSR1)
 
 # A signal that comes `delay` seconds after so many steps.
 Kill = collections.namedtuple("Kill", ["signal", "steps", "delay"])
 
 
 class Telling(keras.callbacks.Callback):
-    """Reports each step, and sends its own process the signal of `kill`."""
+    """Reports each step, and sends its own process group the signal of `kill`."""
 
     def __init__(self, pipe, kill):
         super().__init__()
@@ -37,7 +44,7 @@ class Telling(keras.callbacks.Callback):
         self.pipe.send((self.model.name, self.epoch, batch))
         self.steps += 1
         if self.kill and self.steps == self.kill.steps:
-            send = functools.partial(os.kill, os.getpid(), self.kill.signal)
+            send = functools.partial(os.killpg, os.getpid(), self.kill.signal)
             if self.kill.delay:
                 threading.Timer(self.kill.delay, send).start()
             else:
@@ -45,9 +52,16 @@ class Telling(keras.callbacks.Callback):
 
 
 def _train(kind, folder, endpoint, kill, pipe):
-    quick.speed_up_tracing()
+    signalled.begin_job()
+    _retries.PAUSES = (0.01,) * len(_retries.PAUSES)
+    given = {}
+    if kind not in runs.KINDS:
+        kind, given = (
+            "loader",
+            {"loader": functools.partial(signalled.data, kind, signalled.Rows())},
+        )
     with s3.connected(endpoint) if endpoint else contextlib.nullcontext():
-        pipe.send(runs.run(kind, folder, [Telling(pipe, kill)], every_steps=3))
+        pipe.send(runs.run(kind, folder, [Telling(pipe, kill)], every_steps=3, **given))
 
 
 def attempt(kind, folder, endpoint=None, kill=None):
@@ -67,38 +81,48 @@ def attempt(kind, folder, endpoint=None, kill=None):
         assert process.exitcode in (-kill.signal, 143), process.exitcode
         return None, steps
     finally:
-        process.kill()
-        process.join()
+        signalled.end_job(process)
 
 
 def half_written(folder):
-    system, path = fsspec.url_to_fs(folder)
-    system.invalidate_cache()
-    return any(".partial-" in name for name in system.find(path))
+    names = [stores.at(f"{folder}/{part}").names() for part in ("", "member-0", "member-1")]
+    return ".partial-" in repr(names)
+
+
+def flaky(tally, share=0.03):
+    """A `fault` for the store, which fails that share of all requests."""
+    rng = random.Random(0)
+
+    def fault(kind, path):
+        if rng.random() < share:
+            tally["store errors"] += 1
+            return rng.choice(list(s3.STATUS))
+
+    return fault
 
 
 def survive(kind, folder, endpoint, order, rng, tally, most_delay=0.0):
     """Runs the script again after each kill, until it ends. `order` is that of all its steps."""
     coming = None
     while True:
-        number = (signal.SIGKILL, signal.SIGTERM)[tally["kills"] % 2]
+        number = SIGNALS[tally["kills"] % len(SIGNALS)]
         kill = Kill(number, rng.randint(4, 16), rng.uniform(0, most_delay))
         result, steps = attempt(kind, folder, endpoint, kill)
-        tally["lost to SIGTERM"] += bool(coming and steps and steps[:1] != coming)
+        tally["lost despite notice"] += bool(coming and steps and steps[:1] != coming)
         if result:
             return result
-        coming = order[order.index(steps[-1]) + 1 :][:1] if number == signal.SIGTERM else None
+        coming = order[order.index(steps[-1]) + 1 :][:1] if number != signal.SIGKILL else None
         tally.update(["kills", number.name, "on S3" if endpoint else "local"])
         tally["left half a save"] += half_written(folder)
 
 
 def main(kills):
-    expected = {kind: attempt(kind, None) for kind in runs.KINDS}
+    expected = {kind: attempt(kind, None) for kind in KINDS}
     rng, tally = random.Random(0), collections.Counter()
-    with s3.server() as endpoint:
-        for remote, kind in itertools.cycle(itertools.product((False, True), runs.KINDS)):
+    with s3.server(flaky(tally)) as endpoint:
+        for remote, kind in itertools.cycle(itertools.product((False, True), KINDS)):
             if tally["kills"] >= kills:
-                return tally["different"] + tally["lost to SIGTERM"] > 0
+                return tally["different"] + tally["lost despite notice"] > 0
             with tempfile.TemporaryDirectory() as folder:
                 place = (f"s3://runs/{tally['runs']}", endpoint) if remote else (folder, None)
                 # The delay lets a signal land inside a step or a save.

@@ -60,7 +60,7 @@ def test_a_whole_run(tmp_path, capsys, recwarn):
         shown_by(lambda: train(4, model=other)),
         shown_by(lambda: count(counter(), [Scores([0]), listed[1]], 1)),
         shown_by(lambda: callbacks.SaveBest(url)),
-        shown_by(lambda: callbacks.PostHocAveraging(url)),
+        shown_by(lambda: callbacks.PostHocAveraging(url).rebuild(other, 0.1)),
         shown_by(lambda: callbacks.SaveBest(Path(url, "a.keras"))),
         *capsys.readouterr(),
         *(str(warning.message) for warning in recwarn),

@@ -48,6 +48,12 @@ def set_dataset(iterator: Any, data: Data) -> None:
     iterator._distributed_dataset = data
 
 
+def reads_tf_data(iterator: Any) -> bool:
+    """Whether the user has given a `tf.data` dataset, and not data that Keras converts to one."""
+    adapters = module(f"{_ADAPTERS}.tf_dataset_adapter", _FEATURE)
+    return isinstance(adapter(iterator), read(adapters, "TFDatasetAdapter", _FEATURE))
+
+
 def shuffles(iterator: Any) -> int | None:
     """The counter that seeds Keras's own shuffling of the data, if it has one."""
     return getattr(adapter(iterator), "_epoch", None)

@@ -35,12 +35,14 @@ class Facts:
         shuffles: Whether a new iterator may give a new order.
         draws_on: Whether what it gives depends on how much was read before.
         is_opaque: Whether it has state that a checkpoint of its iterator leaves out.
+        calls_python: Whether Python code makes or changes its batches.
         doubt: Why a new process would get other batches, and how to fix that. None if it would not.
     """
 
     shuffles: bool = False
     draws_on: bool = False
     is_opaque: bool = False
+    calls_python: bool = False
     doubt: str | None = None
 
 
@@ -127,7 +129,8 @@ def _add_function(facts: Facts, graph: Any, is_parallel: bool) -> None:
     """Adds to `facts` what the graph of a pipeline's function, as for `map`, shows."""
     for node in nodes_of(graph):
         is_random = bool(RANDOM_OPERATIONS.fullmatch(node.op))
-        facts.is_opaque |= "PyFunc" in node.op
+        if "PyFunc" in node.op:
+            facts.is_opaque = facts.calls_python = True
         if is_random and not (node.attr["seed"].i or node.attr["seed2"].i):
             facts.doubt = f"the pipeline uses `tf.random` ({node.op}) with no seed. Give it one"
         if is_random or _UPDATES.fullmatch(node.op) or _SHUFFLES.match(node.op):

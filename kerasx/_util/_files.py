@@ -1,38 +1,53 @@
-"""Files that are replaced whole or not at all."""
+"""Files that are replaced whole or not at all, at a path or a URL."""
 
 import contextlib
 import errno
+import functools
 import os
+import sys
 import tempfile
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from kerasx._util import _paths
+from kerasx._util import _paths, _retries, _urls
+from kerasx._util._retries import is_final
+from kerasx._util._urls import PARTIAL
 
-PARTIAL = ".partial-"
 # The errors of a file system that does not support flushing or locking, as some mounted ones.
 UNSUPPORTED = (errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
-@contextlib.contextmanager
-def replacing(path: str | Path) -> Iterator[Path]:
-    """Yields a file to write, which then takes the place of `path`, flushed to disk."""
-    if _paths.is_url(path):
-        with tempfile.TemporaryDirectory() as folder:
-            yield (partial := Path(folder, os.path.basename(path)))
-            with uploading(str(path)) as (system, target):
-                system.put_file(str(partial), target)
+def write(path: str, fill: Callable[[Path], object]) -> None:
+    """Replaces the file at `path` by the local one that `fill` writes. It may be called again."""
+    if not _paths.is_url(path):
+        _retries.retried("write", path, functools.partial(_fill, Path(path), fill))
         return
-    path = Path(path)
+    with tempfile.TemporaryDirectory() as folder:
+        local = os.path.join(folder, "file" + "".join(Path(path).suffixes[-2:]))
+        write(local, fill)
+        with _urls.uploading(path) as partial:
+            _urls.request("write", path, lambda system, _: system.put_file(local, partial))
+
+
+def delete(path: str) -> None:
+    """Deletes a file, if it is there."""
+    if _paths.is_url(path):
+        _urls.delete(path)
+    else:
+        _retries.retried("delete", path, lambda: Path(path).unlink(missing_ok=True))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a local file to write, which is then flushed to disk and takes the place of `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # A fixed name, so that kills leave at most one such file. Keras needs the suffix.
     partial = path.with_name(PARTIAL + path.name)
     try:
         yield partial
-        _flush(partial, os.O_RDWR)
+        _flush(partial, os.O_RDWR)  # Only now: a mounted store uploads the file at each flush.
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -41,55 +56,15 @@ def replacing(path: str | Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def uploading(url: str) -> Iterator[tuple[Any, str]]:
-    """Yields a file system and a path to write there, which is then moved to `url`.
-
-    Otherwise an error during the upload would leave a truncated file under the final name.
-    """
-    with _paths.file_system(url) as (system, path):
-        folder, _, name = path.rpartition("/")
-        partial = f"{folder}/{PARTIAL}{name}"
-        _paths.make_folder_of(system, path)
-        try:
-            yield system, partial
-            system.mv(partial, path)
-        except Exception:
-            with contextlib.suppress(Exception):  # The original error is the one to report.
-                system.rm_file(partial)
-            raise
-
-
-def delete(path: str) -> None:
-    """Deletes a file, if it is there."""
-    with contextlib.suppress(FileNotFoundError):
-        if _paths.is_url(path):
-            with _paths.file_system(path) as (system, inside):
-                system.rm_file(inside)
-        else:
-            os.remove(path)
-
-
-@contextlib.contextmanager
 def writing_behind(path: Path) -> Iterator[Any]:
-    """Yields a binary file that background threads write and flush to disk."""
-    done = threading.Event()
-
-    def keep_flushing() -> None:
-        while not done.wait(0.02):
-            _flush(path, os.O_RDWR)
-
-    with path.open("wb") as file, ThreadPoolExecutor(2) as pool:
-        try:  # Entered before the thread starts, or after a Ctrl-C the pool could wait forever.
-            flushing, behind = pool.submit(keep_flushing), _Behind(file, pool)
-            yield behind
-            behind.flush()
-        finally:
-            done.set()
-        flushing.result()
+    """Yields a binary file that a background thread writes, from its start to its end."""
+    with path.open("wb") as file, ThreadPoolExecutor(1) as pool:
+        yield (behind := _Behind(file, pool))
+        behind.flush()
 
 
 class _Behind:
-    """A file with at most one write under way. Any other use waits for it, and gets its error."""
+    """A file with at most one write under way. It cannot seek, as on some mounted stores."""
 
     def __init__(self, file: BinaryIO, pool: ThreadPoolExecutor) -> None:
         self._file, self._pool, self._writing = file, pool, pool.submit(int)
@@ -99,9 +74,24 @@ class _Behind:
         self._writing = self._pool.submit(self._file.write, data)
         return len(data)
 
-    def __getattr__(self, name: str) -> Any:
+    def flush(self) -> None:
+        """Waits for the last write, and raises its error."""
         self._writing.result()
-        return getattr(self._file, name)
+
+
+def _fill(path: Path, fill: Callable[[Path], object]) -> None:
+    handled = sys.exception()
+    with replacing(path) as partial:
+        try:
+            fill(partial)
+        except Exception as error:
+            # After a failed write, h5py and zipfile raise other errors as they close the file.
+            earlier: BaseException | None = error
+            while earlier is not None and earlier is not handled:
+                if isinstance(earlier, OSError) and earlier.errno and not is_final(earlier):
+                    raise OSError(earlier.errno, os.strerror(earlier.errno)) from None
+                earlier = None if is_final(earlier) else earlier.__context__
+            raise
 
 
 def _flush(path: Path, flags: int) -> None:

@@ -13,6 +13,13 @@ class _Section(threading.local):
     depth = 0
     waiting: Callable[[], None] | None = None
 
+    def then(self, action: Callable[[], None]) -> None:
+        """Runs `action` now, or when the context ends if one is open."""
+        if self.depth:
+            self.waiting = action
+        else:
+            action()
+
     def __enter__(self) -> None:
         self.depth += 1
 

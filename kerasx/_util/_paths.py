@@ -1,14 +1,14 @@
 """Arguments that name a file or a folder."""
 
-import contextlib
+import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kerasx._util import _checks, _secrets
+from kerasx._util import _checks, _urls
 
 MODEL_SUFFIXES = (".keras", ".weights.h5")
 # Not `str.format`'s grammar, which reads the dot in `{v1.0_loss}` as attribute access.
@@ -17,13 +17,6 @@ _EPOCH, _NUMBER = r" *(?P<epoch>\d+) *", r"[-+ ]*(?:[\d.,]+(?:[eE][-+]?\d+)?%?|n
 _SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
 _FLATTENED = re.compile(r"\w{2,}:/[^/]")
 _UNCLOSED = re.compile(r"(?<!\{)\{\w[^{}]*$")
-
-
-def local(name: str, value: Any, suffixes: tuple[str, ...] = ("",)) -> str:
-    """Checks a path that must not be a URL, and expands `~`."""
-    if is_url(path := anywhere(name, value, suffixes)):
-        _checks.refuse(name, "a path on a local or mounted file system", value)
-    return path
 
 
 def anywhere(name: str, value: Any, suffixes: tuple[str, ...] = ("",)) -> str:
@@ -36,14 +29,9 @@ def anywhere(name: str, value: Any, suffixes: tuple[str, ...] = ("",)) -> str:
         _checks.refuse(name, "a URL as a string, since `Path` takes a slash out of it", shown)
     if not path.endswith(suffixes):
         _checks.refuse(name, "a path that ends in " + " or ".join(suffixes), value)
-    if is_url(path := path.removeprefix("file://")):
-        try:
-            import fsspec
-
-            fsspec.get_filesystem_class(path.partition("://")[0].rpartition("::")[2])
-        except (ImportError, ValueError) as error:
-            rule = f"a path, or a URL that the extra `kerasx[storage]` can open ({error})"
-            _checks.refuse(name, rule, value)
+    if is_url(path := path.removeprefix("file://")) and (reason := _urls.why_unknown(path)):
+        rule = f"a path, or a URL that the extra `kerasx[storage]` can open ({reason})"
+        _checks.refuse(name, rule, value)
     return os.path.expanduser(path)
 
 
@@ -59,30 +47,14 @@ def is_url(path: str | Path) -> bool:
 
 
 def real(path: str) -> str:
-    """A local path without links or relative parts. A URL is returned as it is."""
-    return path if is_url(path) else os.path.realpath(path)
+    """A local path without links or relative parts, or a URL without a slash at its end."""
+    return path.rstrip("/") if is_url(path) else os.path.realpath(path)
 
 
-def join(url: str, name: str) -> str:
-    return url + "/" * (not url.endswith("/")) + name
-
-
-@contextlib.contextmanager
-def file_system(url: str) -> Iterator[tuple[Any, str]]:
-    """Yields the fsspec file system of a URL and the path in it. Errors show no secret of `url`."""
-    import fsspec
-
-    with _secrets.hiding(url):
-        system, path = fsspec.url_to_fs(url)
-        system.invalidate_cache()  # Another process may have written since.
-        yield system, path
-
-
-def make_folder_of(system: Any, path: str) -> None:
-    """Creates the parent folder of `path`, if the fsspec file system has folders."""
-    # On an object store, `makedirs` would create a bucket if the name were misspelt.
-    if path.startswith("/"):
-        system.makedirs(path.rpartition("/")[0], exist_ok=True)
+def join(folder: str, name: str) -> str:
+    if is_url(folder):
+        return folder + "/" * (not folder.endswith("/")) + name
+    return os.path.join(folder, name)
 
 
 def fields(path: str) -> set[str]:
@@ -145,7 +117,8 @@ def moved(path: str, template: str) -> str | None:
 def below(template: str, names: Sequence[str]) -> str:
     """The path of `names` in the `fixed_part` of `template`, written as `filled` writes it."""
     root = fixed_part(template)
-    return os.path.join("" if root == "." and not template.startswith("./") else root, *names)
+    root = "" if root == "." and not template.startswith("./") else root
+    return functools.reduce(join, names, root)
 
 
 def fixed_part(path: str) -> str:
@@ -158,13 +131,12 @@ def fixed_part(path: str) -> str:
 def check_writable(name: str, path: str) -> None:
     """Fails now, not an epoch later, if nothing can be written at `path`."""
     if is_url(path):
-        url = path.partition("{")[0].rpartition("/")[0] + "/.kerasx-probe"
+        probe = join(fixed_part(path.rpartition("/")[0]), ".kerasx-probe")
         try:
-            with file_system(url) as (system, probe):
-                make_folder_of(system, probe)
-                system.pipe_file(probe, b"")
-                system.rm_file(probe)
-        except OSError as error:
+            _urls.request("write", probe, _urls.make_folder_of)
+            _urls.request("write", probe, lambda system, inside: system.pipe_file(inside, b""))
+            _urls.delete(probe)
+        except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
             _checks.refuse(name, f"a URL that can be written to ({error})", path)
         return
     folder = next(parent for parent in Path(path).absolute().parents if parent.exists())

@@ -16,6 +16,12 @@ def hidden(text: str) -> str:
     return _QUERY.sub(r"\1?***", _LOGIN.sub("***@", text)) if "://" in text else text
 
 
+def split_login(url: str) -> tuple[str, str]:
+    """A URL up to the end of its login, or of "://" if it has none, and the rest."""
+    end = login.end() if (login := _LOGIN.search(url)) else url.index("://") + 3
+    return url[:end], url[end:]
+
+
 @contextlib.contextmanager
 def hiding(url: str) -> Iterator[None]:
     """A context that takes the secrets of `url` out of errors. File systems quote any part."""

@@ -24,6 +24,10 @@ class Portion:
         self.taken: int | None = None
         self.must_count = False
 
+    def read_if_possible(self) -> None:
+        """Reads the batches now, unless only the train function can."""
+        self.read()
+
     def read(self) -> list[Nested]:
         if self.taken is None:
             self.batches = list(itertools.islice(self.iterator, self.count))

@@ -52,6 +52,7 @@ class Progress:
             "metrics": backend.running_sums(run.model).get_state(),
             "rates": list(run.steering.rates.variables),
             "logs": storable(run.logs or {}),
+            "stops": bool(run.model.stop_training),
         }
 
     def of_other_workers(self) -> State:
@@ -101,6 +102,7 @@ class Progress:
             # The save has had this epoch's `on_epoch_begin`, so what its repeat did is undone.
             run.inventory.restore(state)
             self._restore_sums(_constants.loaded(state["in_epoch"]))
+            run.model.stop_training = state["in_epoch"].get("stops", False)
             self._feed.resume_at, run.is_irregular = state["batches"], True
             _variables.release_memory(run.model.weights)
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import keras
 
-from kerasx._util import _checks
+from kerasx._util import _checks, _paths
 from kerasx._util._config import register
 from kerasx._util._types import Logs, State
 from kerasx.backends.base import Driven, StepHook
-from kerasx.callbacks._scalars import Scalars
 from kerasx.loop.callback import Callback
 from kerasx.loop.order import Stage
+from kerasx.runs.board import Events
 from kerasx.step.gradients import Recorder, Ring, Update
 
 # A user's step may update several times with one optimizer, and a loop may skip batch hooks.
@@ -28,7 +28,9 @@ class LogSteps(Callback):
 
     Use it to check a schedule, choose a clipping threshold, or find where a run became unstable.
     Both values are gathered inside the compiled step, so no update is missed under
-    `steps_per_execution`. The norm is the global L2 norm of the gradient that the update uses,
+    `steps_per_execution`, up to 131,072 in a call.
+
+    The norm is the global L2 norm of the gradient that the update uses,
     before clipping. Loss scaling is undone, accumulated batches are averaged, and replicas are
     combined.
 
@@ -64,7 +66,7 @@ class LogSteps(Callback):
     _stage = Stage.MEASURE
     _only_watches = True
     _recorder: Recorder | None = None
-    _writer: Scalars | None = None
+    _writer: Events | None = None
     # Keyed by the optimizer's index: Keras numbers its names, so they differ between runs.
     _latest: dict[str, list[float]]  # The latest learning rate and norm.
     _sums: dict[str, list[float]]  # The count, sum and largest of the epoch's norms.
@@ -136,7 +138,7 @@ class LogSteps(Callback):
         log_dir = self.log_dir or next(iter(boards), None)
         # Not the folder `train`: TensorBoard follows only the newest file of a folder.
         if log_dir and run.is_chief:
-            self._writer = Scalars(os.path.join(log_dir, "steps"))
+            self._writer = Events("log_dir", _paths.join(os.fspath(log_dir), "steps"))
         self._warned = False
         run.cleanup.callback(self._finish)
 
@@ -170,7 +172,10 @@ class LogSteps(Callback):
         largest = norm if math.isnan(norm) or norm > largest else largest
         self._latest[place], self._sums[place] = [rate, norm], [count + 1, total + norm, largest]
         if self._writer is not None and step % self.every_steps == 0:
-            self._writer.write(step, {f"learning_rate{suffix}": rate, f"{_MEAN}{suffix}": norm})
+            scalars = {f"learning_rate{suffix}": rate, f"{_MEAN}{suffix}": norm}
+            self._writer.write(
+                step, [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]
+            )
 
     def _flush(self) -> None:
         if self._writer is not None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from kerasx._util import _checks, _paths, _variables
 from kerasx._util._config import register
+from kerasx._util._secrets import hidden
 from kerasx._util._types import Data, Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
@@ -49,7 +50,7 @@ class PostHocAveraging(Callback):
     width of 0.05 covers about the last eighth of the run, and 0.28 is nearly the plain mean.
 
     Args:
-        directory: A local folder for the snapshots of this run.
+        directory: A folder for the snapshots of this run: a path or an fsspec URL.
         widths: The widths of the 1 to 8 averages that are kept during the run, each from 0.005 to
             0.288. Each takes two copies of the weights in memory, and one on disk per snapshot.
         every_epochs: The number of epochs between snapshots. One is also taken when `fit` ends.
@@ -97,7 +98,7 @@ class PostHocAveraging(Callback):
         overwrite: bool = False,
     ) -> None:
         super().__init__()
-        self.directory = _paths.local("directory", directory)
+        self.directory = _paths.anywhere("directory", directory)
         self.widths = _check_widths(widths, most=8)
         self.every_epochs = _checks.integer("every_epochs", every_epochs, at_least=1)
         self.layer = _averaged.check_layer(layer)
@@ -272,7 +273,7 @@ class PostHocAveraging(Callback):
         shapes = [list(weight.shape) for weight in self._averages[0].weights]
         exponents = list(map(power.exponent, self.widths))
         index = profiles.Index(steps, exponents, self._places(), shapes, self._series)
-        path = os.path.join(self.directory, profiles.INDEX)
+        path = _paths.join(self.directory, profiles.INDEX)
         self._files.write(path, lambda to: profiles.write_index(to, index), began=self._began)
 
     def _may_replace(self, path: str, stamp: State, continues: bool) -> bool:
@@ -280,7 +281,7 @@ class PostHocAveraging(Callback):
 
     def _take_stock(self) -> None:
         """Lists this run's snapshots in the index, without the ones that have been lost."""
-        files, path = self._files, os.path.join(self.directory, profiles.INDEX)
+        files, path = self._files, _paths.join(self.directory, profiles.INDEX)
         if (stamp := files.stamp_of(path)) is not None and files.is_of_later_stage(stamp):
             return
         found = profiles.present(self.directory, self._series, self._steps, len(self.widths))
@@ -291,8 +292,8 @@ class PostHocAveraging(Callback):
             files.refuse(other)
         if lost := len(self._steps) - len(found):
             warnings.warn(
-                f"{lost} of this run's {len(self._steps)} snapshots are not in {self.directory}. "
-                "Averages are rebuilt from the others.",
+                f"{lost} of this run's {len(self._steps)} snapshots are not in "
+                f"{hidden(self.directory)}. Averages are rebuilt from the others.",
                 stacklevel=2,
             )
         self._steps = found
@@ -340,7 +341,7 @@ class PostHocAveraging(Callback):
     def _check(self) -> None:
         run = self._run
         _variables.check_whole("PostHocAveraging", self._averages[0].weights)
-        index = _paths.escaped(os.path.join(self.directory, profiles.INDEX))
+        index = _paths.escaped(_paths.join(self.directory, profiles.INDEX))
         self._files = Files(self, "directory", index, "post hoc", self._may_replace)
         if run.is_chief:
             run.root.defer(self._take_stock, Later.SAVE)

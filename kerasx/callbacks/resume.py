@@ -2,9 +2,7 @@
 
 import functools
 import inspect
-import math
 import os
-import time
 import warnings
 from collections.abc import Sequence
 
@@ -21,7 +19,8 @@ from kerasx.backends.base import StepHook
 from kerasx.callbacks import _finished
 from kerasx.callbacks._progress import Progress
 from kerasx.callbacks._revising import changed_settings, revise, warn_of_changes
-from kerasx.loop import order, sigterm
+from kerasx.callbacks._saver import Plan, Saver
+from kerasx.loop import order
 from kerasx.loop.callback import Callback
 from kerasx.loop.run import Run
 from kerasx.runs import experiment, identity, migrations, owners, settings, shards
@@ -29,9 +28,6 @@ from kerasx.runs.callbacks import CallbackStates, can_keep, configs_of
 from kerasx.runs.encoding import storable
 from kerasx.runs.folder import MEMBER, Folder, choose_directory
 from kerasx.state import optimizers
-
-# What one worker may have noticed, and all must then act on.
-_TERMINATED, _TIME_IS_UP = 1, 2
 
 
 @register
@@ -68,8 +64,9 @@ class Resume(order.BringsCallbacks, Callback):
     Raises:
         ValueError: For a bad argument. From `fit`, if the folder holds a run of another model,
             optimizer or set of callbacks, or a finished run with other settings, seeds or data.
-        SystemExit: From `fit`, with code 143, when the process has received SIGTERM and a last
-            checkpoint is written.
+        SystemExit: From `fit`, with code 143, when the process has received SIGTERM or SIGUSR1
+            and the last finished step is in a checkpoint.
+        OSError: From `fit`, if the disk or the store fails, and retries have not helped.
 
     Examples:
         >>> def train(epochs):
@@ -85,7 +82,7 @@ class Resume(order.BringsCallbacks, Callback):
         [0, 1, 2]
     """
 
-    _TRANSIENT = (*Callback._TRANSIENT, "_prepared", "_folder", "_progress", "_saved")
+    _TRANSIENT = (*Callback._TRANSIENT, "_prepared", "_folder", "_progress", "_saver", "_saved")
     _stage = order.Stage.LAST
     _only_watches = True
     _prepared: Run | None = None
@@ -93,6 +90,7 @@ class Resume(order.BringsCallbacks, Callback):
     _validated: int | None = None  # A checksum of the weights that were last validated.
     _folder: Folder
     _progress: Progress
+    _saver: Saver
 
     def __init__(
         self,
@@ -123,7 +121,6 @@ class Resume(order.BringsCallbacks, Callback):
         self.background = _checks.boolean("background", background)
         self.verbose = _checks.boolean("verbose", verbose)
         self.reopen = _checks.boolean("reopen", reopen)
-        self._sigterm = sigterm.Notice()
         self._seeds: dict[str, int] = {}
         self._of_ensemble: State = {}
 
@@ -131,12 +128,16 @@ class Resume(order.BringsCallbacks, Callback):
         if self._prepared is not None and _finished.validates_on_dataset(self._prepared):
             self._validated = _variables.fingerprint(self.model)
 
+    def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        if self._prepared is not None and self._prepared.started:
+            self._saver.during_validation()
+
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._run.defer(lambda: self._end_epoch(epoch, logs or {}), order.Later.SAVE)
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._folder.wait()
-        self._sigterm.exit_if_received()
+        self._saver.notice.exit_if_received()
 
     @property
     def _shown(self) -> str:
@@ -179,9 +180,11 @@ class Resume(order.BringsCallbacks, Callback):
                 raise ValueError(
                     f"Resume cannot share a `fit` with another {type(other).__name__}."
                 )
-        run.cleanup.enter_context(self._sigterm.listening())
+        periods = self.every_epochs, self.every_steps, self.every_seconds
+        self._saver = Saver(run, folder, Plan(*periods, self.keep, self.background))
+        run.cleanup.enter_context(self._saver.notice.listening())
         if run.is_chief:
-            run.cleanup.enter_context(folder.claimed())
+            run.cleanup.enter_context(folder.store.locked())
         run.cleanup.callback(folder.wait)
         layers, loss = all_layers(run.model), getattr(run.model, "loss", None)
         code = [*layers, *keras.tree.flatten(loss), *(getattr(x, "function", 0) for x in layers)]
@@ -213,7 +216,7 @@ class Resume(order.BringsCallbacks, Callback):
             run.begun, run.must_restore = epochs + (batches is not None), True
 
     def _let_go(self) -> None:
-        self.__dict__.update(_prepared=None, _folder=None, _progress=None, _saved=None)
+        self.__dict__.update(_prepared=None, _folder=None, _progress=None, _saver=None, _saved=None)
 
     def _choose_owner(self, saved: State | None) -> None:
         """Makes the run in the folder the owner of the callbacks' files, in whichever process."""
@@ -245,9 +248,9 @@ class Resume(order.BringsCallbacks, Callback):
             )
         shards.check(self.directory, self.model.weights)
         run.act_between_steps(self)
-        self._progress = Progress(run, self._talks(), self._sigterm.exit_if_received)
+        self._progress = Progress(run, self._talks(), self._saver.notice.exit_if_received)
         run.journal = self._folder.store if run.is_chief else None
-        run.save_now = self._save_now
+        run.save_now = self._saver.save_now
         run.inventory.save("global_seed", "shuffles")  # Makes the seed, in every run at this point.
         # A callback may yet compile the model anew, so this is compared with its like.
         self._first_identity = self._describe()
@@ -275,75 +278,31 @@ class Resume(order.BringsCallbacks, Callback):
         self._progress.begin_epoch()
 
     def _between_steps(self) -> None:
-        self._folder.raise_if_failed()
-        terminated, is_due = self._poll()
-        if terminated:
-            self._save_now()
-            self._sigterm.exit()
-        if is_due and self._run.feed.left:  # Else the epoch's own save is about to come.
-            self._save_in_epoch()
+        self._saver.between_steps()
+
+    def _after_last_step(self) -> None:
+        self._saver.make_standby()
 
     def _end_epoch(self, epoch: int, logs: State) -> None:
-        run, done, stopped = self._run, epoch + 1, bool(self.model.stop_training)
-        run.history.append((epoch, storable(logs)))
-        terminated, is_due = self._poll()
-        if (
-            terminated
-            or is_due
-            or stopped
-            or done >= run.arguments["epochs"]
-            or done % self.every_epochs == 0
-        ):
-            self._save({"epochs": done, "batches": None, "stopped": stopped})
-        if terminated:
-            self._wait()
-            self._sigterm.exit()
+        self._run.history.append((epoch, storable(logs)))
+        self._saver.end_epoch(epoch + 1)
 
-    def _poll(self) -> tuple[bool, bool]:
-        """Whether any worker has had SIGTERM, and whether a save is due by steps or time."""
-        late = time.monotonic() - self._saved_at >= (self.every_seconds or math.inf)
-        flags = self._run.agree(_TERMINATED * self._sigterm.received | _TIME_IS_UP * late)
-        total, every = self._run.feed.total, self.every_steps
-        by_steps = bool(every and total // every > self._saved_total // every)
-        return bool(flags & _TERMINATED), by_steps or bool(flags & _TIME_IS_UP)
-
-    def _save_now(self) -> None:
-        self._save_in_epoch()
-        self._wait()
-
-    def _wait(self) -> None:
-        self._folder.wait()
-        self._run.agree(0)  # A worker that left early could take the chief with it.
-
-    def _save_in_epoch(self) -> None:
-        run = self._run
-        if run.feed.total != self._saved_total:
-            for callback in run.joined:
-                callback._check_before_saving()
-            place = {"epochs": run.epoch, "batches": run.feed.batches, "stopped": False}
-            self._save(place | {"in_epoch": self._progress.in_epoch()})
-
-    def _save(self, place: State) -> None:
+    def _about(self) -> State:
+        """What a checkpoint holds beside the inventory."""
         run, model = self._run, self.model
-        place |= self._progress.of_other_workers()
-        if run.is_chief:
-            self._progress.warn_if_not_exact()
-        if run.is_chief or any(map(_variables.is_sharded, model.weights)):
-            about: State = {"identity": self._describe(), "first_identity": self._first_identity}
-            about |= {"settings": self._settings | settings.frozen(model)}
-            about |= {
-                "trained": optimizers.get_trained(model),
-                "last_epoch": run.arguments["epochs"],
-            }
-            about |= {"start": self._start, "details": self._compared, "validated": self._validated}
-            about |= {"owner": run.owner(), "seeds": self._seeds}
-            about |= {"former_defaults": self._former_defaults}
-            state, frozen = run.inventory.save() | about | place, model.non_trainable_weights
-            self._folder.write(state, frozen, self.keep, self.background, run.workers)
-        self._note_save()
-
-    def _note_save(self) -> None:
-        self._saved_total, self._saved_at = self._run.feed.total, time.monotonic()
+        return {
+            "identity": self._describe(),
+            "first_identity": self._first_identity,
+            "settings": self._settings | settings.frozen(model),
+            "trained": optimizers.get_trained(model),
+            "last_epoch": run.arguments["epochs"],
+            "start": self._start,
+            "details": self._compared,
+            "validated": self._validated,
+            "owner": run.owner(),
+            "seeds": self._seeds,
+            "former_defaults": self._former_defaults,
+        }
 
     def _restore(self) -> None:
         run, state, self._saved = self._run, self._saved, None
@@ -365,7 +324,9 @@ class Resume(order.BringsCallbacks, Callback):
                 place = f" and {state['batches']} batches" if state["batches"] else ""
                 left = "" if run.has_epochs_left else " Nothing is left to train."
                 run.say(f"Resuming from {self._shown} after epoch {state['epochs']}{place}.{left}")
-        self._note_save()
+        self._saver.start(self._progress, self._about)
+        if run.is_chief:  # Once no callback can refuse the run any more.
+            run.defer(self._folder.claim, order.Later.SAVE)
 
     def _restore_unless_refused(self, state: State) -> None:
         run = self._run

@@ -1,6 +1,7 @@
 """A checkpoint of the best epoch."""
 
 import contextlib
+import functools
 import math
 import os
 import shutil
@@ -16,7 +17,7 @@ from kerasx._util._types import State
 from kerasx.callbacks.monitoring import Monitoring
 from kerasx.loop.files import Files
 from kerasx.loop.order import Later
-from kerasx.runs import encoding, migrations, settings, stamps
+from kerasx.runs import encoding, migrations, reading, settings, stamps
 
 
 class _Saved(NamedTuple):
@@ -201,12 +202,16 @@ class SaveBest(Monitoring):
 
     def _fetch(self, saved: _Saved, path: str) -> bool:
         """Copies a file that is still where an earlier `filepath` put it. Returns whether it is."""
-        if not os.path.isfile(saved.path) or Path(saved.path).suffix != Path(path).suffix:
+        has_lost_login = "***" in saved.path
+        if has_lost_login or Path(saved.path).suffix != Path(path).suffix:
             return False
-        stamp = stamps.read(saved.path)
+        try:
+            stamp = stamps.read(saved.path)
+        except OSError:  # The run may have left that store for good. `_report_loss` tells.
+            return False
         if stamp is None or not (self._files.is_of_model(stamp) and _holds(stamp, saved)):
             return False
-        self._files.write(path, lambda to: shutil.copyfile(saved.path, to), **self._facts(saved))
+        self._files.write(path, functools.partial(_copy, saved.path), **self._facts(saved))
         return True
 
     def _report_loss(self, best: _Saved) -> None:
@@ -217,6 +222,11 @@ class SaveBest(Monitoring):
                 f"{lost}, and no epoch is left to train. Put the file there, or train further."
             )
         warnings.warn(f"{lost}. SaveBest keeps the best of those that remain.", stacklevel=2)
+
+
+def _copy(path: str, target: Path) -> None:
+    with reading.opened(path) as source, target.open("wb") as file:
+        shutil.copyfileobj(source, file)
 
 
 def _holds(stamp: State | None, saved: _Saved) -> bool:

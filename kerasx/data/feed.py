@@ -7,17 +7,18 @@ Beginning a pass may draw random numbers or advance a shuffle, and a dataset may
 its hooks. So passes begin, and hooks are called, at the same moments as in Keras's loop.
 """
 
+import contextlib
 import math
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 
 from kerasx._keras import fit as private
 from kerasx._keras import iterators
 from kerasx._keras.seeds import default_seed
-from kerasx._util._types import Arguments, Nested
+from kerasx._util._types import Arguments, Context, Nested
 from kerasx.backends import backend
 from kerasx.backends.portion import Portion
 from kerasx.data.arrays import is_arrays
@@ -43,10 +44,16 @@ class Feed:
         batches: How many this epoch has given, or else the last one.
         total: How many all epochs have given.
         seed: If kerasx chooses the order of shuffled arrays, the seed of that.
+        may_wait: Whether `Resume` must allow for a read that never returns.
+        waiting: Gives the context in which it waits for the batches of a call.
+        is_cut_short: Whether a signal has ended the run while it read those.
     """
+
+    may_wait = is_cut_short = False
 
     def __init__(self, model: keras.Model, arguments: Arguments, reading: Reading) -> None:
         self.model, self.reading, self._data = model, reading, arguments["x"]
+        self.waiting: Callable[[], Context] = contextlib.nullcontext
         self.iterator = iterators.make(model, **{name: arguments[name] for name in _ARGUMENTS})
         self._adapter = iterators.adapter(self.iterator)
         self.steps_per_call = int(model.steps_per_execution)
@@ -127,17 +134,20 @@ class Feed:
         """The next batches, for `advance` after the call. See `Portion` for `must_count`."""
         batches = iter([self._first_batch.pop()]) if self._first_batch else self.current_pass
         assert batches is not None
-        portion = backend.portion(batches, count, self.steps_per_call)
+        with self.waiting():
+            portion = backend.portion(batches, count, self.steps_per_call)
+            if self.may_wait:  # So that no callback has begun a step for which no batch comes.
+                portion.read_if_possible()
         portion.must_count = must_count and self.pass_length is None
         return portion
 
     def advance(self, portion: Portion) -> None:
         self.total += self._count(portion)
 
-    def skip(self, count: int) -> list[Nested]:
-        """Reads and returns the next `count` batches, which do not count towards `total`."""
+    def skip(self) -> list[Nested]:
+        """Reads the next batch, which does not count towards `total`. The list is empty if none."""
         assert self.current_pass is not None
-        portion = Portion(self.current_pass, count, count)
+        portion = Portion(self.current_pass, 1, 1)
         portion.read()
         self._count(portion)
         return portion.batches

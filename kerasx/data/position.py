@@ -45,10 +45,14 @@ class ResumableFeed(Feed):
         self._source = sources.of(original)
         if self._source.data is not data:
             arguments = type(arguments)(arguments | {"x": self._source.data})
+        self._randomness = Randomness(model, data)
+        before = self._randomness.get_state() if isinstance(self._source, sources.Grain) else {}
         super().__init__(model, arguments, reading)
+        # Keras has now read Grain's first batches.
+        self._draws = bool(before) and not learned.is_same(before, self._randomness.get_state())
+        self.may_wait = sources.is_loader(data)
         self.resume_at, self.is_verbose = 0, False
         self.on_skip: Callable[[], object] = lambda: None
-        self._randomness = Randomness(model, data)
         self._is_fresh = _already_read.get(id(data)) is not data
         self._passes = 0  # The passes before this one.
         self._epochs = self._earlier = 0  # This pass's finished epochs, and their batches.
@@ -57,6 +61,11 @@ class ResumableFeed(Feed):
         self._early_random: State | None = None
         self._hook_draws, self._hook_calls = Journal(), 0
         self._saved: State | None = None
+
+    def build_model(self, peek: bool = False) -> None:
+        super().build_model(peek)
+        if self.may_wait:
+            backend.read_in_python(self.model, self.iterator)
 
     def doubt(self) -> str | None:
         """Why the order of the data cannot be reproduced, if that is known."""
@@ -77,6 +86,8 @@ class ResumableFeed(Feed):
             "seed": self.seed,
             "source": type(self._source).__name__,
             "mark": self._source.mark(self, count) if count else None,
+            "last_batch": self._source.checksum(count),
+            "is_cut_short": self.is_cut_short,
         }
 
     def set_state(self, state: State) -> None:
@@ -130,32 +141,38 @@ class ResumableFeed(Feed):
         """Begins `epoch` at a saved position, and leaves the generators as the save has them."""
         source, now = self._source, self._randomness.get_state()
         count, shuffles = saved["count"] + self.resume_at, iterators.shuffles(self.iterator)
-        mark = saved["mark"] if saved["source"] == type(source).__name__ else None
+        is_same_kind = saved["source"] == type(source).__name__
+        # The saved generators are then past the last batch, and only reading puts them right.
+        is_ahead = backend.reads_ahead() or saved["is_cut_short"]
+        seek = None
+        if is_same_kind and saved["mark"] is not None and not (is_ahead and self._draws):
+            seek = source.seeker(self, saved["mark"], count)
         has_moved_on = sources.has_hooks(self._original) or source.has_moved_on(count)
         if has_moved_on and not self._is_fresh:
             warnings.warn(_MOVED_ON, stacklevel=2)
-        self._return_to_start(saved, now)
+        self._return_to_start(saved, now, opens_early=seek is None)
         first = self._randomness.get_state()
-        if mark is not None and source.can_seek(self):
-            source.seek(self, mark, count, lambda: Feed.begin_epoch(self, epoch))
+        if seek is not None:
+            seek(lambda: Feed.begin_epoch(self, epoch))
             self.batches, self._in_pass = self.resume_at, count
         elif saved["examples"] and source.examples_in(self, 1):
             self._skip_examples(saved["examples"], epoch)
         else:
             self._read_again(epoch, count)
-            if mark is not None and self._is_fresh and not source.agrees(mark, count):
+            checksums = {saved["last_batch"], source.checksum(count)} - {None}
+            if is_same_kind and self._is_fresh and len(checksums) > 1:
                 warnings.warn(_OTHER_BATCHES, stacklevel=2)
         if self._epochs and self._source.restarts and self._in_pass:
             iterators.set_shuffles(self.iterator, shuffles)
         if count:
-            # Generators that reading ahead has drawn from were saved a few batches too late, and
-            # skipping has put them right.
-            last = self._randomness.get_state() if backend.reads_ahead() else first
+            last = self._randomness.get_state() if is_ahead else dict(first)
+            if not backend.reads_ahead():  # The steps draw from it too, so it was saved in time.
+                last["backend_random"] = first["backend_random"]
             self._randomness.set_state(
                 {name: now[name] for name in now if learned.is_same(first[name], last[name])}
             )
 
-    def _return_to_start(self, saved: State, now: State) -> None:
+    def _return_to_start(self, saved: State, now: State, opens_early: bool) -> None:
         """Brings the data, and what it draws from, to the start of the saved pass."""
         self._passes, self._epochs, self._earlier = saved["passes"], saved["epochs"], saved["count"]
         if None not in (self.seed, saved["seed"]):
@@ -171,7 +188,7 @@ class ResumableFeed(Feed):
                     self._repeat_draws(name, getattr(self._original, name))
         iterators.set_shuffles(self.iterator, start["shuffles"])
         self._start, self._hook_calls, self._early_random = start, start["hooks"], saved["ahead"]
-        if self._early_random is not None and not (saved["mark"] and self._source.can_seek(self)):
+        if self._early_random is not None and opens_early:
             self._randomness.set_state(self._early_random)
             self._open(0)
         self._randomness.set_state(start["random"])
@@ -203,7 +220,7 @@ class ResumableFeed(Feed):
             self._first_batch = [rest]
 
     def _skip_batches(self, count: float, advance: Callable[[], object]) -> None:
-        while count > 0 and self.left and (skipped := self.skip(1)):
+        while count > 0 and self.left and (skipped := self.skip()):
             if self._in_pass == 1:
                 backend.trace_on(self.model, skipped[0])
             count -= 1
@@ -245,8 +262,8 @@ class ResumableFeed(Feed):
 
 
 _OTHER_BATCHES = (
-    "The generator gives other batches than in the saved run, so this run is valid but not exact. "
-    "Seed what it draws from."
+    "The data gives other batches than in the saved run, so this run is valid but not exact. Seed "
+    "what it draws from, and keep its number of workers."
 )
 _MOVED_ON = (
     "An earlier `fit` has read this data, which cannot go back, so this run is valid but not "

@@ -50,9 +50,11 @@ def _of_loader(name: str, data: Any) -> dict[str, Part]:
             lambda state: generator.set_state(torch.tensor(state)),
         )
 
+    batches = getattr(data, "batch_sampler", None)
     found = {
         "torch": torch.default_generator,
         "generator": getattr(data, "generator", None),
         "sampler": getattr(getattr(data, "sampler", None), "generator", None),
+        "batches": getattr(getattr(batches, "sampler", batches), "generator", None),
     }
     return {f"{name} {key}": part(x) for key, x in found.items() if isinstance(x, torch.Generator)}

@@ -15,14 +15,20 @@ from kerasx._keras import iterators, pipelines
 from kerasx._util import _constants, _walk
 from kerasx._util._types import Arguments, Data, Nested
 from kerasx.backends import backend
-from kerasx.data.batching import Batches, batch_bytes
+from kerasx.data.batching import Batches, FromArrays, batch_bytes
 from kerasx.data.feed import Feed
 from kerasx.data.marks import as_text, from_text
+from kerasx.runs import contents
 from kerasx.state.inventory import Stateful
 
 _MOST_STATE_BYTES = 2**28
 _MOST_AHEAD = 2**14
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
+_HAVE_COMPLETE_STATE = {"builtins.NoneType", "torch.SequentialSampler"} | {
+    f"torchdata.{name}" for name in ("BatchSampler", "RandomSampler", "StatefulDataLoader")
+}
+# Begins a pass by calling its argument, and moves that pass to a mark.
+Seek = Callable[[Callable[[], None]], None]
 
 
 def of(arguments: Arguments) -> "Source":
@@ -44,6 +50,11 @@ def of(arguments: Arguments) -> "Source":
     if hasattr(keras.tree.flatten(data)[0], "shape"):
         return Arrays(data, arguments["y"], arguments["shuffle"])
     return Source(data)
+
+
+def is_loader(data: Data) -> bool:
+    """Whether reading `data` runs other code than Keras's and kerasx's, and so may hang."""
+    return contents.is_dataset(data) and not isinstance(data, FromArrays)
 
 
 def has_hooks(data: Data) -> bool:
@@ -110,16 +121,13 @@ class Source:
         """The source's own state after `count` batches of this pass, or None."""
         return None
 
-    def can_seek(self, feed: Feed) -> bool:
-        return False
+    def seeker(self, feed: Feed, mark: Any, count: int) -> Seek | None:
+        """How to go to a mark without reading, or None if that would not be exact or fails."""
+        return None
 
-    def seek(self, feed: Feed, mark: Any, count: int, begin: Callable[[], None]) -> None:
-        """Begins a pass by calling `begin`, and moves it to a mark."""
-        raise NotImplementedError
-
-    def agrees(self, mark: Any, count: int) -> bool:
-        """False if reading `count` batches has not led to where the mark was made."""
-        return True
+    def checksum(self, count: int) -> int | None:
+        """That of the last of `count` batches that have been read, if it is known."""
+        return None
 
     def forget(self, count: int) -> None:
         """No mark before `count` batches will be asked for."""
@@ -209,49 +217,52 @@ class Pipeline(Source):
         self._saves = state is not None and sum(x.nbytes for x in state) <= _MOST_STATE_BYTES
         return state
 
-    def can_seek(self, feed: Feed) -> bool:
-        return keras.backend.backend() == "tensorflow" and not backend.distributes_data(feed.model)
+    def seeker(self, feed: Feed, mark: Any, count: int) -> Seek | None:
+        def seek(begin: Callable[[], None]) -> None:
+            begin()
+            backend.set_iterator_state(feed.current_pass, mark)
 
-    def seek(self, feed: Feed, mark: Any, count: int, begin: Callable[[], None]) -> None:
-        begin()
-        backend.set_iterator_state(feed.current_pass, mark)
+        is_plain = keras.backend.backend() == "tensorflow" and not backend.distributes_data(
+            feed.model
+        )
+        return seek if is_plain and not self._facts.is_opaque else None
 
 
 class _Watched(Source):
-    """Data that is read through Python. Keras reads ahead, so each batch leaves a mark."""
+    """Data that is read through Python. Keras reads ahead, so each batch leaves a note."""
 
     def __init__(self, data: Data) -> None:
         super().__init__(data)
-        self._marks: dict[int, Any] = {}
+        self._notes: dict[int, tuple[int, Any]] = {}  # A checksum and a state, by count.
 
     def mark(self, feed: Feed, count: int) -> Any:
-        return self._marks.get(count)
+        return as_text(self._notes.get(count, (None, None))[1])
+
+    def checksum(self, count: int) -> int | None:
+        return self._notes.get(count, (None, None))[0]
 
     def forget(self, count: int) -> None:
-        for old in [old for old in list(self._marks) if old < count]:
-            del self._marks[old]
+        for old in [old for old in list(self._notes) if old < count]:
+            del self._notes[old]
 
     def _watching(
-        self, batches: Iterable[Nested], mark: Callable[[Nested], Any], count: int = 0
+        self, batches: Iterable[Nested], state: Callable[[], Any], count: int = 0
     ) -> Iterator[Nested]:
-        self._marks = marks = {}
+        self._notes = notes = {}
         for number, batch in enumerate(batches, count + 1):
-            marks[number] = mark(batch)
-            marks.pop(number - _MOST_AHEAD, None)  # Nobody calls `forget` during a long skip.
+            notes[number] = _checksum(batch), state()
+            notes.pop(number - _MOST_AHEAD, None)  # Nobody calls `forget` during a long skip.
             yield batch
 
 
 class Generator(_Watched):
-    """It has one pass, which is read again from its start. A checksum shows if that differs."""
+    """It has one pass, which is read again from its start."""
 
     restarts = False
 
     def __init__(self, data: Data) -> None:
         super().__init__(data)
-        self.data = self._watching(data, _checksum)
-
-    def agrees(self, mark: Any, count: int) -> bool:
-        return bool(self._marks.get(count, mark) == mark)
+        self.data = self._watching(data, lambda: None)
 
 
 class Grain(_Watched):
@@ -260,39 +271,49 @@ class Grain(_Watched):
 
         super().__init__(data)
         self._original, self.data = data, Dataset(self._read)
-        self._next_start: tuple[str | None, int] = None, 0
+        self._next_start: tuple[Any, int] | None = None
 
-    def mark(self, feed: Feed, count: int) -> Any:
-        return as_text(super().mark(feed, count))
+    def seeker(self, feed: Feed, mark: Any, count: int) -> Seek | None:
+        iterator = iter(self._original)
+        try:
+            iterator.set_state(from_text(mark))
+        except Exception:  # Its `DataLoader` wants the same workers, and the same `repr` of all.
+            return None
 
-    def can_seek(self, feed: Feed) -> bool:
-        return True
+        def seek(begin: Callable[[], None]) -> None:
+            self._next_start = iterator, count
+            begin()
 
-    def seek(self, feed: Feed, mark: Any, count: int, begin: Callable[[], None]) -> None:
-        self._next_start = mark, count
-        begin()
+        return seek
 
     def _read(self) -> Iterator[Nested]:
-        (mark, count), self._next_start = self._next_start, (None, 0)
-        iterator = iter(self._original)
-        if mark is not None:
-            iterator.set_state(from_text(mark))
-        return self._watching(iterator, lambda _: iterator.get_state(), count)
+        (iterator, count), self._next_start = self._next_start or (iter(self._original), 0), None
+        return self._watching(iterator, iterator.get_state, count)
 
 
 class StatefulLoader(Loader):
-    """torchdata's `StatefulDataLoader`, or any `DataLoader` with its two methods."""
+    """torchdata's `StatefulDataLoader`. Its state is used only where it is known to be complete.
+
+    It lacks the random state of workers and of torch's samplers, and a stream's state may lack its
+    shuffle buffer.
+    """
 
     def mark(self, feed: Feed, count: int) -> Any:
-        return None if backend.reads_ahead() else as_text(self.data.state_dict())
+        is_ahead = backend.reads_ahead() or feed.is_cut_short
+        return as_text(self.data.state_dict()) if self._is_complete() and not is_ahead else None
 
-    def can_seek(self, feed: Feed) -> bool:
-        return True
+    def seeker(self, feed: Feed, mark: Any, count: int) -> Seek | None:
+        def seek(begin: Callable[[], None]) -> None:
+            self.data.load_state_dict(from_text(mark))
+            self.data.state_dict()  # Makes the iterator now, while its draws are yet to be undone.
+            begin()
 
-    def seek(self, feed: Feed, mark: Any, count: int, begin: Callable[[], None]) -> None:
-        self.data.load_state_dict(from_text(mark))
-        self.data.state_dict()  # Makes the iterator now, while what that draws is yet to be undone.
-        begin()
+        return seek if self._is_complete() and not backend.reads_ahead() else None
+
+    def _is_complete(self) -> bool:
+        parts = self.data, self.data.sampler, self.data.batch_sampler
+        names = {f"{type(x).__module__.partition('.')[0]}.{type(x).__name__}" for x in parts}
+        return not self.data.num_workers and names <= _HAVE_COMPLETE_STATE
 
 
 def _checksum(batch: Nested) -> int:

@@ -3,7 +3,6 @@
 import io
 import math
 import os
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
@@ -17,6 +16,7 @@ from kerasx._util._types import Logs, Nested, State
 from kerasx.gan.sampling import Sampling
 from kerasx.loop.files import Files
 from kerasx.loop.order import Later
+from kerasx.runs.board import Events
 
 
 @register
@@ -29,8 +29,9 @@ class SampleGrid(Sampling):
     several workers, only the chief writes. It needs Pillow.
 
     Args:
-        directory: The local folder to write to. It may hold fields such as `{epoch:03d}`.
-        count: The number of samples in the grid.
+        directory: The folder to write to: a path or an fsspec URL. It may hold fields such as
+            `{epoch:03d}`.
+        count: The number of samples in the grid, at most 10**7.
         shape: `(height, width)` or `(height, width, channels)` of one image, with 1, 3 or 4
             channels. By default it is the shape of a sample, or a square if samples are flat.
         value_range: The two values that are drawn as black and as white. By default they are the
@@ -80,7 +81,7 @@ class SampleGrid(Sampling):
         overwrite: bool = False,
     ) -> None:
         super().__init__(count, labels, every_epochs, at_least=1)
-        self.directory = _paths.template("directory", _paths.local("directory", directory))
+        self.directory = _paths.template("directory", directory)
         self.shape = shape and tuple(_checks.integer("shape", n, at_least=1) for n in shape)
         if value_range is not None and (
             np.shape(value_range) != (2,) or value_range[0] >= value_range[1]
@@ -105,7 +106,7 @@ class SampleGrid(Sampling):
         self._files = Files(self, "directory", self._template(), "samples")
 
     def _template(self) -> str:
-        return os.path.join(self.directory, "samples-{epoch:04d}.png")
+        return _paths.join(self.directory, "samples-{epoch:04d}.png")
 
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
@@ -113,9 +114,7 @@ class SampleGrid(Sampling):
             self._run.defer(self._open_events, Later.SAVE)  # When nothing can be refused any more.
 
     def _open_events(self) -> None:
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
-
-        writer = EventFileWriter(_paths.fixed_part(self.directory))
+        writer = Events("directory", _paths.fixed_part(self.directory))
         self._writer = self._run.cleanup.enter_context(closing(writer))
         self._run.cleanup.callback(delattr, self, "_writer")
 
@@ -131,16 +130,9 @@ class SampleGrid(Sampling):
             picture.save(png, "png")
             self._files.write(path, lambda partial: partial.write_bytes(png.getvalue()))
             if self.tensorboard:
-                from tensorboard.compat.proto.event_pb2 import Event
-
                 image = {"width": picture.width, "height": picture.height}
-                value = {
-                    "tag": "samples",
-                    "image": image | {"encoded_image_string": png.getvalue()},
-                }
-                self._writer.add_event(
-                    Event(wall_time=time.time(), step=epoch, summary={"value": [value]})
-                )
+                image["encoded_image_string"] = png.getvalue()
+                self._writer.write(epoch, [{"tag": "samples", "image": image}])
                 self._writer.flush()
 
     def _picture(self, samples: np.ndarray) -> Any:

@@ -97,7 +97,7 @@ class Callback(Participant, Resumable, Configurable, keras.callbacks.Callback):
         """
         if self._joined is None or self._bound:
             raise RuntimeError("`add_variable` must be called in `create_variables`.")
-        value = np.array(value)
+        value = np.array(_variables.as_array(value))
         self._added = [*self._added, _variables.new_variable(value, dtype)]
         self._first_values = [*self._first_values, value]
         return self._added[-1]

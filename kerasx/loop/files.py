@@ -1,7 +1,6 @@
 """The files that a callback writes. It changes none that another run or an earlier fit wrote."""
 
 import hashlib
-import json
 import os
 import posixpath
 import zlib
@@ -12,11 +11,11 @@ import keras
 
 from kerasx._keras.fit import restored_epoch
 from kerasx._util import _files, _paths
-from kerasx._util._secrets import hidden
+from kerasx._util._secrets import hidden, split_login
 from kerasx._util._types import State
 from kerasx.loop.callback import Callback
 from kerasx.loop.order import Later
-from kerasx.runs import experiment, owners, stamps, stores
+from kerasx.runs import experiment, owners, reading, stamps, stores
 from kerasx.runs.folder import Folder
 
 _PICTURES, _MOST_PICTURES = "pictures.json", 1000
@@ -93,12 +92,15 @@ class Files:
         stamp: State = {"fit": owner.token, "earlier": owner.earlier[-_MOST_EARLIER:]}
         stamp |= {"kind": self._kind, "epoch": run.latest[0] + 1, "shapes": self._shapes()}
         stamp |= {"folder": self._way_to_folder(path)} | facts
-        with _files.replacing(path) as partial:
+
+        def fill_and_stamp(partial: Path) -> None:
             fill(partial)
             if stamps.can_hold(path):
                 stamps.write(partial, stamp)
             else:
                 self._note_picture(partial.read_bytes(), stamp)
+
+        _files.write(path, fill_and_stamp)
 
     def save_model(self, model: keras.Model, path: str, **facts: object) -> None:
         """Saves the model, or its weights alone for a `.weights.h5` path."""
@@ -124,15 +126,14 @@ class Files:
         """It is empty for a file without a stamp, and None if there is no file."""
         if stamps.can_hold(path):
             return stamps.read(path)
-        content = stores.at(os.path.dirname(path)).read(os.path.basename(path))
+        content = reading.content(path)
         return self._past.pictures.get(hashlib.sha256(content).hexdigest(), {}) if content else None
 
     def _note_picture(self, content: bytes, stamp: State) -> None:
         pictures = self._past.pictures | {hashlib.sha256(content).hexdigest(): stamp}
         self._past.pictures = dict(list(pictures.items())[-_MOST_PICTURES:])
         if (journal := self._run.root.journal) is not None:
-            with journal.writing(_PICTURES) as file:
-                file.write(json.dumps(self._past.pictures).encode())
+            journal.write_notes(_PICTURES, self._past.pictures)
 
     def _find_owner(self) -> None:
         """Adopts the files of earlier epochs, for a loaded model that goes on at a later one."""
@@ -141,7 +142,7 @@ class Files:
         # `BackupAndRestore` saves after the other callbacks, and so may be an epoch behind.
         first = restored + 1 if restored else root.arguments["initial_epoch"]
         if not stamps.can_hold(self._template):
-            self._past.pictures |= json.loads((journal and journal.read(_PICTURES)) or "{}")
+            self._past.pictures |= journal.read_notes(_PICTURES) if journal else {}
         elif root.is_new_owner and first and (found := list(filter(None, self.stamps().values()))):
             last = max(found, key=lambda stamp: stamp["epoch"])
             if last["epoch"] <= first and last["shapes"] == self._shapes():
@@ -193,9 +194,8 @@ class Files:
 def _split(path: str) -> tuple[str, str]:
     """The bucket of a URL or the drive of a path, and the absolute path in it."""
     if _paths.is_url(path):
-        protocol, _, rest = path.partition("://")
-        login, at, rest = rest.rpartition("@")
+        start, rest = split_login(path)
         bucket, _, inside = rest.partition("/")
-        return f"{protocol}://{login}{at}{bucket}", f"/{inside}"
+        return start + bucket, f"/{inside}"
     drive, inside = os.path.splitdrive(os.path.realpath(path))
     return drive, inside.replace(os.sep, "/")

@@ -14,24 +14,28 @@ def train(run: Run, callbacks: CallbackList, validation: Validation) -> None:
     model, epochs = run.model, run.arguments["epochs"]
     model.stop_training = False
     model.make_train_function()
-    callbacks.on_train_begin()  # The callbacks join the run, and `Resume` restores a checkpoint.
+    with run.waiting():
+        callbacks.on_train_begin()  # The callbacks join the run, and `Resume` restores it.
     run.start()
     logs = run.latest[1]
     for epoch in range(private.restored_epoch(model) or run.epoch, epochs):
-        model.reset_metrics()
-        callbacks.on_epoch_begin(epoch)
-        run.begin_steps(epoch)
+        with run.waiting():
+            model.reset_metrics()
+            callbacks.on_epoch_begin(epoch)
+            run.begin_steps(epoch)
         _set_training_mode(model, True)
         run.between_steps()
         while steps := run.steps_until_next_event():
             if _train_steps(run, callbacks, steps) and not model.stop_training:
                 run.between_steps()  # Roll back, pause, save.
-        run.end_steps()
-        _set_training_mode(model, False)
-        if run.is_paused:
-            break
-        logs = _training_logs(model, run.logs) | validation.logs(epoch, callbacks)
-        callbacks.on_epoch_end(epoch, logs)
+        run.after_last_step()
+        with run.waiting():
+            run.end_steps()
+            _set_training_mode(model, False)
+            if run.is_paused:
+                break
+            logs = _training_logs(model, run.logs) | validation.logs(epoch, callbacks)
+            callbacks.on_epoch_end(epoch, logs)
         if model.stop_training:
             break
     if isinstance(model.optimizer, keras.Optimizer) and epochs > 0:

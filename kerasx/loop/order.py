@@ -69,6 +69,9 @@ class Participant(Ordered):
     def _between_steps(self) -> None:
         """Acts before an epoch's first call of the train function, and after each."""
 
+    def _after_last_step(self) -> None:
+        """Acts while the state is still that of the epoch's last step."""
+
     def _end_steps(self) -> None:
         """Acts when an epoch's training is over, before validation."""
 

@@ -51,7 +51,8 @@ def fit(
         for callback in sorted(ours, key=lambda callback: callback._stage != order.Stage.LAST):
             callback._before_fit(run)
         enter(setting(current_reading, reading := Reading(trains=True, epoch=run.epoch)))
-        validation = _open_data(run, reading)
+        with run.waiting():
+            validation = _open_data(run, reading)
         is_silent = bool(shared or isinstance(model, Driven)) and not run.is_chief
         if shared is not None:
             listed = [*listed, shared, WorkerChecks(run)]

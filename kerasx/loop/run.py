@@ -10,7 +10,7 @@ import keras
 
 from kerasx._keras import models
 from kerasx._util import _checks, _optimizers, _paths, _variables
-from kerasx._util._types import Arguments, Function, Nested, State
+from kerasx._util._types import Arguments, Context, Function, Nested, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.backends.cluster import Workers
@@ -69,6 +69,7 @@ class Run:
         history: The epochs so far and their logs.
         journal: The folder, in which the rows appended to a CSV file are noted.
         save_now: Writes a checkpoint between two steps, and waits for that.
+        waiting: Gives a context without training steps, which a signal may cut short.
     """
 
     feed: Feed
@@ -102,6 +103,7 @@ class Run:
         self.history = Journal()
         self.journal: Store | None = None
         self.save_now: Callable[[], None] | None = None
+        self.waiting: Callable[[], Context] = contextlib.nullcontext
         self._runs, self._steerings = [self], [Steering([], [])]
         self._between: list[Participant] = []
         self._deferred: dict[Later, list[Callable[[], None]]] = {when: [] for when in Later}
@@ -191,6 +193,10 @@ class Run:
             if not self.is_paused:
                 callback._between_steps()
 
+    def after_last_step(self) -> None:
+        for callback in self._between:
+            callback._after_last_step()
+
     def end_steps(self) -> None:
         self.feed.end_epoch(is_stopped=self.is_paused or bool(self.model.stop_training))
         for callback in self._between:
@@ -201,7 +207,7 @@ class Run:
     def add(self, callback: Participant, earlier: "Run | None") -> None:
         """Adds a callback, and the `Steering` of its last run, whose trace may be reused."""
         self.joined.append(callback)
-        if earlier is not None:
+        if earlier is not None and not _variables.overlap([earlier.steering], self.root._steerings):
             self.root._steerings.append(earlier.steering)
             # The user may have set a new learning rate since.
             earlier.steering.rates.drop_overwritten_cuts(warn=False)

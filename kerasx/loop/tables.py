@@ -5,8 +5,8 @@ By itself it keeps to the columns of its first row, and appends again what a res
 
 import csv
 import itertools
-import json
 import os
+from pathlib import Path
 from typing import Any
 
 from keras.callbacks import CSVLogger
@@ -36,7 +36,9 @@ class Table:
         logger.keys = logger.writer = None  # Older Keras keeps those of the last fit.
         if repeated := self._repeated(rows):
             self._rewrite(header, [row for i, row in enumerate(rows) if i not in repeated])
-        self._note([cells for cells in self._noted() if int(cells["epoch"]) <= run.latest[0]])
+        noted = self._noted()
+        if (kept := [cells for cells in noted if int(cells["epoch"]) <= run.latest[0]]) != noted:
+            self._note(kept)
         self._rows = len(rows) - len(repeated)
         if header[:1] == ["epoch"]:
             logger.keys = header[1:]
@@ -73,16 +75,14 @@ class Table:
     def _rewrite(self, header: list[str], rows: list[Row]) -> None:
         logger, keys = self._logger, self._logger.keys
         logger.csv_file.close()
-        with (
-            _files.replacing(os.path.realpath(self._path)) as path,
-            path.open("w", newline="") as file,
-        ):
-            writer = csv.writer(file, delimiter=logger.sep)
-            writer.writerow(header)
-            # Cells beyond the header, as an earlier run with more columns leaves, stand under None.
-            writer.writerows(
-                [*(row.get(name) or "NA" for name in header), *row.get(None, ())] for row in rows
-            )
+        # Cells beyond the header, as an earlier run with more columns leaves, stand under None.
+        cells = [[*(row.get(name) or "NA" for name in header), *row.get(None, ())] for row in rows]
+
+        def fill(path: Path) -> None:
+            with path.open("w", newline="") as file:
+                csv.writer(file, delimiter=logger.sep).writerows([header, *cells])
+
+        _files.write(os.path.realpath(self._path), fill)
         with patched(logger, append=True):
             CSVLogger.on_train_begin(logger)
         logger.keys, logger.writer = keys, None
@@ -104,11 +104,7 @@ class Table:
     def _note(self, rows: list[Row]) -> None:
         if self._journal is not None:
             notes = self._notes() | {os.path.realpath(self._path): rows[-_MOST_NOTED:]}
-            with self._journal.writing(_JOURNAL) as file:
-                file.write(json.dumps(notes).encode())
+            self._journal.write_notes(_JOURNAL, notes)
 
     def _notes(self) -> dict[str, list[Row]]:
-        notes: dict[str, list[Row]] = json.loads(
-            (self._journal and self._journal.read(_JOURNAL)) or "{}"
-        )
-        return notes
+        return self._journal.read_notes(_JOURNAL) if self._journal else {}

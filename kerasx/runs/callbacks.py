@@ -14,7 +14,7 @@ from kerasx._util import _constants, _paths, _variables, _walk
 from kerasx._util._secrets import hidden
 from kerasx._util._types import Arguments, Function, State
 from kerasx.backends import backend
-from kerasx.runs import settings, stores
+from kerasx.runs import settings, stamps, stores
 from kerasx.state.inventory import Stateful
 
 # The key, beside the callbacks' states, for each one's settings and variables.
@@ -193,7 +193,9 @@ def _has_lost_its_file(callback: keras.callbacks.Callback, state: State) -> bool
         return False
     path, best = os.fspath(callback.filepath), state["best"]
     has_saved = best is not None and np.isfinite(best) and best != callback.best
-    if not has_saved or _paths.is_url(path) or any(map(os.path.exists, stores.existing(path))):
+    if not has_saved or _paths.is_url(path):
+        return False
+    if any(stamps.read(each) is not None for each in stores.existing(path)):
         return False
     warnings.warn(
         f"The best model of this run is not at {path}. ModelCheckpoint starts anew.", stacklevel=2

@@ -1,10 +1,11 @@
 """A state as JSON and raw arrays in a zip file. docs/resume-format.md describes the format."""
 
+import contextlib
 import functools
 import io
 import json
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -22,6 +23,10 @@ Arrays = list[tuple[State, Any]]
 # One piece is written while the checksum of the next is taken.
 _PIECE = 2**22
 _LEAST_SEALED = 16
+
+
+class Damaged(Exception):
+    """Stored content fails its checksum, or a part of it is gone."""
 
 
 class Sealed(LazyArray):
@@ -119,10 +124,31 @@ def write_content(archive: zipfile.ZipFile, content: Any) -> None:
     archive.writestr(zipfile.ZipInfo(CONTENT), json.dumps(content))
 
 
+@contextlib.contextmanager
+def _noticing_damage() -> Iterator[None]:
+    """zipfile meets bad bytes with errors of many classes. `reading` sorts out a failed read."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Damaged(f"{type(error).__name__}: {error}") from error
+
+
+@_noticing_damage()
+def open_archive(file: Any) -> zipfile.ZipFile:
+    return zipfile.ZipFile(file)
+
+
+@_noticing_damage()
+def read_entry(archive: zipfile.ZipFile, entry: str) -> bytes:
+    return archive.read(entry)
+
+
 def read_array(archive: zipfile.ZipFile, node: State) -> np.ndarray:
     """An array that cannot be written to."""
     dtype = getattr(ml_dtypes, node["dtype"], node["dtype"])
-    return np.frombuffer(archive.read(node[ARRAY]), dtype).reshape(node["shape"])
+    return np.frombuffer(read_entry(archive, node[ARRAY]), dtype).reshape(node["shape"])
 
 
 def decode(value: Any, read: Callable[[State], Any]) -> Any:

@@ -1,20 +1,17 @@
 """The folder that `Resume` keeps. docs/resume-format.md describes the format."""
 
 import contextlib
-import json
 import re
 import warnings
-import zipfile
-import zlib
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from kerasx._util import _files, _paths
+from kerasx._util import _paths, _retries, _urls
 from kerasx._util._secrets import hidden
-from kerasx._util._types import State, Variables
+from kerasx._util._types import State
 from kerasx.backends.cluster import Workers
 from kerasx.runs import saves, shards, stores
+from kerasx.runs.encoding import Damaged
 from kerasx.runs.owners import Owner
 from kerasx.runs.saves import Draft
 
@@ -22,8 +19,7 @@ MEMBER = "member-"
 _NEW_RUN = "new-run.json"
 _SAVE = re.compile(r"epoch-(\d{6,})(?:-step-(\d{6,}))?\.zip")
 _SHARED = re.compile(r"shared-[0-9a-f]{16}\.zip")
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, NotImplementedError, OSError)
-_DAMAGE_OR_NONSENSE = (*_DAMAGE, AttributeError, RuntimeError, TypeError, ValueError)
+_MEMBER = re.compile(rf"{MEMBER}\d+")
 
 
 class Folder:
@@ -34,52 +30,41 @@ class Folder:
         self._places, self._needs = saves.Places(), dict[str, set[str]]()
         self._writing: Future[None] | None = None
 
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """The context in which to write. It ends only once the last checkpoint is whole."""
-        with self.store.claimed():
-            for name in self.store.names():
-                whole = name.removeprefix(_files.PARTIAL)
-                if whole != name and (_SAVE.fullmatch(whole) or _SHARED.fullmatch(whole)):
-                    self.store.delete(name)
-            try:
-                yield
-            finally:
-                self.wait()
+    def claim(self) -> None:
+        """Takes the folder for this run, and deletes what a killed one has left half written."""
+        self.store.claim()
+        for name in self.store.names():
+            whole = name.removeprefix(_urls.PARTIAL)
+            if whole != name and (_SAVE.fullmatch(whole) or _SHARED.fullmatch(whole)):
+                self.store.delete(name)
 
     def saves(self) -> list[str]:
         """The file names of the checkpoints, newest first."""
         return _saves(self.store.names())
 
     def has_members(self) -> bool:
-        return stores.LOCK in stores.at(self.store.join(f"{MEMBER}0")).names()
+        return any(map(_MEMBER.fullmatch, self.store.names()))
 
     def seeds(self) -> dict[str, int]:
         """The default seeds of the saved run, by what they are for. Empty if there is no run."""
         for name in self.saves():
-            with contextlib.suppress(*_DAMAGE_OR_NONSENSE):  # `read_newest` reports it.
+            with contextlib.suppress(Damaged):  # `read_newest` reports it.
                 return saves.seeds(self.store, name)
         return {}
 
     def note_new_run(self, owner: Owner, settings: dict[str, str]) -> None:
         """Keeps the run's owner until a checkpoint does, so that a restart knows its files."""
         if not self.saves():
-            with self.store.writing(_NEW_RUN) as file:
-                file.write(json.dumps({"owner": owner, "settings": settings}).encode())
+            self.store.write_notes(_NEW_RUN, {"owner": owner, "settings": settings})
 
     def new_run(self, settings: dict[str, str]) -> Owner | None:
         """The owner of a run with these settings that was killed before its first checkpoint."""
-        noted = json.loads(self.store.read(_NEW_RUN) or "{}")
+        noted = self.store.read_notes(_NEW_RUN)
         return Owner(*noted["owner"]) if noted.get("settings") == settings else None
 
-    def write(
-        self, state: State, frozen: Variables, keep: int, background: bool, workers: Workers
-    ) -> None:
+    def write(self, name: str, draft: Draft, keep: int, background: bool, workers: Workers) -> None:
         """Adds a checkpoint, then deletes the oldest. Other workers add only their shards."""
-        self.wait()  # So that there is one copy of the state at most.
-        step = "" if state["batches"] is None else f"-step-{state['batches']:06d}"
-        name = f"epoch-{state['epochs']:06d}{step}.zip"
-        draft = Draft(state, frozen, copy=background and workers.is_chief)
+        self.wait()
         wait_for_shards = draft.write_shards(self.store, workers)
 
         def finish() -> None:
@@ -106,16 +91,14 @@ class Folder:
             self.wait()
 
     def read_newest(self) -> State | None:
-        """The newest state that can be read whole, or None if nothing was ever saved."""
+        """The newest state that is not damaged, or None if nothing was ever saved."""
         names, damaged = self.store.names(), list[str]()
         for name in _saves(names):
             path = hidden(self.store.join(name))
             try:
                 state, self._places = saves.read(self.store, name, _shared(names))
-            except saves.NewerFormat:
-                raise
-            except _DAMAGE_OR_NONSENSE as error:
-                damaged.append(f"{path} ({type(error).__name__}: {error})")
+            except Damaged as error:
+                damaged.append(f"{path}: {error}")
                 continue
             if damaged:
                 warnings.warn(
@@ -135,15 +118,18 @@ class Folder:
         try:
             names = self.store.names()
             there = {entry: file for entry, file in self._places.shared.items() if file in names}
-            self._places = draft.write(self.store, name, saves.Places(there, self._places.own))
+            before = saves.Places(there, self._places.own)
+            self._places = _retries.retried(
+                "write", self.store.join(name), lambda: draft.write(self.store, name, before)
+            )
             self._needs[name] = {*self._places.shared.values(), *draft.shard_folders}
             self._prune({*names, name}, name, keep)
         except OSError as error:
-            raise OSError(
-                error.errno,
-                f"Could not save the run to {hidden(self.store.join(name))}: "
-                f"{error.strerror or error}. Earlier saves are intact: fix the cause and run again",
-            ) from error
+            intact = not isinstance(error, FileNotFoundError)
+            advice = ". Earlier saves are intact: fix the cause and run again" * intact
+            raise _retries.reworded(
+                error, f"{error.strerror or error}{advice}"
+            ) from error.__cause__
 
     def _prune(self, names: set[str], newest: str, keep: int) -> None:
         # Any later checkpoint was skipped as damaged, and must not displace good ones.
@@ -152,13 +138,19 @@ class Folder:
         for name in [*found[len(kept) :], *names & {_NEW_RUN}]:
             self.store.delete(name)
         # No shared file is deleted while an unreadable checkpoint might need it.
-        with contextlib.suppress(*_DAMAGE_OR_NONSENSE):
+        with contextlib.suppress(Damaged, ValueError):
             self._needs = {
                 name: self._needs[name] if name in self._needs else saves.needs(self.store, name)
                 for name in kept
             }
             for name in set(_shared(list(names))).difference(*self._needs.values()):
                 self.store.delete(name)
+
+
+def name_of(state: State) -> str:
+    """The file name of a checkpoint."""
+    step = "" if state["batches"] is None else f"-step-{state['batches']:06d}"
+    return f"epoch-{state['epochs']:06d}{step}.zip"
 
 
 def _saves(names: list[str]) -> list[str]:

@@ -102,7 +102,10 @@ def worker(state: State) -> State:
     """The parts that each worker has for itself. Without a `seed`, arrays keep Keras's order."""
     if "data" not in state:
         return state
-    return state | {"data": {"examples": None, "seed": KERAS_ORDER} | state["data"]}
+    data = state["data"]
+    lacking = {"examples": None, "seed": KERAS_ORDER, "is_cut_short": False}
+    lacking["last_batch"] = data["mark"] if data["source"] == "Generator" else None
+    return state | {"data": lacking | data}
 
 
 def seeds(encoded: State) -> dict[str, int]:

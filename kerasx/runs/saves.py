@@ -6,7 +6,7 @@ import json
 import math
 import secrets
 import zipfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,9 @@ import numpy as np
 from kerasx._util import _constants, _variables
 from kerasx._util._constants import LazyArray
 from kerasx._util._secrets import hidden
-from kerasx._util._types import State, Variables
-from kerasx.backends import backend
+from kerasx._util._types import Function, State, Variables
 from kerasx.backends.cluster import Workers
-from kerasx.runs import encoding, migrations, shards
+from kerasx.runs import encoding, migrations, reading, shards
 from kerasx.runs.stores import Store
 
 VERSION = 3
@@ -29,10 +28,6 @@ _REQUIRED = {"epochs": int, "stopped": int, "history": list} | dict.fromkeys(
 # The bytes from which an array goes in a shared file, by whether it is sure never to change. A
 # smaller one stays in its checkpoint, which then depends on fewer files.
 _LEAST_SHARED = {True: 2**10, False: 2**13}
-
-
-class NewerFormat(ValueError):
-    """A checkpoint that seems whole, but has a format that this release cannot read."""
 
 
 @dataclasses.dataclass
@@ -51,8 +46,8 @@ class Places:
 class Draft:
     """A state that is about to be written."""
 
-    def __init__(self, state: State, frozen: Variables, copy: bool) -> None:
-        """`frozen` are not expected to change. With `copy`, training may continue meanwhile."""
+    def __init__(self, state: State, frozen: Variables, copy: Function | None) -> None:
+        """`frozen` are not expected to change. With `copy(array)`, training may go on meanwhile."""
         state, self._arrays = dict(state), encoding.Arrays()
         state = {"variables": {name: state.pop(name) for name in _VARIABLES}} | state
         self._state = encoding.encode(state, self._arrays)
@@ -63,7 +58,7 @@ class Draft:
         self._lasts = [id(v) in lasting or isinstance(v, encoding.Sealed) for _, v in self._arrays]
         if copy:
             values = _variables.unique(value for _, value in self._arrays)
-            copies = {id(v): v if isinstance(v, LazyArray) else backend.copy(v) for v in values}
+            copies = {id(v): v if isinstance(v, LazyArray) else copy(v) for v in values}
             self._arrays = [(node, copies[id(value)]) for node, value in self._arrays]
 
     def write_shards(self, store: Store, workers: Workers) -> Callable[[], None]:
@@ -73,7 +68,7 @@ class Draft:
         return wait
 
     def write(self, store: Store, name: str, before: Places) -> Places:
-        """Writes the checkpoint. Arrays that are frozen or unchanged go in a shared file."""
+        """Writes the checkpoint. Frozen or unchanged arrays go in a shared file."""
         places, new_file = Places(), f"shared-{secrets.token_hex(8)}.zip"
         with contextlib.ExitStack() as stack:
             archives: dict[str, zipfile.ZipFile] = {}
@@ -85,8 +80,8 @@ class Draft:
                 return archives[file]
 
             archive(name)  # First, so that it is the last to get its name.
-            for lasts in self._lasts:
-                node, value = self._arrays.pop(0)  # Which frees each copy once it is written.
+            for (node, value), lasts in zip(self._arrays, self._lasts, strict=True):
+                node.pop("file", None)  # That of a write that has failed.
                 node.update(encoding.reference(constant := encoding.as_constant(value)))
                 entry, (_, dtype, shape) = node[encoding.ARRAY], constant.facts
                 if entry in before.shared:
@@ -111,14 +106,15 @@ def read(store: Store, name: str, shared_files: Collection[str]) -> tuple[State,
     """A whole state, or an error. Past a size, its arrays wait in a temporary file."""
     places, size, spills = Places(), 0, list[_constants.Spill]()
     with contextlib.ExitStack() as stack:
-        archives: dict[str, zipfile.ZipFile] = {}
+        own, content = stack.enter_context(_opened(store, name))
+        archives = {name: own}
 
         def archive(file: str) -> zipfile.ZipFile:
-            if file != name and file not in shared_files:
-                raise FileNotFoundError(f"it needs {file}")
             if file not in archives:
-                opened = stack.enter_context(store.open(file))
-                archives[file] = stack.enter_context(zipfile.ZipFile(opened))
+                if file not in shared_files:
+                    raise encoding.Damaged(f"it needs {file}")
+                opened = stack.enter_context(reading.opened(store.join(file)))
+                archives[file] = stack.enter_context(encoding.open_archive(opened))
             return archives[file]
 
         def read_array(node: State) -> np.ndarray | LazyArray:
@@ -135,29 +131,47 @@ def read(store: Store, name: str, shared_files: Collection[str]) -> tuple[State,
             spills[:] = spills or [_constants.Spill()]
             return spills[0].add(array)
 
-        content = json.loads(archive(name).read(encoding.CONTENT))
-        if content["version"] > VERSION:
-            raise NewerFormat(
-                f"{hidden(store.join(name))} has format version {content['version']}, and this "
-                f"kerasx reads up to version {VERSION}. Upgrade kerasx."
-            )
         spread = shards.read(store, content["state"], shared_files)
         return _checked(encoding.decode(content["state"], read_array)), places
 
 
 def seeds(store: Store, name: str) -> dict[str, int]:
     """The default seeds that a checkpoint's run was given. It reads none of the arrays."""
-    return migrations.seeds(_content(store, name)["state"])
+    with _opened(store, name) as (_, content):
+        return migrations.seeds(content["state"])
 
 
 def needs(store: Store, name: str) -> set[str]:
     """The shared files that a checkpoint needs."""
-    return set(_content(store, name).get("needs", ()))
+    with _opened(store, name) as (_, content):
+        return set(content.get("needs", ()))
 
 
-def _content(store: Store, name: str) -> Any:
-    with store.open(name) as file, zipfile.ZipFile(file) as archive:
-        return json.loads(archive.read(encoding.CONTENT))
+@contextlib.contextmanager
+def _opened(store: Store, name: str) -> Iterator[tuple[zipfile.ZipFile, Any]]:
+    """Yields a checkpoint's archive and JSON.
+
+    Raises:
+        OSError: If the disk or the store fails.
+        Damaged: If content fails its checksum.
+        ValueError: If intact content cannot be understood, also while the context lasts.
+    """
+    path = store.join(name)
+    with reading.opened(path) as file, encoding.open_archive(file) as archive:
+        try:
+            content = json.loads(encoding.read_entry(archive, encoding.CONTENT))
+            if (version := content["version"]) <= VERSION:
+                yield archive, content
+                return
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{hidden(path)} is undamaged, but kerasx cannot read it as a checkpoint: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+    raise ValueError(
+        f"{hidden(path)} has format version {version}, and this kerasx reads up to version "
+        f"{VERSION}. Upgrade kerasx."
+    )
 
 
 def _checked(state: Any) -> State:

@@ -1,14 +1,16 @@
 """The arrays of a checkpoint that no one process holds. Orbax writes them beside the zip file."""
 
+import errno
 import os
 import re
 import secrets
+import traceback
 from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from kerasx._util import _checks, _paths, _variables
+from kerasx._util import _checks, _paths, _retries, _variables
 from kerasx._util._constants import ShardedArray
 from kerasx._util._types import State, Variables
 from kerasx.backends import backend
@@ -52,7 +54,22 @@ def read(store: Store, content: Any, folders: Collection[str]) -> list[np.ndarra
     if not nodes:
         return []
     if (name := nodes[0][KEY]) not in folders:
-        raise FileNotFoundError(f"it needs {name}")
+        raise encoding.Damaged(f"it needs {name}")
     nodes.sort(key=lambda node: node[encoding.ARRAY])
-    arrays = backend.shards().read(os.path.abspath(store.join(name)), nodes)
+    path = os.path.abspath(store.join(name))
+    arrays = _retries.retried("read", path, lambda: _restore(path, nodes))
     return [ShardedArray(x) if _variables.is_sharded(x) else np.array(x) for x in arrays]
+
+
+def _restore(path: str, nodes: list[State]) -> Any:
+    shards = backend.shards()
+    shards.checkpointer()
+    try:
+        return shards.read(path, nodes)
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:
+        # Orbax passes on the status of TensorStore only as text.
+        if "DATA_LOSS" in "".join(traceback.format_exception(error, limit=0)):
+            raise encoding.Damaged(f"{path} fails its checksum") from error
+        raise OSError(errno.EIO, str(error)) from error

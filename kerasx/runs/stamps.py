@@ -8,7 +8,7 @@ from typing import IO, Any
 import h5py
 
 from kerasx._util._types import State
-from kerasx.runs import stores
+from kerasx.runs import reading
 
 KEY = "kerasx"
 VERSION = 1
@@ -35,7 +35,7 @@ def write(path: Path, stamp: State) -> None:
 def read(path: str) -> State | None:
     """The file's stamp, which is empty if it has none. None for a missing or empty file."""
     try:
-        with stores.opened(path) as file:
+        with reading.opened(path) as file:
             if not file.read(1):
                 return None
             file.seek(0)

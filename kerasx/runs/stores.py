@@ -1,19 +1,22 @@
 """A folder of files that appear whole or not at all: on a disk, or at an fsspec URL."""
 
 import contextlib
+import errno
+import json
 import os
 import secrets
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import filelock
 
-from kerasx._util import _files, _paths
+from kerasx._util import _files, _paths, _retries, _urls
 from kerasx._util._secrets import hidden
-from kerasx._util._types import Arguments
+from kerasx._util._types import Arguments, State
+from kerasx.runs import reading
 
 LOCK = "kerasx.lock"
 
@@ -21,12 +24,6 @@ LOCK = "kerasx.lock"
 def at(path: str) -> "Store":
     """The store for a folder's path or URL."""
     return RemoteStore(path) if _paths.is_url(path) else Store(path)
-
-
-def opened(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-    """The file at a path or URL, for reading."""
-    folder, name = os.path.split(path)
-    return at(folder).open(name)
 
 
 def existing(template: str) -> dict[str, int | None]:
@@ -54,45 +51,55 @@ class Store:
         self.path, self.shown = path, hidden(path)
 
     def join(self, name: str) -> str:
-        return os.path.join(self.path, name)
+        return _paths.join(self.path, name)
 
     def names(self) -> list[str]:
-        return os.listdir(self.path) if os.path.isdir(self.path) else []
+        """The names in the folder, which are none if it does not exist."""
+        try:
+            return _retries.retried("list", self.path, lambda: os.listdir(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
-    @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[IO[bytes]]:
-        with open(self.join(name), "rb") as file:
-            yield file
+    def read_notes(self, name: str) -> State:
+        """The dict in a JSON file that a run can do without. It is empty if the file is damaged."""
+        with contextlib.suppress(ValueError):
+            if isinstance(notes := json.loads(reading.content(self.join(name))), dict):
+                return notes
+        return {}
 
-    def read(self, name: str) -> bytes:
-        """The file's content, which is empty if there is no such file."""
-        with contextlib.suppress(FileNotFoundError), self.open(name) as file:
-            return file.read()
-        return b""
+    def write_notes(self, name: str, notes: State) -> None:
+        def write() -> None:
+            with self.writing(name) as file:
+                file.write(json.dumps(notes).encode())
+
+        _retries.retried("write", self.join(name), write)
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Any]:
-        """Yields a binary file, which appears under `name` only once it is complete."""
-        with _files.replacing(self.join(name)) as partial, _files.writing_behind(partial) as file:
+        """Yields a binary file, which appears under `name` only once it is complete.
+
+        A write cannot be repeated by itself, so use this inside `_retries.retried`.
+        """
+        path = Path(self.join(name))
+        with _files.replacing(path) as partial, _files.writing_behind(partial) as file:
             yield file
 
     def delete(self, name: str) -> None:
-        (shutil.rmtree if os.path.isdir(path := self.join(name)) else os.remove)(path)
+        if os.path.isdir(path := self.join(name)):
+            _retries.retried("delete", path, lambda: shutil.rmtree(path))
+        else:
+            _files.delete(path)
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Locks the folder against other runs. The system frees the lock of a killed process."""
         _paths.check_writable("directory", self.join(LOCK))
-        Path(self.path).mkdir(parents=True, exist_ok=True)
+        _retries.retried("make", self.path, lambda: os.makedirs(self.path, exist_ok=True))
         # A marker file in place of a lock would outlive a killed run, and keep out the next.
         how: Arguments = {"timeout": 0, "thread_local": False, "fallback_to_soft": False}
         lock = filelock.FileLock(self.join(LOCK), **how)
         try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise RuntimeError(
-                f"Another run is using the folder {self.path}. Give each run a folder of its own."
-            ) from None
+            _retries.retried("lock", self.path, lambda: _acquire(lock, self.path))
         except OSError as error:
             if error.errno not in _files.UNSUPPORTED:
                 raise
@@ -106,56 +113,88 @@ class Store:
         finally:
             lock.release()
 
-    def check_claim(self) -> None:
-        """Raises if another run has taken the folder since `claimed`."""
+    def claim(self) -> None:
+        """Makes the folder this run's, where `locked` cannot. Writing a file does that too."""
 
 
 class RemoteStore(Store):
-    """A folder at an fsspec URL, which the most recently started run owns.
+    """A folder at an fsspec URL, which belongs to the run that has claimed it last.
 
     Remote stores have no locks, and a pre-empted run could not release one. So each run writes a
-    token of its own, and reads it again before it adds or deletes a file.
+    token of its own, and reads it again before it completes a file.
     """
 
     _token = b""
 
-    def join(self, name: str) -> str:
-        return _paths.join(self.path, name)
-
     def names(self) -> list[str]:
-        with (
-            contextlib.suppress(FileNotFoundError),
-            _paths.file_system(self.path) as (system, path),
-        ):
-            return [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)]
-        return []
-
-    @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[IO[bytes]]:
-        with _paths.file_system(self.join(name)) as (system, path), system.open(path, "rb") as file:
-            yield file
+        return _urls.names(self.path)
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Any]:
-        with _files.uploading(self.join(name)) as (system, partial):
-            with system.open(partial, "wb") as file:
+        self.claim()
+        with _urls.uploading(self.join(name)) as partial:
+            with contextlib.closing(_Upload(self.path, partial)) as file:
                 yield file
-            self.check_claim()
+            self._check_claim()
 
     def delete(self, name: str) -> None:
-        with _paths.file_system(self.join(name)) as (system, path):
-            system.rm_file(path)
+        _urls.delete(self.join(name))
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        self._token = secrets.token_hex(16).encode()
-        with _files.uploading(self.join(LOCK)) as (system, partial):
-            system.pipe_file(partial, self._token)
+    def locked(self) -> Iterator[None]:
         yield
 
-    def check_claim(self) -> None:
-        if self.read(LOCK) != self._token:
+    def claim(self) -> None:
+        if not self._token:
+            token = secrets.token_hex(16).encode()
+            with _urls.uploading(lock := self.join(LOCK)) as partial:
+                _urls.request("write", lock, lambda system, _: system.pipe_file(partial, token))
+            self._token = token
+
+    def _check_claim(self) -> None:
+        if not (token := reading.content(self.join(LOCK))):
+            raise FileNotFoundError(errno.ENOENT, "the folder was deleted during the run")
+        if token != self._token:
             raise RuntimeError(
                 f"Another run has taken over the folder {self.shown}, so this one saves nothing "
                 "more. Give each run a folder of its own."
             )
+
+
+class _Upload:
+    """A file that is being written at `path` in the store of `url`.
+
+    After an error it raises that again, since zipfile goes on to write the end of its archive.
+    """
+
+    def __init__(self, url: str, path: str) -> None:
+        self._failure: OSError | None = None
+        self._file = self._request(lambda: _urls.resolve(url)[0].open(path, "wb"))
+
+    def write(self, data: bytes) -> int:
+        self._request(lambda: self._file.write(data))
+        return len(data)
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._request(lambda: self._file.__exit__(None, None, None))
+
+    def _request(self, action: Callable[[], Any]) -> Any:
+        if self._failure is None:
+            try:
+                with _retries.as_os_errors():
+                    return action()
+            except OSError as error:
+                self._failure = error
+        raise self._failure
+
+
+def _acquire(lock: filelock.BaseFileLock, folder: str) -> None:
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise RuntimeError(
+            f"Another run is using the folder {folder}. Give each run a folder of its own."
+        ) from None

@@ -180,7 +180,7 @@ def test_a_copy_in_an_object_store(tmp_path):
     url = f"memory://{tmp_path.name}"
     run([2], SaveBest(url + "/{epoch}.keras", keep=1), Resume(f"{url}/a"))
     fsspec.filesystem("memory").copy(f"{url}/a", f"{url}/b", recursive=True)
-    with pytest.warns(UserWarning, match="is not at"):
+    with pytest.raises(ValueError, match=TAKEN):
         run([2, 1], SaveBest(url + "/{epoch}.keras", keep=1), Resume(f"{url}/b"))
     assert fsspec.filesystem("memory").exists(f"{url}/1.keras")
 

@@ -101,7 +101,7 @@ def test_a_folder_named_tilde_is_not_the_home_folder(home):
         lambda state: state | {"callbacks": None},
     ],
 )
-def test_a_save_with_no_proper_state_is_passed_over(change, tmp_path):
+def test_a_save_that_is_intact_but_makes_no_sense_is_an_error(change, tmp_path):
     count(counter(), [Resume(tmp_path)], 3)
     with zipfile.ZipFile(path := tmp_path / "epoch-000003.zip") as archive:
         entries = {name: archive.read(name) for name in archive.namelist()}
@@ -111,9 +111,9 @@ def test_a_save_with_no_proper_state_is_passed_over(change, tmp_path):
             entries | {"state.json": json.dumps({"version": 1, "state": state})}
         ).items():
             archive.writestr(name, data)
-    with pytest.warns(UserWarning, match="epoch-000002.zip, since"):
+    with pytest.raises(ValueError, match=r"epoch-000003\.zip is undamaged, but"):
         count(model := counter(), [Resume(tmp_path)], 4)
-    assert w(model) == 4
+    assert w(model) == 0
 
 
 def failing(code):

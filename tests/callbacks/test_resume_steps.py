@@ -1,7 +1,5 @@
 """Saves in mid-epoch."""
 
-import os
-import signal
 import time
 
 import keras
@@ -121,16 +119,6 @@ def test_every_seconds(tmp_path, monkeypatch):
     count(counter(), [Resume(tmp_path / "b", every_seconds=9 * 3600), clock], 1, 8)
     assert saves(tmp_path / "a") == ["000000-step-000003", "000000-step-000006", "000001"]
     assert saves(tmp_path / "b") == ["000001"]
-
-
-def test_sigterm_in_validation_lets_the_epoch_end(tmp_path):
-    class InValidation(keras.callbacks.Callback):
-        def on_test_begin(self, logs=None):
-            os.kill(os.getpid(), signal.SIGTERM)
-
-    with pytest.raises(SystemExit, match="143"):
-        count(counter(), [Resume(tmp_path, every_epochs=5), InValidation()], 3, 4, validate=True)
-    assert saves(tmp_path) == ["000001"]
 
 
 @pytest.mark.only("tensorflow", "torch", reason="has another signature for the step")

@@ -1,6 +1,7 @@
 """Two worker processes. On TensorFlow and JAX each has two devices."""
 
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -56,3 +57,19 @@ def test_ranks_with_their_own_data_and_seeds_train_one_model(tmp_path):
     assert_same_logs(chief["same"], ranks.unequal_parts(slice(None), 11))
     assert chief["resumed"] == chief["whole"]
     np.testing.assert_allclose(chief["loaders"], [ranks.from_loader(False)] * 2, atol=1e-5)
+
+
+@pytest.mark.compiled("training")
+@pytest.mark.parametrize(("stalls", "last"), [("training", 19), ("validation", 24)])
+def test_a_signal_ends_all_workers_while_one_waits_for_its_data(stalls, last, tmp_path):
+    with cluster("stalled", stalls, tmp_path) as processes:
+        while not (tmp_path / "stalled").exists() or (tmp_path / "steps").read_text() != str(last):
+            with pytest.raises(subprocess.TimeoutExpired):
+                processes[0].wait(0.05)
+        for process in processes:
+            process.terminate()
+        codes = [process.wait(HUNG) for process in processes]
+        assert codes == [143, 143], (tmp_path / "errors").read_text()[-6000:]
+    assert (tmp_path / "run" / f"epoch-000001-step-{last - 12:06d}.zip").exists()
+    for resumed, whole in finish("stalled", "resumed", tmp_path):
+        assert resumed == whole

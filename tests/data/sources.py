@@ -10,6 +10,7 @@ import kerasx
 from tests.helpers import BACKEND, OLD_KERAS, regression
 
 X, Y = regression(28)  # Seven batches of 4.
+KEPT = []
 
 
 def tf_data():
@@ -34,24 +35,79 @@ class Rows:
         return X[index], Y[index]
 
 
-def grain_data(repeat):
+def grain_data(repeat, rows=Rows):
     if OLD_KERAS:
         pytest.skip("Keras reads Grain only since 3.11")
     grain = pytest.importorskip("grain")
-    data = grain.MapDataset.source(Rows()).shuffle(3).repeat(repeat).batch(4)
+    data = grain.MapDataset.source(rows()).shuffle(3).repeat(repeat).batch(4)
     return data.to_iter_dataset(grain.ReadOptions(0, 0))
 
 
-def loader(stateful=False, seeded=False, **arguments):
+class Augmented(Rows):
+    def __getitem__(self, index):
+        import torch
+
+        x, y = super().__getitem__(index)
+        return x + torch.randn(4).numpy() + np.float32(np.random.normal()), y
+
+
+def shuffling_stream(torch):
+    class Stream(torch.utils.data.IterableDataset):
+        """As with streamed datasets, its state has its place but not its shuffle buffer."""
+
+        start = place = 0
+
+        def __iter__(self):
+            (self.place, self.start), waiting = (self.start, 0), []
+            while self.place < len(X) or waiting:
+                while self.place < len(X) and len(waiting) < 6:
+                    waiting.append(self.place)
+                    self.place += 1
+                row = waiting.pop(len(waiting) // 2)
+                yield X[row], Y[row]
+
+        def state_dict(self):
+            return {"place": self.place}
+
+        def load_state_dict(self, state):
+            self.start = state["place"]
+
+    return Stream()
+
+
+def loader(stateful=False, seeded=False, rows=Rows, order="shuffled", **arguments):
     if BACKEND != "torch" and importlib.util.find_spec("tensorflow"):
         pytest.skip("torch and TensorFlow are not loaded into one process")
-    cls = pytest.importorskip("torch").utils.data.DataLoader
+    cls = (torch := pytest.importorskip("torch")).utils.data.DataLoader
     if stateful:
         cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-    pytest.importorskip("torch").manual_seed(0)
+    torch.manual_seed(0)
     if seeded:
-        arguments["generator"] = pytest.importorskip("torch").Generator().manual_seed(1)
-    return cls(Rows(), 4, shuffle=True, **arguments)
+        arguments["generator"] = torch.Generator().manual_seed(1)
+    if order == "weighted":
+        arguments["sampler"] = torch.utils.data.WeightedRandomSampler(range(1, 29), 28)
+    dataset = shuffling_stream(torch) if order == "stream" else rows()
+    return cls(dataset, 4, shuffle=order == "shuffled", **arguments)
+
+
+class NoisyRows(Rows):
+    def __getitem__(self, index):
+        return X[index] + np.float32(np.random.normal()), Y[index]
+
+
+def grain_loader(rows=Rows, workers=0):
+    """Grain puts the source's `repr` in the state, and that of `Rows` has its address."""
+    if OLD_KERAS:
+        pytest.skip("Keras reads Grain only since 3.11")
+    grain = pytest.importorskip("grain")
+    KEPT.append(source := rows())  # So that the next one has another address.
+    return grain.DataLoader(
+        data_source=source,
+        sampler=grain.samplers.IndexSampler(len(X), shuffle=True, num_epochs=1, seed=1),
+        operations=[grain.transforms.Batch(4)],
+        worker_count=workers,
+        read_options=grain.ReadOptions(0, 0),
+    )
 
 
 def stream(draw=None):
@@ -131,4 +187,15 @@ SOURCES = {
     "DataLoader, 7 steps": lambda: {"x": loader(), "steps_per_epoch": 7},
     "DataLoader with a generator": lambda: {"x": loader(seeded=True)},
     "StatefulDataLoader": lambda: {"x": loader(stateful=True)},
+    "Stateful, augmented": lambda: {"x": loader(True, rows=Augmented)},
+    "Stateful, augmented in workers": lambda: {"x": loader(True, rows=Augmented, num_workers=2)},
+    "Stateful, weighted": lambda: {"x": loader(True, order="weighted")},
+    "Stateful, weighted, 5 steps": lambda: {
+        "x": loader(True, order="weighted"),
+        "steps_per_epoch": 5,
+        "epochs": 6,
+    },
+    "Stateful, a stream": lambda: {"x": loader(True, order="stream")},
+    "Grain with noise": lambda: {"x": grain_data(1, NoisyRows)},
+    "Grain's DataLoader": lambda: {"x": grain_loader()},
 }

@@ -1,5 +1,6 @@
 """A run that is ended by SIGTERM again and again equals one that never had `Resume`."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -11,8 +12,19 @@ import pytest
 
 import kerasx
 from kerasx.callbacks import Resume, TerminateOnNonFinite, Unfreeze
-from tests.data.sources import SOURCES, Reshuffling, Rows, X, Y, jitter, loader, stream, tf_data
-from tests.helpers import BACKEND, OLD_KERAS, Terminate, in_jobs, mlp, outcome, regression
+from tests.data.sources import (
+    SOURCES,
+    Reshuffling,
+    Rows,
+    X,
+    Y,
+    grain_loader,
+    jitter,
+    loader,
+    stream,
+    tf_data,
+)
+from tests.helpers import BACKEND, OLD_KERAS, Terminate, in_jobs, mlp, outcome, regression, seeded
 
 pytestmark = pytest.mark.filterwarnings("error:.*(not exact|cannot restore)")
 
@@ -37,6 +49,7 @@ def train(source, *listed, steps=1, **arguments):
     "PyDataset",
     "PyDataset with workers",
     "Grain repeated",
+    "Grain with noise",
     "arrays, 3 steps",
     "tf.data of unknown length",
 )
@@ -82,6 +95,19 @@ def test_a_source_with_a_state_is_not_read_again(name, tmp_path):
 
     first = reads(70 if "Grain" in name else 6)
     assert reads(1) <= first * 2 / 3
+
+
+@pytest.mark.filterwarnings("default")
+def test_grain_goes_on_with_another_number_of_workers(tmp_path):
+    with pytest.raises(SystemExit):
+        train(SOURCES["Grain's DataLoader"], Terminate(9), Resume(tmp_path))
+    with pytest.warns(UserWarning, match="gives other batches"), pytest.raises(SystemExit):
+        train(
+            lambda: {"x": grain_loader(lambda: list(zip(X, Y, strict=True)), 2)},
+            Terminate(1),
+            Resume(tmp_path),
+        )
+    assert (tmp_path / "epoch-000001-step-000003.zip").exists()
 
 
 @pytest.mark.only("tensorflow")
@@ -223,3 +249,41 @@ def test_another_batch_size_takes_each_example_once(kind, before, after, tmp_pat
     with pytest.warns(UserWarning, match="other settings"), pytest.raises(SystemExit):
         script(after, Terminate(1))
     assert script(after) == [2] * 24
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.parametrize("cls", [keras.Model, kerasx.Model])
+def test_batches_that_python_reads_reach_the_graph_unchanged(cls, mirrored, tmp_path):
+    """With `Resume` they pass through a queue. These vary in size, and hold a sparse tensor."""
+    import scipy.sparse
+
+    def script(*listed):
+        def batches():
+            for size in [4, 2] * 5:
+                yield (
+                    (X[:size], Y[:size])
+                    if replicas
+                    else (scipy.sparse.csr_matrix(X[:size]), Y[:size])
+                )
+
+        with mirrored.scope() if replicas else contextlib.nullcontext():
+            inputs = keras.Input((4,), sparse=not replicas)
+            model = seeded(cls(inputs, keras.layers.Dense(2)(inputs)), 0)
+            model.compile("adam", "mse", steps_per_execution=3)
+            listed = [*listed, TerminateOnNonFinite()]
+            model.fit(batches(), callbacks=listed, shuffle=False, verbose=0)
+        return outcome(model)
+
+    replicas = cls is kerasx.Model
+    assert in_jobs(lambda job: script(job, Resume(tmp_path)), 2)[0] == script()
+
+
+@pytest.mark.only("tensorflow")
+def test_a_users_train_function_may_read_several_batches(tmp_path):
+    class Twice(keras.Model):
+        def make_train_function(self, force=False):
+            self.train_function = lambda data: [self.train_step(next(data)) for _ in "12"][-1]
+
+    (model := mlp(Twice)).compile("sgd", "mse")
+    model.fit(stream(), steps_per_epoch=3, callbacks=[Resume(tmp_path)], shuffle=False, verbose=0)
+    assert int(model.optimizer.iterations) == 6

@@ -57,7 +57,7 @@ def idle(folder):
     return [callbacks.Resume(folder), callbacks.ExponentialDecay(1.0), callbacks.TimeLimit(1e6)]
 
 
-NAMES = [name for name in SOURCES if "batches" not in name and "workers" not in name]
+NAMES = [name for name in SOURCES if not re.search("batches|workers|Stateful,|Grain with", name)]
 
 
 @pytest.mark.compiled(

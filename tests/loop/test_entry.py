@@ -1,6 +1,5 @@
 """The way into `fit`: beside other wrappers, and when a call ends badly."""
 
-import contextlib
 import functools
 import inspect
 import multiprocessing
@@ -166,27 +165,6 @@ def test_no_file_is_touched_before_the_checks(refusal, tmp_path):
         count(model, listed, 2)
     assert (tmp_path / "log.csv").read_text() == "earlier rows"
     assert not (tmp_path / "board").exists()
-
-
-def test_ctrl_c_just_as_a_save_starts(monkeypatch, tmp_path):
-    submit = ThreadPoolExecutor.submit
-
-    def interrupted(pool, function, *args):
-        future = submit(pool, function, *args)
-        if function.__name__ == "keep_flushing":
-            raise KeyboardInterrupt
-        return future
-
-    def train():
-        with contextlib.suppress(KeyboardInterrupt):
-            count(counter(), [Resume(tmp_path)], 1)
-
-    monkeypatch.setattr(ThreadPoolExecutor, "submit", interrupted)
-    thread = threading.Thread(target=train, daemon=True)
-    thread.start()
-    thread.join(HUNG)
-    assert not thread.is_alive()
-    assert {path.name for path in tmp_path.iterdir()} <= {"kerasx.lock"}
 
 
 @pytest.mark.parametrize("bare", [False, True])

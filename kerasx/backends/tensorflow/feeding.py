@@ -13,6 +13,7 @@ from kerasx._util._interrupts import uninterrupted
 from kerasx._util._patching import setting
 from kerasx._util._types import Data, Function, Nested
 from kerasx.backends import portion
+from kerasx.backends.tensorflow.relay import Relay
 
 # For each epoch iterator of shuffled arrays, the variable that seeds their order.
 _seeds = weakref.WeakKeyDictionary[Any, tf.Variable]()
@@ -20,6 +21,10 @@ _seeds = weakref.WeakKeyDictionary[Any, tf.Variable]()
 
 class Portion(portion.Portion):
     """It is also a Python iterator, from which Keras's train function runs one step at a time."""
+
+    def read_if_possible(self) -> None:
+        if isinstance(self.iterator, Relay):
+            self.read()
 
     def __iter__(self) -> "Portion":
         return self
@@ -49,6 +54,14 @@ def trainer(model: keras.Model) -> Function:
     """See `Backend.trainer`."""
 
     def train(portion: Portion) -> Nested:
+        if not isinstance(relay := portion.iterator, Relay):
+            return call(portion)
+        if not portion.batches:
+            return None
+        relay.send(portion.batches, is_last=len(portion.batches) < portion.count)
+        return call(Portion(relay.receiver, portion.count, portion.full_count))
+
+    def call(portion: Portion) -> Nested:
         # Any train function takes TensorFlow's own iterator, but only for a call of full length.
         is_whole = portion.count == portion.full_count and not (
             portion.must_count and portion.full_count > 1

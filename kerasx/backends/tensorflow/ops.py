@@ -23,6 +23,7 @@ from kerasx.backends.tensorflow import (
     cluster,
     compiling,
     feeding,
+    relay,
     replicas,
     saving,
     stacks,
@@ -300,6 +301,7 @@ class Adapter(Backend):
             )
 
     open_pass = staticmethod(feeding.open_pass)
+    read_in_python = staticmethod(relay.install)
     portion = staticmethod(feeding.Portion)
     trainer = staticmethod(feeding.trainer)
     in_blocks = staticmethod(blocks.in_blocks)

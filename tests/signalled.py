@@ -112,13 +112,15 @@ def train(folder, kind, stalls=None, steps=1, cls=keras.Model, resume=True):
         name: data(kind, Rows(folder, 29 if name == stalls else None))
         for name in ("training", "validation")
     }
+    if kind == "generator":  # It would start over in a resumed run.
+        given["validation"] = Batches(Rows(folder, 29 if stalls == "validation" else None))
     if "noisy" in kind:  # TensorFlow reads ahead, so two readers would draw in no fixed order.
         given["validation"] = X, Y
     listed = [Telling(folder), callbacks.PolyakAveraging()]
     listed += [callbacks.Resume(Path(folder, "run"), every_epochs=9)] * resume
     how = {"epochs": 3, "shuffle": False, "verbose": 0, "callbacks": listed}
     if kind == "generator":
-        how |= {"steps_per_epoch": BATCHES, "validation_steps": BATCHES}
+        how["steps_per_epoch"] = BATCHES
     model.fit(given["training"], validation_data=given["validation"], **how)
     return repr(outcome(model))
 

@@ -165,8 +165,9 @@ class Backend:
         """
         raise NotImplementedError
 
-    def read_in_python(self, model: keras.Model, iterator: Any) -> None:
-        """Lets a `Portion` read from the passes of an epoch iterator, where a graph would."""
+    def reading_in_python(self, model: keras.Model, iterator: Any) -> Context:
+        """A context in which a `Portion` can read an epoch iterator's data, and no graph does."""
+        return nullcontext()
 
     def portion(self, iterator: Iterator[Nested], count: int, steps: int) -> Portion:
         """The `Portion` for the backend's `trainer`."""

@@ -49,6 +49,7 @@ class Saver:
         self._standby: tuple[str, Draft | None] | None = None
         data = run.arguments["x"], run.arguments["validation_data"]
         self.notice.loaders = list(filter(sources.is_loader, data))
+        self.notice.leaves_last = run.is_chief and run.workers.count > 1
         run.waiting = lambda: self.notice.waiting(self._save_standby_alone)
 
     def start(self, progress: Progress, describe: Callable[[], State]) -> None:
@@ -57,6 +58,7 @@ class Saver:
         self._saved_total, self._saved_at = feed.total, time.monotonic()
         if feed.may_wait:
             feed.waiting = self._reading
+            self._run.cleanup.enter_context(backend.reading_in_python(feed.model, feed.iterator))
             self.notice.loaders.append(feed)
 
     def between_steps(self) -> None:

@@ -62,11 +62,6 @@ class ResumableFeed(Feed):
         self._hook_draws, self._hook_calls = Journal(), 0
         self._saved: State | None = None
 
-    def build_model(self, peek: bool = False) -> None:
-        super().build_model(peek)
-        if self.may_wait:
-            backend.read_in_python(self.model, self.iterator)
-
     def doubt(self) -> str | None:
         """Why the order of the data cannot be reproduced, if that is known."""
         return self._source.doubt(self)

@@ -38,7 +38,10 @@ class Notice:
     Attributes:
         received: Whether one has come.
         loaders: The data that may have threads or processes, which may hang when they are closed.
+        leaves_last: Whether other workers would crash if this process ended before them.
     """
+
+    leaves_last = False
 
     def __init__(self) -> None:
         self.received, self.loaders = False, list[object]()
@@ -189,11 +192,12 @@ class Notice:
                 waits = self._waits
         if not (self._is_rescued or (self._exit and self.loaders)):
             return
-        if self._closed.wait(TIME_TO_LEAVE):
+        seconds = TIME_TO_LEAVE * (2 if self.leaves_last else 1)
+        if self._closed.wait(seconds):
             # The script may go on. But if it ends, a pool whose workers have died may not let it.
             while threading.main_thread().is_alive() and not multiprocessing.util.is_exiting():
                 time.sleep(0.2)
-            time.sleep(TIME_TO_LEAVE)
+            time.sleep(seconds)
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):
                 stream.flush()

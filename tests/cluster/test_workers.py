@@ -59,7 +59,7 @@ def test_ranks_with_their_own_data_and_seeds_train_one_model(tmp_path):
     np.testing.assert_allclose(chief["loaders"], [ranks.from_loader(False)] * 2, atol=1e-5)
 
 
-@pytest.mark.compiled("training")
+@pytest.mark.compiled("training-19")
 @pytest.mark.parametrize(("stalls", "last"), [("training", 19), ("validation", 24)])
 def test_a_signal_ends_all_workers_while_one_waits_for_its_data(stalls, last, tmp_path):
     with cluster("stalled", stalls, tmp_path) as processes:

@@ -13,7 +13,8 @@ from kerasx._util._interrupts import uninterrupted
 from kerasx._util._patching import setting
 from kerasx._util._types import Data, Function, Nested
 from kerasx.backends import portion
-from kerasx.backends.tensorflow.relay import Relay
+from kerasx.backends.base import Driven
+from kerasx.backends.tensorflow import relay
 
 # For each epoch iterator of shuffled arrays, the variable that seeds their order.
 _seeds = weakref.WeakKeyDictionary[Any, tf.Variable]()
@@ -23,7 +24,7 @@ class Portion(portion.Portion):
     """It is also a Python iterator, from which Keras's train function runs one step at a time."""
 
     def read_if_possible(self) -> None:
-        if isinstance(self.iterator, Relay):
+        if isinstance(self.iterator, relay.Pass):
             self.read()
 
     def __iter__(self) -> "Portion":
@@ -54,12 +55,19 @@ def trainer(model: keras.Model) -> Function:
     """See `Backend.trainer`."""
 
     def train(portion: Portion) -> Nested:
-        if not isinstance(relay := portion.iterator, Relay):
+        if not isinstance(source := portion.iterator, relay.Pass):
             return call(portion)
         if not portion.batches:
             return None
-        relay.send(portion.batches, is_last=len(portion.batches) < portion.count)
-        return call(Portion(relay.receiver, portion.count, portion.full_count))
+        if portion.full_count == 1 and not (
+            isinstance(model, Driven) or source.queue.is_distributed
+        ):
+            with uninterrupted:  # Keras's function then reads outside its graph in any case.
+                return model.train_function(iter(portion.batches))
+        receiver = source.queue.send(portion.batches)
+        if len(portion.batches) < portion.count:
+            source.queue.end()
+        return call(Portion(receiver, portion.count, portion.full_count))
 
     def call(portion: Portion) -> Nested:
         # Any train function takes TensorFlow's own iterator, but only for a call of full length.

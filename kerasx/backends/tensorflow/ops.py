@@ -301,7 +301,7 @@ class Adapter(Backend):
             )
 
     open_pass = staticmethod(feeding.open_pass)
-    read_in_python = staticmethod(relay.install)
+    reading_in_python = staticmethod(relay.relaying)
     portion = staticmethod(feeding.Portion)
     trainer = staticmethod(feeding.trainer)
     in_blocks = staticmethod(blocks.in_blocks)

@@ -83,6 +83,8 @@ class Notice:
         except Exception as error:
             if error is self._failure:
                 raise
+            if self._is_rescued:
+                self.exit()
             if self.loaders and not self.received:
                 time.sleep(PATIENCE)  # The signal may have reached the loader's workers first.
             for _ in range(5 if self.received else 0):
@@ -114,6 +116,7 @@ class Notice:
 
     @contextlib.contextmanager
     def _set_waits(self, waits: list[Save]) -> Iterator[None]:
+        self._quiet_worker_errors()
         with self._lock:
             before, self._waits = self._waits, waits
         try:

@@ -21,6 +21,8 @@ from kerasx.runs.stores import Store
 # Also one that Orbax has not finished.
 FOLDER = re.compile(r"shards-[0-9a-f]{16}(\.orbax.*)?")
 KEY = "shards"
+# Orbax tells of a changed, shortened or missing file only in the text of its errors.
+_DAMAGE = re.compile("DATA_LOSS|OUT_OF_RANGE|NOT_FOUND|JSONDecodeError")
 
 
 def check(directory: str, variables: Variables) -> None:
@@ -58,6 +60,9 @@ def read(store: Store, content: Any, folders: Collection[str]) -> list[np.ndarra
     nodes.sort(key=lambda node: node[encoding.ARRAY])
     path = os.path.abspath(store.join(name))
     arrays = _retries.retried("read", path, lambda: _restore(path, nodes))
+    for node, array in zip(nodes, arrays, strict=True):
+        if "bit_sum" in node and node["bit_sum"] != backend.shards().bit_sum(array):
+            raise encoding.Damaged(f"{name} fails its checksum")
     return [ShardedArray(x) if _variables.is_sharded(x) else np.array(x) for x in arrays]
 
 
@@ -69,7 +74,6 @@ def _restore(path: str, nodes: list[State]) -> Any:
     except (MemoryError, OSError):
         raise
     except Exception as error:
-        # Orbax passes on the status of TensorStore only as text.
-        if "DATA_LOSS" in "".join(traceback.format_exception(error, limit=0)):
-            raise encoding.Damaged(f"{path} fails its checksum") from error
+        if status := _DAMAGE.search("".join(traceback.format_exception(error, limit=0))):
+            raise encoding.Damaged(f"{os.path.basename(path)}: {status[0]}") from error
         raise OSError(errno.EIO, str(error)) from error

@@ -39,12 +39,26 @@ def checksum(array: Tensor, workers: Workers) -> int:
     return functools.reduce(operator.xor, parts, of_zeros)
 
 
+def bit_sum(array: Tensor) -> int:
+    """A checksum that the devices compute, since Orbax keeps none. All workers must call it."""
+    return int(_bit_sum(array))
+
+
+@jax.jit
+def _bit_sum(array: Tensor) -> Tensor:
+    if array.dtype != bool:
+        bits = min(8 * array.dtype.itemsize, 32)
+        array = jax.lax.bitcast_convert_type(array, f"uint{bits}")
+    return array.astype("uint32").sum(dtype="uint32")
+
+
 def describe(array: Tensor) -> State:
-    """What `read` needs to know of an array: its dtype, shape and sharding."""
+    """An array's dtype, shape, sharding and `bit_sum`. All workers must call it."""
     return {
         "dtype": array.dtype.name,
         "shape": list(array.shape),
         "axes": list(array.sharding.spec),
+        "bit_sum": bit_sum(array),
     }
 
 

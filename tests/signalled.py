@@ -99,6 +99,8 @@ class Telling(keras.callbacks.Callback):
             (self.folder / "armed").touch()
 
     def on_train_batch_end(self, batch, logs=None):
+        if BACKEND != "tensorflow":  # There the data draws at the same time.
+            np.random.normal()
         if kerasx.distribute.is_chief():
             (self.folder / "steps").write_text(str(values([self.model.optimizer.iterations])[0]))
 

@@ -35,6 +35,7 @@ class Facts:
         shuffles: Whether a new iterator may give a new order.
         draws_on: Whether what it gives depends on how much was read before.
         is_opaque: Whether it has state that a checkpoint of its iterator leaves out.
+        is_endless: Whether it is known never to end.
         calls_python: Whether Python code makes or changes its batches.
         doubt: Why a new process would get other batches, and how to fix that. None if it would not.
     """
@@ -42,6 +43,7 @@ class Facts:
     shuffles: bool = False
     draws_on: bool = False
     is_opaque: bool = False
+    is_endless: bool = False
     calls_python: bool = False
     doubt: str | None = None
 
@@ -60,6 +62,7 @@ def inspect(dataset: Data) -> Facts:
     if not isinstance(dataset, tf.data.Dataset):
         doubt = "kerasx cannot look into a distributed dataset. Pass the dataset itself"
         return Facts(shuffles=True, is_opaque=True, doubt=doubt)
+    facts.is_endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
     if dataset.options().deterministic is False:
         facts.doubt = "the pipeline's options have deterministic=False"
     for part, reread in _parts(tf, dataset, False, set()):

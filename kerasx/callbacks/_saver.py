@@ -1,6 +1,7 @@
 """When `Resume` writes a checkpoint, and how it leaves `fit` after a signal."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from kerasx.loop import order, signals
 from kerasx.loop.run import Run
 from kerasx.runs.folder import Folder, name_of
 from kerasx.runs.saves import Draft
+from kerasx.state.inventory import RANDOM
 
 # What one worker may have noticed, and all must then act on.
 _SIGNALLED, _TIME_IS_UP = 1, 2
@@ -49,8 +51,8 @@ class Saver:
         self._standby: tuple[str, Draft | None] | None = None
         data = run.arguments["x"], run.arguments["validation_data"]
         self.notice.loaders = list(filter(sources.is_loader, data))
-        self.notice.leaves_last = run.is_chief and run.workers.count > 1
-        run.waiting = lambda: self.notice.waiting(self._save_standby_alone)
+        self.notice.is_chief, self.notice.has_peers = run.is_chief, run.workers.count > 1
+        run.waiting = self._between_epochs
 
     def start(self, progress: Progress, describe: Callable[[], State]) -> None:
         """Begins once the run is restored. `describe()` gives what a checkpoint says of it."""
@@ -111,13 +113,27 @@ class Saver:
         self._wait()
 
     @contextlib.contextmanager
+    def _between_epochs(self) -> Iterator[None]:
+        try:
+            with self.notice.waiting(self._save_standby_alone):
+                yield
+        except Exception:
+            # Another worker may have had the signal, and left in the middle of a validation step.
+            if self.notice.has_peers and self.notice.is_chief:
+                self._write_standby()
+            raise
+
+    @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         """The context in which the feed waits for the batches of a call."""
-        run, random = self._run, backend.get_random()
+        run, random = self._run, self._run.inventory.save(*RANDOM)
 
         def save() -> bool:
-            # On torch the data draws from the generator that the steps draw from.
-            run.inventory.parts["backend_random"] = Part(lambda: random, backend.set_random)
+            for name in RANDOM:  # The data has drawn from them since, and so may the steps.
+                part = run.inventory.parts[name]
+                run.inventory.parts[name] = Part(
+                    functools.partial(random.get, name), part.set_state
+                )
             run.feed.is_cut_short = True
             self.save_now()
             return True
@@ -127,7 +143,7 @@ class Saver:
                 run.agree(_SIGNALLED)
                 return save()
 
-        with self.notice.waiting(tell_others_and_save):
+        with self.notice.waiting(tell_others_and_save), signals.reading():
             yield
         # No worker begins a step that another has no batch for.
         if run.workers.count > 1 and run.agree(0):

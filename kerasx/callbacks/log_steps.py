@@ -77,6 +77,8 @@ class LogSteps(Callback):
         super().__init__()
         if log_dir is not None and not (isinstance(log_dir, str | os.PathLike) and str(log_dir)):
             _checks.refuse("log_dir", "None or the path of a folder", log_dir)
+        if log_dir is not None and not _paths.is_url(os.fspath(log_dir)):
+            _paths.anywhere("log_dir", log_dir)
         self.log_dir = None if log_dir is None else os.path.expanduser(log_dir)
         self.every_steps = _checks.integer("every_steps", every_steps, at_least=1)
         self._warned = False

@@ -137,7 +137,7 @@ class Resume(order.BringsCallbacks, Callback):
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._folder.wait()
-        self._saver.notice.exit_if_received()
+        self._saver.notice.has_finished = True
 
     @property
     def _shown(self) -> str:

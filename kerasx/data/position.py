@@ -23,6 +23,7 @@ from kerasx.data.randomness import Randomness
 from kerasx.runs.encoding import Journal
 from kerasx.runs.migrations import KERAS_ORDER
 from kerasx.state import learned
+from kerasx.state.inventory import RANDOM
 
 # Data that a fit of this process has read. It has moved on by itself, and cannot go back.
 _already_read = weakref.WeakValueDictionary[int, Any]()
@@ -161,8 +162,8 @@ class ResumableFeed(Feed):
             iterators.set_shuffles(self.iterator, shuffles)
         if count:
             last = self._randomness.get_state() if is_ahead else dict(first)
-            if not backend.reads_ahead():  # The steps draw from it too, so it was saved in time.
-                last["backend_random"] = first["backend_random"]
+            if not backend.reads_ahead():  # The global ones were noted before the last read.
+                last |= {name: first[name] for name in RANDOM}
             self._randomness.set_state(
                 {name: now[name] for name in now if learned.is_same(first[name], last[name])}
             )
@@ -170,6 +171,7 @@ class ResumableFeed(Feed):
     def _return_to_start(self, saved: State, now: State, opens_early: bool) -> None:
         """Brings the data, and what it draws from, to the start of the saved pass."""
         self._passes, self._epochs, self._earlier = saved["passes"], saved["epochs"], saved["count"]
+        self._has_ended_a_pass = self._passes > 0
         if None not in (self.seed, saved["seed"]):
             self.seed = saved["seed"]
         self._hook_draws.replace(saved["hooks"])

@@ -211,7 +211,8 @@ class Pipeline(Source):
         ):  # Reading a part of one pass beats a shuffle buffer.
             return None
         # A shuffle that has run out is not saved, and would lose count of its seeds.
-        if self._facts.shuffles and not feed.epoch_length:
+        may_run_out = self.restarts and not self._facts.is_endless
+        if self._facts.shuffles and (may_run_out or not feed.epoch_length):
             return None
         state = backend.iterator_state(feed.current_pass)
         self._saves = state is not None and sum(x.nbytes for x in state) <= _MOST_STATE_BYTES
@@ -299,8 +300,10 @@ class StatefulLoader(Loader):
     """
 
     def mark(self, feed: Feed, count: int) -> Any:
-        is_ahead = backend.reads_ahead() or feed.is_cut_short
-        return as_text(self.data.state_dict()) if self._is_complete() and not is_ahead else None
+        # The loader's own method tells of its latest iterator, which may be the validation's.
+        has_state = hasattr(feed.current_pass, "state_dict") and not feed.is_cut_short
+        iterator: Any = feed.current_pass
+        return as_text(iterator.state_dict()) if has_state and self._is_complete() else None
 
     def seeker(self, feed: Feed, mark: Any, count: int) -> Seek | None:
         def seek(begin: Callable[[], None]) -> None:

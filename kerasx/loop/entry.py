@@ -18,7 +18,7 @@ from kerasx._util._variables import unique
 from kerasx.backends import backend
 from kerasx.backends.base import Driven
 from kerasx.data.batching import FromArrays, Reading, current_reading
-from kerasx.loop import order, preparing, sharing, tasks, totals, updates
+from kerasx.loop import order, preparing, sharing, signals, tasks, totals, updates
 from kerasx.loop.arguments import FitArguments, named_arguments
 from kerasx.loop.callback import Callback, models_set
 from kerasx.loop.dispatcher import Dispatcher, end_own_loop, stock_fit
@@ -102,6 +102,7 @@ def _evaluate_or_predict(method: Function, model: keras.Model, *args: Any, **kwa
     given = FitArguments(named_arguments(method, args, kwargs))
     with contextlib.ExitStack() as stack:
         stack.enter_context(setting(current_reading, reading := Reading()))
+        stack.enter_context(signals.reading())
         if isinstance(model, Driven) or sharing.is_asked_for(given):
             shared = stack.enter_context(sharing.shared(method.__name__, model, given))
             if (shared or isinstance(model, Driven)) and not backend.workers(model).is_chief:

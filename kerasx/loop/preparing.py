@@ -17,7 +17,7 @@ from kerasx.backends.base import Driven
 from kerasx.data.batching import FromArrays, Reading, current_reading
 from kerasx.data.feed import Feed
 from kerasx.data.position import ResumableFeed
-from kerasx.loop import order, sharing, tasks, updates
+from kerasx.loop import order, sharing, signals, tasks, updates
 from kerasx.loop.arguments import FitArguments
 from kerasx.loop.callback import Callback
 from kerasx.loop.ema import unshare_averages
@@ -51,7 +51,7 @@ def fit(
         for callback in sorted(ours, key=lambda callback: callback._stage != order.Stage.LAST):
             callback._before_fit(run)
         enter(setting(current_reading, reading := Reading(trains=True, epoch=run.epoch)))
-        with run.waiting():
+        with run.waiting(), signals.reading():
             validation = _open_data(run, reading)
         is_silent = bool(shared or isinstance(model, Driven)) and not run.is_chief
         if shared is not None:

@@ -16,7 +16,7 @@ from kerasx.backends.base import StepHook
 from kerasx.backends.cluster import Workers
 from kerasx.backends.portion import Portion
 from kerasx.data.feed import Feed
-from kerasx.loop import building
+from kerasx.loop import building, signals
 from kerasx.loop.arguments import FitArguments
 from kerasx.loop.order import Callbacks, Later, Participant, stage
 from kerasx.loop.planned import Planned
@@ -69,7 +69,7 @@ class Run:
         history: The epochs so far and their logs.
         journal: The folder, in which the rows appended to a CSV file are noted.
         save_now: Writes a checkpoint between two steps, and waits for that.
-        waiting: Gives a context without training steps, which a signal may cut short.
+        waiting: Gives a context without training steps, in which a signal need not wait.
     """
 
     feed: Feed
@@ -168,7 +168,8 @@ class Run:
         for callback in self._between:
             callback._begin_steps()
         self.model.make_train_function()
-        self.feed.begin_epoch(epoch)
+        with signals.reading():
+            self.feed.begin_epoch(epoch)
 
     def steps_until_next_event(self) -> int:
         """The steps that the next call is to run, or 0 if the epoch's training is over."""
@@ -198,7 +199,8 @@ class Run:
             callback._after_last_step()
 
     def end_steps(self) -> None:
-        self.feed.end_epoch(is_stopped=self.is_paused or bool(self.model.stop_training))
+        with signals.reading():
+            self.feed.end_epoch(is_stopped=self.is_paused or bool(self.model.stop_training))
         for callback in self._between:
             callback._end_steps()
 

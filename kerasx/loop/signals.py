@@ -2,7 +2,8 @@
 
 The handler only takes note, and the loop acts on that between two steps. But the loop may not get
 there: it may wait for a loader whose workers have died of the same signal, in code that runs no
-handler. So the loop marks where it is `waiting`, and a thread saves in its place.
+handler. So the loop marks where it is `waiting`, and a thread saves in its place. That thread
+interrupts the loop only where it is `reading`: a callback may be in the middle of writing a file.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from typing import Any, NoReturn
 
 from kerasx._keras import threads
 from kerasx._util._interrupts import uninterrupted
+from kerasx._util._secrets import hidden
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 EXIT_CODE = 143
@@ -27,8 +29,7 @@ EXIT_CODE = 143
 PATIENCE, TIME_TO_LEAVE = 1.0, 5.0
 # Makes sure that the last finished step is in a checkpoint. Returns False if it cannot yet.
 Save = Callable[[], bool]
-# The handlers that each `Notice` has replaced, outermost first.
-_replaced: list[dict[int, Any]] = []
+_listening: list["Notice"] = []  # Outermost first.
 _masks = threading.local()
 
 
@@ -38,16 +39,18 @@ class Notice:
     Attributes:
         received: Whether one has come.
         loaders: The data that may have threads or processes, which may hang when they are closed.
-        leaves_last: Whether other workers would crash if this process ended before them.
+        has_peers, is_chief: Whether there are other workers, and whether this one writes.
+        has_finished: Whether the run is complete and saved, and `fit` is only cleaning up.
     """
 
-    leaves_last = False
+    has_peers = is_chief = has_finished = False
 
     def __init__(self) -> None:
         self.received, self.loaders = False, list[object]()
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._waits: list[Save] = []  # A new list for each wait, and an empty one in between.
-        self._is_rescued = False
+        self._is_rescued = self._is_reading = False
+        self._users_exit: BaseException | None = None  # What the user's own handler has raised.
         self._exit: BaseException | None = None
         self._failure: Exception | None = None  # That of a checkpoint.
         self._worker_error: Exception | None = None
@@ -62,14 +65,17 @@ class Notice:
             return
         with contextlib.ExitStack() as undo:
             undo.callback(self._closed.set)
-            _replaced.append(self._handlers)
-            undo.callback(_replaced.pop)
+            _listening.append(self)
+            undo.callback(_listening.remove, self)
             undo.callback(self._restore_handlers)
             for number in SIGNALS:
-                self._handlers[number] = signal.signal(number, self._note) or signal.SIG_DFL
+                if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
+                    self._handlers[number] = signal.signal(number, self._note) or signal.SIG_DFL
             if os.name == "posix":
                 undo.enter_context(self._listening_on_a_thread())
             yield
+        if self.has_finished:
+            self.exit_if_received()
 
     @contextlib.contextmanager
     def waiting(self, save: Save) -> Iterator[None]:
@@ -89,6 +95,7 @@ class Notice:
                 time.sleep(PATIENCE)  # The signal may have reached the loader's workers first.
             for _ in range(5 if self.received else 0):
                 if save():
+                    print(f"Ignored after the signal: {hidden(repr(error)):.300}", file=sys.stderr)
                     self.exit()
                 time.sleep(PATIENCE)
             if self._worker_error is not None:
@@ -111,7 +118,7 @@ class Notice:
 
     def exit(self) -> NoReturn:
         # Its frames keep the loaders' iterators, whose destructors could wait for good.
-        self._exit = self._failure or SystemExit(EXIT_CODE)
+        self._exit = self._failure or self._users_exit or SystemExit(EXIT_CODE)
         raise self._exit
 
     @contextlib.contextmanager
@@ -130,13 +137,23 @@ class Notice:
         if self._is_rescued:
             self.exit()
 
+    def _set_reading(self, is_reading: bool) -> bool:
+        with self._lock:
+            before, self._is_reading = self._is_reading, is_reading
+        if self._is_rescued and not self._exit:
+            self.exit()
+        return before
+
     def _note(self, number: int, frame: Any) -> None:
-        if self._is_rescued and self._waits and not self._exit:
+        if self._is_rescued and self._is_reading and not self._exit:
             uninterrupted.then(self.exit)
         elif not self._is_rescued:
             self.received = True
             if callable(previous := self._handlers[number]):
-                previous(number, frame)
+                try:
+                    previous(number, frame)
+                except (KeyboardInterrupt, SystemExit) as leaving:
+                    self._users_exit = leaving
 
     def _quiet_worker_errors(self) -> None:
         """Keeps torch from raising in the middle of a step or a save when a worker has died.
@@ -193,12 +210,19 @@ class Notice:
                 if self.received and waits and waits is self._waits:
                     self._save_in_place_of_the_loop(waits[0])
                 waits = self._waits
-        if not (self._is_rescued or (self._exit and self.loaders)):
-            return
-        seconds = TIME_TO_LEAVE * (2 if self.leaves_last else 1)
+        while self._is_rescued and not (self._exit or self._is_reading or self._closed.wait(0.1)):
+            pass
+        with self._lock:
+            if self._is_rescued and self._is_reading:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        if self._is_rescued or (self._exit and self.loaders):
+            self._end_process_if_it_hangs()
+
+    def _end_process_if_it_hangs(self) -> None:
+        # The other workers would crash if the chief ended before them.
+        seconds = TIME_TO_LEAVE * (2 if self.has_peers and self.is_chief else 1)
         if self._closed.wait(seconds):
-            # The script may go on. But if it ends, a pool whose workers have died may not let it.
-            while threading.main_thread().is_alive() and not multiprocessing.util.is_exiting():
+            while not _waits_for_workers():  # The script may go on. This frame keeps the loaders.
                 time.sleep(0.2)
             time.sleep(seconds)
         for stream in sys.stdout, sys.stderr:
@@ -215,21 +239,39 @@ class Notice:
         except Exception as error:
             traceback.print_exception(error)  # The loop may never get to raise it.
             self._is_rescued, self._failure = True, error
-        if self._is_rescued:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """A context that waits for data, and may be interrupted once the run has been saved."""
+    if not _listening or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    notice = _listening[-1]
+    before = notice._set_reading(True)
+    try:
+        yield
+    finally:
+        notice._set_reading(before)
+
+
+def _waits_for_workers() -> bool:
+    """Whether the script has ended, and Python is at the point of joining processes or threads."""
+    main = threading.main_thread()
+    has_threads = any(not thread.daemon for thread in set(threading.enumerate()) - {main})
+    return multiprocessing.util.is_exiting() or (has_threads and not main.is_alive())
 
 
 def _before_fork() -> None:
     # The signals are blocked until the child has the old handlers back, or it would only note them.
-    _masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS if _replaced else [])
+    _masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS if _listening else [])
 
 
 def _after_fork(is_child: bool = False) -> None:
-    if is_child and _replaced:
+    if is_child and _listening:
         signal.set_wakeup_fd(-1)
-        for handlers in reversed(_replaced):
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        for notice in reversed(_listening):
+            notice._restore_handlers()
     signal.pthread_sigmask(signal.SIG_SETMASK, _masks.before)
 
 

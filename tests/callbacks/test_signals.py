@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import sys
 import threading
 
 import keras
@@ -13,7 +14,18 @@ import kerasx
 from kerasx import callbacks
 from kerasx.callbacks import Resume
 from tests import signalled
-from tests.helpers import BACKEND, HUNG, OLD_KERAS, count, counter, mlp, outcome, regression, w
+from tests.helpers import (
+    BACKEND,
+    HUNG,
+    OLD_KERAS,
+    Terminate,
+    count,
+    counter,
+    mlp,
+    outcome,
+    regression,
+    w,
+)
 
 
 def newest(folder):
@@ -168,3 +180,39 @@ def test_a_fit_that_cannot_get_signals_says_so(tmp_path):
         thread.start()
         thread.join(HUNG)
     assert newest(tmp_path) == "epoch-000001"
+
+
+def test_a_slow_callback_finishes_its_file_while_the_run_is_saved(tmp_path):
+    def write(epoch, logs):
+        os.kill(os.getpid(), signal.SIGTERM)
+        for _ in range(50 * HUNG):
+            if any(tmp_path.glob("epoch-*")):
+                break
+            threading.Event().wait(0.02)
+        threading.Event().wait(0.5)  # In which an interruption would come.
+        (tmp_path / "whole").touch()
+
+    writing = keras.callbacks.LambdaCallback(on_epoch_end=write)
+    with pytest.raises(SystemExit, match="143"):
+        count(counter(), [writing, Resume(tmp_path)], 2, 3, validate=True)
+    assert (tmp_path / "whole").exists() and newest(tmp_path) == "epoch-000000-step-000003"
+
+
+def test_a_signal_while_fit_cleans_up_still_ends_the_script(tmp_path):
+    class Late(callbacks.Callback):
+        def on_train_end(self, logs=None):
+            self._run.cleanup.callback(os.kill, os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(SystemExit, match="143"):
+        count(counter(), [Late(), Resume(tmp_path)], 1)
+    assert newest(tmp_path) == "epoch-000001"
+
+
+def test_a_users_handler_exits_after_the_checkpoint(tmp_path):
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(7))
+    try:
+        with pytest.raises(SystemExit, match="7"):
+            count(counter(), [Terminate(2), Resume(tmp_path)], 1, 5)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert newest(tmp_path) == "epoch-000000-step-000002"

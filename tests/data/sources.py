@@ -195,6 +195,12 @@ SOURCES = {
         "steps_per_epoch": 5,
         "epochs": 6,
     },
+    "Stateful, also validated on": lambda: {
+        "x": (both := loader(True)),
+        "validation_data": both,
+        "steps_per_epoch": 5,
+        "epochs": 5,
+    },
     "Stateful, a stream": lambda: {"x": loader(True, order="stream")},
     "Grain with noise": lambda: {"x": grain_data(1, NoisyRows)},
     "Grain's DataLoader": lambda: {"x": grain_loader()},

@@ -287,3 +287,31 @@ def test_a_users_train_function_may_read_several_batches(tmp_path):
     (model := mlp(Twice)).compile("sgd", "mse")
     model.fit(stream(), steps_per_epoch=3, callbacks=[Resume(tmp_path)], shuffle=False, verbose=0)
     assert int(model.optimizer.iterations) == 6
+
+
+@pytest.mark.only("tensorflow")
+def test_a_shuffle_keeps_its_seed_when_its_pass_has_just_run_out(tmp_path):
+    def source():
+        return SOURCES["tf.data of unknown length"]() | {"steps_per_epoch": 4}
+
+    assert in_jobs(lambda job: train(source, job, Resume(tmp_path)), 7)[0] == train(source)
+
+
+@pytest.mark.only("torch", reason="only there Keras learns the length from a short last call")
+@pytest.mark.skipif(OLD_KERAS, reason="has no steps_per_execution")
+def test_data_of_unknown_length_whose_last_call_is_short(tmp_path):
+    train(SOURCES["Grain"], Resume(tmp_path), steps=2, epochs=1)
+    assert train(SOURCES["Grain"], Resume(tmp_path), steps=2) == train(SOURCES["Grain"], steps=2)
+
+
+@pytest.mark.only("tensorflow")
+def test_a_pipeline_that_calls_python_may_hold_none(tmp_path):
+    import tensorflow as tf
+
+    def source():
+        def same(x, y):
+            return tf.ensure_shape(tf.numpy_function(np.copy, [x], x.dtype), x.shape), y, None
+
+        return {"x": tf_data().batch(4).map(same), "epochs": 1}
+
+    assert train(source, Resume(tmp_path), steps=3) == train(source, steps=3)

@@ -85,7 +85,8 @@ class Queue:
                 self._queue = tf.queue.FIFOQueue(-1, [tf.bool, *(x.dtype for x in self._leaves)])
             self._receiver = iter(self._dataset())
         for batch in batches:
-            self._last_sent = tf.nest.flatten(batch, expand_composites=True)
+            parts = tf.nest.flatten(batch, expand_composites=True)
+            self._last_sent = [part for part in parts if part is not None]  # As in the spec.
             self._enqueue(self._yes, self._last_sent)
         return self._receiver
 

@@ -17,6 +17,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 from kerasx._keras import threads
@@ -258,8 +259,13 @@ def reading() -> Iterator[None]:
 def _waits_for_workers() -> bool:
     """Whether the script has ended, and Python is at the point of joining processes or threads."""
     main = threading.main_thread()
-    has_threads = any(not thread.daemon for thread in set(threading.enumerate()) - {main})
-    return multiprocessing.util.is_exiting() or (has_threads and not main.is_alive())
+    if any(not thread.daemon for thread in set(threading.enumerate()) - {main}):
+        try:  # Python first joins the threads of executors, and from then on refuses new work.
+            with ThreadPoolExecutor(1) as executor:
+                executor.submit(int)
+        except RuntimeError:
+            return True
+    return multiprocessing.util.is_exiting()
 
 
 def _before_fork() -> None:

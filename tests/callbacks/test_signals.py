@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 
@@ -216,3 +217,21 @@ def test_a_users_handler_exits_after_the_checkpoint(tmp_path):
     finally:
         signal.signal(signal.SIGTERM, before)
     assert newest(tmp_path) == "epoch-000000-step-000002"
+
+
+@pytest.mark.only("torch", reason="it needs a process that really exits, which starts slowly")
+def test_a_script_exits_although_a_thread_of_its_loader_is_stuck(tmp_path):
+    if OLD_KERAS:
+        pytest.skip("Keras reads Grain only since 3.11")
+    signalled.skip_if_impossible("Grain")
+    script = "import sys, tests.signalled as s; s.train(sys.argv[1], 'Grain', 'training')"
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path]) as process:
+        try:
+            while not (tmp_path / "stalled").exists():
+                with pytest.raises(subprocess.TimeoutExpired):
+                    process.wait(0.05)
+            process.terminate()
+            assert process.wait(HUNG) == 143
+        finally:
+            process.kill()
+    assert newest(tmp_path / "run").startswith("epoch-000001-step-")

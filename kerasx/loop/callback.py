@@ -48,6 +48,8 @@ class Callback(Participant, Resumable, Configurable, keras.callbacks.Callback):
     - `get_state()` returns a dict of Python attributes for `Resume` to keep, and
       `set_state(state)` restores them from it.
 
+    Call `add_event(kind, message)` to put what your callback did in the record of the run.
+
     The subclass works together with kerasx's other callbacks, keeps working when the model is
     compiled again, and continues in a second `fit` with `initial_epoch`. Store each constructor
     argument in an attribute of the same name, and `get_config` and `repr` need no code.
@@ -101,6 +103,32 @@ class Callback(Participant, Resumable, Configurable, keras.callbacks.Callback):
         self._added = [*self._added, _variables.new_variable(value, dtype)]
         self._first_values = [*self._first_values, value]
         return self._added[-1]
+
+    def add_event(self, kind: str, message: str = "") -> None:
+        """Records that something has happened, at the present epoch and step.
+
+        Call it from any of Keras's hooks, such as `on_epoch_end`. `Resume` keeps the event, and
+        `kerasx.runs.load` lists it. If a kill makes the run repeat these steps, the event is there
+        only once.
+
+        Args:
+            kind: A short name for events of this sort, such as `"new_data"`.
+            message: What has happened, in words.
+
+        Raises:
+            ValueError: If `kind` or `message` is not text, or `kind` is empty.
+            RuntimeError: If the callback's model is not training.
+        """
+        if not (isinstance(kind, str) and kind):
+            _checks.refuse("kind", "a text that is not empty", kind)
+        if not isinstance(message, str):
+            _checks.refuse("message", "a text", message)
+        # A subclass's `on_train_begin` may come before the callback has joined.
+        is_joined = self._joined is not None and self._joined.is_open
+        run = self._joined if is_joined else Run.of(self.model)
+        if run is None:
+            raise self._outside_run()
+        run.record(str(kind), str(message))
 
     def reset_state(self) -> None:
         """Override this to reset Python attributes.

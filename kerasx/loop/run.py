@@ -10,6 +10,7 @@ import keras
 
 from kerasx._keras import models
 from kerasx._util import _checks, _optimizers, _paths, _variables
+from kerasx._util._secrets import hidden
 from kerasx._util._types import Arguments, Context, Function, Nested, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
@@ -55,6 +56,7 @@ class Run:
         callbacks: The listed callbacks, in the order in which they are called.
         joined: Its kerasx callbacks, also those inside a user's callback.
         stoppers: The callbacks that have stopped the training.
+        events: What has happened, as `(kind, epoch, step, message)`. Members share the root's.
         writers: The callback that writes to each path.
         before_writing: Is called before a callback writes a file.
         driven: The variables that a callback holds to a schedule.
@@ -90,6 +92,7 @@ class Run:
         self.callbacks: Callbacks = []
         self.joined: list[Participant] = []
         self.stoppers: list[object] = []
+        self.events: Journal = parent.events if parent else Journal()
         self.writers: dict[str, Participant] = {}
         self.before_writing: Callable[[], None] = lambda: None
         self.driven: list[keras.Variable] = []
@@ -291,6 +294,17 @@ class Run:
     def agree(self, flags: int) -> int:
         """The flags that any worker has set. All workers must call it."""
         return functools.reduce(operator.or_, self.workers.numbers(flags))
+
+    def count_updates(self) -> int:
+        """The `iterations` of the optimizer that has made the most."""
+        counts = (_variables.to_numpy(o.iterations).item() for o in self.optimizers().values())
+        return max((count % 2**32 if count < 0 else count for count in counts), default=0)
+
+    def record(self, kind: str, message: str) -> None:
+        """Adds an event at the present epoch and step."""
+        if self.root is not self:
+            message = f"{self.model.name}: {message}"
+        self.events.append((kind, self.root.epoch, self.root.count_updates(), hidden(message)))
 
     def say(self, message: str) -> None:
         if self.is_chief:

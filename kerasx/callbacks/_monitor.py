@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from kerasx._util import _checks
-from kerasx.callbacks import _direction
+from kerasx.runs import direction
 
 
 class Monitor:
@@ -44,7 +44,7 @@ class Monitor:
         """The factor that turns a value into a cost."""
         if self.mode != "auto":
             return 1 if self.mode == "min" else -1
-        higher = _direction.is_better_when_higher(self.name, model)
+        higher = direction.is_better_when_higher(self.name, model)
         if higher is None:
             raise ValueError(
                 f"mode='auto' cannot tell whether {self.name!r} should rise or fall. "

@@ -38,6 +38,7 @@ class Progress:
         parts, iterator = run.inventory.parts, feed.iterator
         parts["data"] = feed
         parts["history"] = Part(lambda: run.history, run.history.replace)
+        parts["events"] = Part(lambda: run.events, run.events.replace)
         parts["shuffles"] = Part(
             lambda: iterators.shuffles(iterator), lambda n: iterators.set_shuffles(iterator, n)
         )
@@ -70,7 +71,7 @@ class Progress:
                 warnings.warn(_OTHER_WORKERS.format(len(others) + 1), stacklevel=2)
         elif not run.is_chief:
             state = state | migrations.worker(unseal(np.asarray(others[run.workers.index - 1])))
-        run.inventory.restore(state)
+        run.inventory.restore({"events": []} | state)
         if "reductions" not in state:
             migrations.restore_reductions(run.optimizers().values(), run.hooks)
         if "data" not in state:
@@ -79,7 +80,9 @@ class Progress:
             run.fill_history(history)
         run.latest = run.history[-1] if run.history else run.latest
         if state["batches"] is not None:
-            self._resumed = state
+            self._resumed = resumed = dict(state)
+            # The events that are recorded while the run is restored outlast the second restoring.
+            run.defer(lambda: resumed.update(events=list(run.events)), order.Later.SAVE)
             if len(state["in_epoch"]["metrics"]) != len(run.model.metrics_variables):
                 run.build(everything=True)  # TensorFlow leaves metrics to the first step.
 

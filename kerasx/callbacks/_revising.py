@@ -8,10 +8,9 @@ from typing import Any
 
 from kerasx._util import _walk
 from kerasx._util._types import State
-from kerasx.callbacks import _direction
 from kerasx.loop import order
 from kerasx.loop.run import Run
-from kerasx.runs import migrations, settings
+from kerasx.runs import direction, migrations, settings
 from kerasx.runs.callbacks import CallbackStates, Resumable
 
 _MOST_CHANGES = 10
@@ -87,7 +86,7 @@ class _Revision:
             return True
         modes = {str(each.get("mode")).strip("'") for each in (saved, now)}
         if len(modes) > 1 and "auto" in modes:
-            higher = _direction.is_better_when_higher(monitor, self.run.model)
+            higher = direction.is_better_when_higher(monitor, self.run.model)
             modes = modes - {"auto"} | {{True: "max", False: "min", None: "auto"}[higher]}
         return len(modes) > 1
 

@@ -11,6 +11,7 @@ from kerasx._util import _constants, _variables
 from kerasx._util._types import Part, State
 from kerasx.backends import backend
 from kerasx.callbacks._progress import Progress
+from kerasx.callbacks._recorder import Recorder
 from kerasx.data import sources
 from kerasx.loop import order, signals
 from kerasx.loop.run import Run
@@ -45,7 +46,7 @@ class Saver:
 
     def __init__(self, run: Run, folder: Folder, plan: Plan) -> None:
         self._run, self._folder, self._plan = run, folder, plan
-        self.notice = signals.Notice()
+        self.notice, self.recorder = signals.Notice(), Recorder(run, folder, plan.background)
         self._saved_total: int | None = None  # The batches of the run that are in a checkpoint.
         self._saved_at, self._newest = time.monotonic(), ""
         self._standby: tuple[str, Draft | None] | None = None
@@ -66,6 +67,7 @@ class Saver:
     def between_steps(self) -> None:
         self._standby = None
         self._folder.raise_if_failed()
+        self.recorder.update(in_epoch=True)
         is_signalled, is_due = self._poll()
         if is_signalled:
             self.save_now()
@@ -104,6 +106,7 @@ class Saver:
             if is_signalled or is_due or is_last or done % self._plan.every_epochs == 0:
                 self._standby = None
                 self._save({"epochs": done, "batches": None, "stopped": stopped})
+            self.recorder.update()
             if is_signalled:
                 self._wait()
                 self.notice.exit()
@@ -204,6 +207,7 @@ class Saver:
         if not (run.is_chief or any(map(_variables.is_sharded, model.weights))):
             return None
         state = run.inventory.save() | self._describe() | place
+        state |= self.recorder.describe(state)
         return Draft(state, model.non_trainable_weights, copy)
 
     def _write(self, name: str, draft: Draft | None) -> None:
@@ -212,6 +216,7 @@ class Saver:
             self._progress.warn_if_not_exact()
         if draft is not None:
             self._folder.write(name, draft, plan.keep, plan.background, run.workers)
+            self.recorder.note_write(name)
         self._saved_total, self._saved_at, self._newest = run.feed.total, time.monotonic(), name
 
 

@@ -18,7 +18,7 @@ from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.callbacks import _finished
 from kerasx.callbacks._progress import Progress
-from kerasx.callbacks._revising import changed_settings, revise, warn_of_changes
+from kerasx.callbacks._revising import changed_settings, listed, revise, warn_of_changes
 from kerasx.callbacks._saver import Plan, Saver
 from kerasx.loop import order
 from kerasx.loop.callback import Callback
@@ -185,6 +185,7 @@ class Resume(order.BringsCallbacks, Callback):
         run.cleanup.enter_context(self._saver.notice.listening())
         if run.is_chief:
             run.cleanup.enter_context(folder.store.locked())
+        run.cleanup.push(self._saver.recorder.end)
         run.cleanup.callback(folder.wait)
         layers, loss = all_layers(run.model), getattr(run.model, "loss", None)
         code = [*layers, *keras.tree.flatten(loss), *(getattr(x, "function", 0) for x in layers)]
@@ -324,9 +325,12 @@ class Resume(order.BringsCallbacks, Callback):
                 place = f" and {state['batches']} batches" if state["batches"] else ""
                 left = "" if run.has_epochs_left else " Nothing is left to train."
                 run.say(f"Resuming from {self._shown} after epoch {state['epochs']}{place}.{left}")
+        else:
+            self._saver.recorder.resume(None)
         self._saver.start(self._progress, self._about)
         if run.is_chief:  # Once no callback can refuse the run any more.
             run.defer(self._folder.claim, order.Later.SAVE)
+            run.defer(lambda: self._saver.recorder.start(self._about()), order.Later.SAVE)
 
     def _restore_unless_refused(self, state: State) -> None:
         run = self._run
@@ -334,6 +338,8 @@ class Resume(order.BringsCallbacks, Callback):
         if run.has_epochs_left:
             warn_of_changes(self._shown, changes)
             self._progress.restore(state)
+            events = [("settings_changed", f"{listed(changes)}.")] * bool(changes)
+            self._saver.recorder.resume(state, events)
             return
         changes += _finished.other_length(state, run)
         changes += settings.changes(state["start"] | state["details"], self._start | self._compared)

@@ -303,7 +303,7 @@ class Run:
     def record(self, kind: str, message: str) -> None:
         """Adds an event at the present epoch and step."""
         if self.root is not self:
-            message = f"{self.model.name}: {message}"
+            message = f"Member {self.root._runs.index(self) - 1}: {message}"
         self.events.append((kind, self.root.epoch, self.root.count_updates(), hidden(message)))
 
     def say(self, message: str) -> None:

@@ -113,15 +113,20 @@ class CallbackStates:
             for detail in (callback._identity() if isinstance(callback, Resumable) else [""])
         )
 
+    def arguments(self) -> State:
+        """The "settings" and "config" of each callback, by its label."""
+        return {
+            label: {"settings": self._settings[label], "config": self._configs.get(id(c), {})}
+            for label, c in self._callbacks.items()
+        }
+
     def get_state(self) -> State:
-        states: State = {ABOUT: {}}
+        states: State = {ABOUT: self.arguments()}
         for label, callback in self._callbacks.items():
             stock = {name: getattr(callback, name) for name in _stock_attributes(callback)}
             states[label] = callback.get_state() if isinstance(callback, Stateful) else stock
             variables = list(callback._added) if isinstance(callback, Resumable) else []
-            states[ABOUT][label] = {
-                "settings": self._settings[label],
-                "config": self._configs.get(id(callback), {}),
+            states[ABOUT][label] |= {
                 "variables": variables,
                 "stopped": _variables.overlap([callback], self._stoppers),
             }

@@ -6,6 +6,8 @@ import json
 import os
 import secrets
 import shutil
+import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -74,6 +76,15 @@ class Store:
 
         _retries.retried("write", self.join(name), write)
 
+    def write_quickly(self, name: str, content: bytes) -> None:
+        """Replaces a file in one try. It outlasts the process, but perhaps not a power cut."""
+        partial = Path(self.join(_urls.PARTIAL + name))
+        try:
+            partial.write_bytes(content)
+            partial.replace(self.join(name))
+        finally:
+            partial.unlink(missing_ok=True)
+
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Any]:
         """Yields a binary file, which appears under `name` only once it is complete.
@@ -99,7 +110,7 @@ class Store:
         how: Arguments = {"timeout": 0, "thread_local": False, "fallback_to_soft": False}
         lock = filelock.FileLock(self.join(LOCK), **how)
         try:
-            _retries.retried("lock", self.path, lambda: _acquire(lock, self.path))
+            _retries.retried("lock", self.path, lambda: _acquire(lock, self))
         except OSError as error:
             if error.errno not in _files.UNSUPPORTED:
                 raise
@@ -112,6 +123,24 @@ class Store:
             yield
         finally:
             lock.release()
+
+    def is_locked(self) -> bool | None:
+        """Whether a run holds the lock, or None if that cannot be told. It changes no file."""
+        if sys.platform == "win32":
+            return None
+        import fcntl
+
+        try:
+            with open(self.join(LOCK), "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not do, if a thread has forked.
+        except BlockingIOError:
+            return True
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:
+            return None
+        return False
 
     def claim(self) -> None:
         """Makes the folder this run's, where `locked` cannot. Writing a file does that too."""
@@ -137,8 +166,15 @@ class RemoteStore(Store):
                 yield file
             self._check_claim()
 
+    def write_quickly(self, name: str, content: bytes) -> None:
+        with self.writing(name) as file:
+            file.write(content)
+
     def delete(self, name: str) -> None:
         _urls.delete(self.join(name))
+
+    def is_locked(self) -> bool | None:
+        return None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -191,10 +227,14 @@ class _Upload:
         raise self._failure
 
 
-def _acquire(lock: filelock.BaseFileLock, folder: str) -> None:
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise RuntimeError(
-            f"Another run is using the folder {folder}. Give each run a folder of its own."
-        ) from None
+def _acquire(lock: filelock.BaseFileLock, store: Store) -> None:
+    while True:
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire()
+            return
+        # A reader's probe shares the lock for a moment, and keeps out no other probe.
+        if store.is_locked() is not False:
+            raise RuntimeError(
+                f"Another run is using the folder {store.path}. Give each run a folder of its own."
+            )
+        time.sleep(0.01)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kerasx import callbacks
-from kerasx.callbacks._direction import is_better_when_higher
+from kerasx.runs.direction import is_better_when_higher
 from tests.helpers import OLD_KERAS, Scores, count, counter, w
 
 LOWER = """loss val_loss test_mae val_nll val_logloss log_loss val_negative_log_likelihood

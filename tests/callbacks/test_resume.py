@@ -209,7 +209,9 @@ def test_a_full_disk_leaves_the_last_save_whole(tmp_path):
             count(counter(), [Resume(tmp_path, keep=1), shrink], 3)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert {path.name for path in tmp_path.iterdir()} - {"kerasx.lock"} == {"epoch-000002.zip"}
+    assert {path.name for path in tmp_path.iterdir()} - {"kerasx.lock", "latest.json"} == {
+        "epoch-000002.zip"
+    }
     assert count(counter(), [Resume(tmp_path)], 3)["loss"] == [-0.0, -1, -2]
 
 

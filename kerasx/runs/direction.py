@@ -1,6 +1,7 @@
 """Which way a metric is better, as `mode="auto"` tells it."""
 
 import re
+from collections.abc import Iterable
 
 import keras
 
@@ -26,9 +27,19 @@ _DERIVED = _words(
 )
 
 
-def is_better_when_higher(name: str, model: keras.Model) -> bool | None:
+def of_run(name: str, model: keras.Model, callbacks: Iterable[object]) -> bool | None:
+    """As `is_better_when_higher`, unless a callback that monitors `name` was given a `mode`."""
+    for callback in callbacks:
+        monitor, mode = (getattr(callback, key, None) for key in ("monitor", "mode"))
+        is_same = str(monitor).removeprefix("val_") == name.removeprefix("val_")
+        if is_same and str(mode) in ("min", "max"):
+            return str(mode) == "max"
+    return is_better_when_higher(name, model)
+
+
+def is_better_when_higher(name: str, model: keras.Model | None) -> bool | None:
     """Whether the logged value `name` should rise, or None if that would be a guess."""
-    metric = _metric_behind(name, model)
+    metric = None if model is None else _metric_behind(name, model)
     words = _plain(name, model)
     if metric is not None:
         # A stock metric is right whatever it is called. A subclass may have turned its base around.
@@ -61,7 +72,7 @@ def _metric_behind(name: str, model: keras.Model) -> keras.Metric | None:
     return max(found, key=lambda metric: len(metric.name), default=None)
 
 
-def _plain(name: str, model: keras.Model) -> str:
+def _plain(name: str, model: keras.Model | None) -> str:
     """`name` between underscores, less the name of an output, which says nothing of direction."""
     words = f"_{name.lower().removeprefix('val_')}_"
     for output in sorted(_output_names(model), key=len, reverse=True):
@@ -71,7 +82,7 @@ def _plain(name: str, model: keras.Model) -> str:
     return words
 
 
-def _output_names(model: keras.Model) -> list[str]:
+def _output_names(model: keras.Model | None) -> list[str]:
     """The names that Keras may put before a metric's. With one output it puts none."""
     found = [getattr(model, name, None) for name in ("output", "loss")]
     groups = [

@@ -15,6 +15,7 @@ from kerasx._util._constants import LazyArray, ShardedArray
 from kerasx._util._types import Context, Data, Function, Nested, Part, State, Tensor, Variables
 from kerasx.backends.cluster import Cluster, Workers
 from kerasx.backends.portion import Portion
+from kerasx.backends.replaying import Replays
 
 # In a dict of inputs, the key of the whole dataset's arrays, from which a step gathers its rows.
 WHOLE = "whole_arrays"
@@ -96,6 +97,7 @@ class Backend:
     # The upper limit of a trainer's steps_per_execution="auto".
     steps_per_call = 1
     cluster = Cluster()
+    replays = Replays()
 
     # Between steps.
 
@@ -322,6 +324,13 @@ class Backend:
     ) -> None:
         """Runs `optimizer.apply` in the way that a step on this backend requires."""
         optimizer.apply(grads, variables)
+
+    def apply_outside_step(
+        self, model: keras.Model, optimizer: keras.Optimizer, grads: Nested, variables: Variables
+    ) -> None:
+        """Makes one update, by gradients that are the same on all replicas and already summed."""
+        scaled = [optimizer.scale_loss(keras.ops.convert_to_tensor(grad)) for grad in grads]
+        self.apply(optimizer, scaled, variables)
 
     def branch(
         self, model: keras.Model, condition: Tensor, then: Function, otherwise: Function

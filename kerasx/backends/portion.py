@@ -28,6 +28,12 @@ class Portion:
         """Reads the batches now, unless only the train function can."""
         self.read()
 
+    def single(self, batch: Nested) -> "Portion":
+        """A portion that runs one of the batches that this one has read, in the same way."""
+        one = type(self)(self.iterator, 1, self.full_count)
+        one.batches, one.taken = [batch], 1
+        return one
+
     def read(self) -> list[Nested]:
         if self.taken is None:
             self.batches = list(itertools.islice(self.iterator, self.count))

@@ -14,6 +14,7 @@ from kerasx.callbacks.decay import (
     LinearDecayOverEpoch,
     OneOverEpoch,
 )
+from kerasx.callbacks.diagnose import Diagnose
 from kerasx.callbacks.evaluate import Evaluate
 from kerasx.callbacks.guard import TerminateOnNonFinite
 from kerasx.callbacks.log_steps import LogSteps
@@ -30,6 +31,7 @@ __all__ = [
     "Anneal",
     "AnnealedLearningRate",
     "Callback",
+    "Diagnose",
     "Evaluate",
     "ExponentialDecay",
     "ExponentialMovingAverage",

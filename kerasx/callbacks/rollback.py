@@ -9,16 +9,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx._keras.seeds import global_seed_state
-from kerasx._util import _checks, _constants, _optimizers, _variables, _walk
+from kerasx._util import _checks, _constants, _variables
 from kerasx._util._config import register
 from kerasx._util._types import Logs, Part, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
-from kerasx.callbacks import _rules
+from kerasx.callbacks import _changing, _rules
 from kerasx.callbacks.log_steps import LogSteps
 from kerasx.loop.callback import Callback
-from kerasx.loop.order import Stage, is_users
+from kerasx.loop.order import Stage
 from kerasx.runs.encoding import storable
 from kerasx.step.rates import RateReduction
 
@@ -32,10 +31,11 @@ class Rollback(Callback):
     has diverged if a weight, the optimizer state or a loss is NaN or infinite, or if the loss has
     spiked.
 
-    It then warns, and restores the state of the last check that passed, or else that of the start
-    of the epoch: the weights, the optimizer state with its step count, weight averages, random
-    state, running metrics and the variables that callbacks hold. The data is not rewound, so the
-    batches in between are skipped. An epoch whose batches are all skipped logs NaN.
+    It then restores the state of the last check that passed, or else that of the start of the
+    epoch: the weights, the optimizer state with its step count, weight averages, random state,
+    running metrics and the variables that callbacks hold. It warns, and records the event
+    `rolled_back`. The data is not rewound, so the batches in between are skipped. An epoch whose
+    batches are all skipped logs NaN. To learn the cause of a NaN, add `Diagnose`.
 
     It keeps one copy of that state in host memory, and a second one during a check.
 
@@ -153,21 +153,9 @@ class Rollback(Callback):
 
     def _collect(self) -> None:
         """Lists the variables and other state that a step can change. Runs once an epoch."""
-        run, model = self._run, self.model
-        optimizers = _optimizers.all_optimizers(model)
+        run = self._run
         hooks = [hook for hook in run.steering.hooks if hook.rewinds]
-        own = [
-            v
-            for holder in (model, *optimizers, *hooks, run.steering.rates)
-            for v in holder.variables
-        ]
-        for callback in filter(is_users, run.callbacks):
-            kept = _walk.walk(callback, {}, enters=lambda _: False)
-            own += [value for _, value in kept if isinstance(value, keras.Variable)]
-        self._tracked = _variables.unique([*own, global_seed_state()])
-        parts = run.inventory.parts
-        self._parts = run.inventory.held_parts() | {"backend": parts["backend_random"]}
-        self._parts["accumulated"] = parts["accumulated"]
+        self._tracked, self._parts = _changing.variables(run, hooks), _changing.parts(run)
         for index, log in enumerate(c for c in run.joined if isinstance(c, LogSteps)):
             self._parts[f"LogSteps {index}"] = Part(log.get_state, log.set_state)
         if self._good is not None and self._good["layout"] != self._layout():
@@ -229,12 +217,13 @@ class Rollback(Callback):
             for cut in self._cuts:
                 self._run.steering.rates.multiply(cut, self.factor)
         self._good = self._snapshot() | {"logs": good["logs"]}
+        message = (
+            f"Training diverged {place}, by batch {now['total']} of the run: {fault}. Rollback "
+            f"goes back, skips the last {lost} batches{lowered}."
+        )
+        self.add_event("rolled_back", message)
         if self._run.is_chief:
-            warnings.warn(
-                f"Training diverged {place}, by batch {now['total']} of the run: {fault}. Rollback "
-                f"goes back, skips the last {lost} batches{lowered}.",
-                stacklevel=2,
-            )
+            warnings.warn(message, stacklevel=2)
 
     def _broken_variable(self, good: State, now: State) -> str | None:
         is_finite = _variables.all_finite
@@ -273,6 +262,5 @@ def _loss_sums(model: keras.Model) -> dict[str, list[float]]:
     """The total and the count of each running mean of a loss."""
     return {
         metric.name: [float(backend.metric_total(v)) for v in (metric.total, metric.count)]
-        for metric in model.metrics
-        if isinstance(metric, keras.metrics.Mean) and metric.name.endswith("loss")
+        for metric in _changing.loss_means(model)
     }

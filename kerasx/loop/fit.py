@@ -4,7 +4,7 @@ import keras
 from keras.callbacks import CallbackList
 
 from kerasx._keras import fit as private
-from kerasx._util._types import State
+from kerasx._util._types import Function, State
 from kerasx.loop.evaluation import Validation
 from kerasx.loop.run import Run
 
@@ -18,6 +18,9 @@ def train(run: Run, callbacks: CallbackList, validation: Validation) -> None:
         callbacks.on_train_begin()  # The callbacks join the run, and `Resume` restores it.
     run.start()
     logs = run.latest[1]
+    call: Function = run.train
+    for callback in run.joined:
+        call = callback._around_calls(call)
     for epoch in range(private.restored_epoch(model) or run.epoch, epochs):
         with run.waiting():
             model.reset_metrics()
@@ -26,7 +29,7 @@ def train(run: Run, callbacks: CallbackList, validation: Validation) -> None:
         _set_training_mode(model, True)
         run.between_steps()
         while steps := run.steps_until_next_event():
-            if _train_steps(run, callbacks, steps) and not model.stop_training:
+            if _train_steps(run, call, callbacks, steps) and not model.stop_training:
                 run.between_steps()  # Roll back, pause, save.
         run.after_last_step()
         with run.waiting():
@@ -43,12 +46,12 @@ def train(run: Run, callbacks: CallbackList, validation: Validation) -> None:
     callbacks.on_train_end(logs)
 
 
-def _train_steps(run: Run, callbacks: CallbackList, steps: int) -> bool:
+def _train_steps(run: Run, call: Function, callbacks: CallbackList, steps: int) -> bool:
     """Makes one call of the train function. Returns False if the data had no batch left."""
     first, portion = run.feed.batches, run.feed.take(steps, run.has_periods)
     if portion.taken != 0:
         callbacks.on_train_batch_begin(first)
-        logs = run.train(portion)
+        logs = call(portion)
     run.feed.advance(portion)
     if portion.taken:
         run.logs = logs

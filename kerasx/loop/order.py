@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras.callbacks import CallbackList, CSVLogger, LambdaCallback, ModelCheckpoint, TensorBoard
 
+from kerasx._util._types import Function
 from kerasx._util._variables import overlap
 from kerasx.backends.base import StepHook
 
@@ -65,6 +66,10 @@ class Participant(Ordered):
 
     def _begin_steps(self) -> None:
         """Acts after all callbacks have had `on_epoch_begin`, before any data is read."""
+
+    def _around_calls(self, train: Function) -> Function:
+        """The function that the loop is to call with each `Portion`, in place of `train`."""
+        return train
 
     def _between_steps(self) -> None:
         """Acts before an epoch's first call of the train function, and after each."""

@@ -1,4 +1,4 @@
-"""The learning rate and gradient norm of every update, kept in a ring buffer inside the step."""
+"""Hooks that look at the gradients inside the step: for their norm, and for NaN and infinity."""
 
 import contextlib
 import math
@@ -21,7 +21,6 @@ from kerasx.step.rates import coming_rate, rate_dtype
 
 _EXACT = 2**24  # float32 holds every integer below it.
 _MOST_ROWS = 2**17  # Each update rewrites them all.
-_is_recorded = PerThread(False)
 
 
 class Update(NamedTuple):
@@ -73,75 +72,114 @@ class Ring:
         return found, new - len(found)
 
 
-class Recorder(StepHook):
+class _Onlooker(StepHook):
     """Looks at the gradients that a model's step hands to its optimizers, and changes nothing.
 
-    Attributes:
-        rings: One for each optimizer that updates weights, by name.
+    `applied` must be the outermost ones, since on JAX no value can leave a loss scaler's branch.
     """
 
     rewinds = False
 
-    def __init__(self, model: keras.Model, leaves: dict[str, keras.Optimizer], size: int) -> None:
-        self.rings = {name: Ring(leaf, size) for name, leaf in leaves.items()}
-        self.variables = [variable for ring in self.rings.values() for variable in ring.variables]
-        self._model = model
-        # The outermost ones, since on JAX no value can leave the branch of a loss scaler.
-        self._applied = _optimizers.applied(model)
+    def __init__(self, model: keras.Model, applied: Sequence[keras.Optimizer]) -> None:
+        self._model, self._applied, self._has_seen = model, applied, PerThread(False)
 
     def installed(self) -> Context:
         return together(map(self._watching, self._applied))
 
     def step(self) -> Context:
-        counting = [ring.counting() for ring in self.rings.values()]
-        return together([backend.through_branches(self.variables), *counting])
+        return backend.through_branches(self.variables)
+
+    def _see(
+        self,
+        optimizer: keras.Optimizer,
+        grads: Sequence[Tensor],
+        variables: Variables | None,
+        state: Sequence[Tensor] | None,
+    ) -> None:
+        """Gets the global batch's gradients, and the arguments of `apply` or `stateless_apply`."""
+        raise NotImplementedError
 
     def _watching(self, optimizer: keras.Optimizer) -> Context:
         def apply(
             plain: Function, grads: Sequence[Tensor], trainable_variables: Any = None, **more: Any
         ) -> Any:
             variables = None if trainable_variables is None else list(trainable_variables)
-            with self._recording(optimizer, grads, variables, None):
+            with self._seeing(optimizer, grads, variables, None):
                 return plain(grads, variables, **more)
 
         def stateless_apply(
             stateless: Function, optimizer_variables: Any, grads: Any, trainable_variables: Any
         ) -> Any:
-            with self._recording(optimizer, grads, None, optimizer_variables):
+            with self._seeing(optimizer, grads, None, optimizer_variables):
                 return stateless(optimizer_variables, grads, trainable_variables)
 
         return wrapped(optimizer, apply=apply, stateless_apply=stateless_apply)
 
-    def _recording(
+    def _seeing(
         self,
         optimizer: keras.Optimizer,
         grads: Sequence[Tensor],
         variables: Variables | None,
         state: Sequence[Tensor] | None,
     ) -> Context:
-        """Records the coming update, and returns a context in which it is not recorded again.
+        """Looks at the coming update, and returns a context in which it is not seen again.
 
         That is needed because `stateless_apply` may call `apply`.
         """
-        if not _is_recorded.get() and any(grad is not None for grad in grads):
+        if not self._has_seen.get() and any(grad is not None for grad in grads):
             if not optimizer.built and variables is not None:
                 with backend.outside_step():
                     optimizer.build(variables)
-            leaves = list(_optimizers.leaves(optimizer).values())
-            rings = [ring for ring in self.rings.values() if ring.optimizer in leaves]
-            grads = backend.whole_gradients(self._model, grads)
-            pairs = list(
-                zip(variables or private.trained_variables(optimizer), grads, strict=False)
-            )
-            with _showing(optimizer, state):
-                scale = optimizer.scale_loss(ops.ones((), rate_dtype()))
-                rows = [
-                    (update_count(leaf), coming_rate(leaf), _norm(leaf, pairs, scale))
-                    for leaf in (ring.optimizer for ring in rings)
-                ]
-            for ring, row in zip(rings, rows, strict=True):
-                ring.write(*row)
-        return setting(_is_recorded, True)
+            self._see(optimizer, backend.whole_gradients(self._model, grads), variables, state)
+        return setting(self._has_seen, True)
+
+
+class BadGradients(_Onlooker):
+    """Counts, in its one variable, the batches whose gradient is not finite."""
+
+    def __init__(self, model: keras.Model, applied: Sequence[keras.Optimizer]) -> None:
+        super().__init__(model, applied)
+        self.variables = [new_variable(0, "int")]
+
+    def _see(self, optimizer: keras.Optimizer, grads: Sequence[Tensor], *_: Any) -> None:
+        each = [ops.all(ops.isfinite(backend.entries(grad))) for grad in grads if grad is not None]
+        (count,) = self.variables
+        count.assign_add(1 - ops.cast(ops.all(ops.stack(each)), count.dtype))
+
+
+class Recorder(_Onlooker):
+    """Keeps the learning rate and gradient norm of every update in ring buffers.
+
+    Attributes:
+        rings: One for each optimizer that updates weights, by name.
+    """
+
+    def __init__(self, model: keras.Model, leaves: dict[str, keras.Optimizer], size: int) -> None:
+        super().__init__(model, _optimizers.applied(model))
+        self.rings = {name: Ring(leaf, size) for name, leaf in leaves.items()}
+        self.variables = [variable for ring in self.rings.values() for variable in ring.variables]
+
+    def step(self) -> Context:
+        return together([super().step(), *(ring.counting() for ring in self.rings.values())])
+
+    def _see(
+        self,
+        optimizer: keras.Optimizer,
+        grads: Sequence[Tensor],
+        variables: Variables | None,
+        state: Sequence[Tensor] | None,
+    ) -> None:
+        leaves = list(_optimizers.leaves(optimizer).values())
+        rings = [ring for ring in self.rings.values() if ring.optimizer in leaves]
+        pairs = list(zip(variables or private.trained_variables(optimizer), grads, strict=False))
+        with _showing(optimizer, state):
+            scale = optimizer.scale_loss(ops.ones((), rate_dtype()))
+            rows = [
+                (update_count(leaf), coming_rate(leaf), _norm(leaf, pairs, scale))
+                for leaf in (ring.optimizer for ring in rings)
+            ]
+        for ring, row in zip(rings, rows, strict=True):
+            ring.write(*row)
 
 
 def _showing(optimizer: keras.Optimizer, state: Sequence[Tensor] | None) -> Context:

@@ -16,7 +16,7 @@ from kerasx._util._patching import setting
 from kerasx._util._types import Context, Function, Nested, Tensor, Variables
 from kerasx._util._variables import values_of
 from kerasx.backends.base import CHUNK_BYTES, Backend
-from kerasx.backends.jax import cluster, compiling, looping, shards, stacks
+from kerasx.backends.jax import cluster, compiling, looping, replaying, shards, stacks
 from kerasx.backends.jax.compiling import flat, state_variables
 
 _ROWS = 256  # How many rows `update_rows` updates at once.
@@ -42,6 +42,7 @@ def _noting(values: list[Tensor], note: Function) -> list[Tensor]:
 class Adapter(Backend):
     steps_per_call = 128
     cluster = cluster.Cluster()
+    replays = replaying.Replays()
 
     def most_steps(self, model: keras.Model, batch_bytes: Function) -> int:
         with self.cluster.scope_of(model):  # `fit` has not entered it yet.

@@ -26,6 +26,8 @@ def stacked_function(
 
     def function(state: Any, data: Any) -> Any:
         nonlocal made, order, returned
+        if jax.config.jax_disable_jit:
+            return plain(state, data)
         # The variables have been read anew, and freezing may have changed their order.
         if made is not plain and state is not returned:
             variables = flat(state_variables(model))

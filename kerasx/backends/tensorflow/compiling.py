@@ -19,6 +19,11 @@ def is_eager(model: keras.Model) -> bool:
     return bool(model.run_eagerly or tf.config.functions_run_eagerly())
 
 
+def is_distributed(batch: Nested) -> bool:
+    """Whether a batch is split between replicas already."""
+    return any(isinstance(x, tf.distribute.DistributedValues) for x in tf.nest.flatten(batch))
+
+
 def on_one_device(model: keras.Model, step: Function) -> Function:
     """A train or test function with less work around each step than stock Keras's."""
     stock = functions.made_by_keras(model, step)

@@ -54,19 +54,30 @@ def portion_of(data: Any, steps: int) -> Portion | None:
 def trainer(model: keras.Model) -> Function:
     """See `Backend.trainer`."""
 
-    def train(portion: Portion) -> Nested:
-        if not isinstance(source := portion.iterator, relay.Pass):
-            return call(portion)
-        if not portion.batches:
+    is_driven, own_queue = isinstance(model, Driven), None
+
+    def queue_for(source: Any) -> relay.Queue | None:
+        nonlocal own_queue
+        if isinstance(source, relay.Pass):
+            return source.queue
+        if not isinstance(source, tf.data.Iterator):
             return None
-        if portion.full_count == 1 and not (
-            isinstance(model, Driven) or source.queue.is_distributed
-        ):
-            with uninterrupted:  # Keras's function then reads outside its graph in any case.
+        own_queue = own_queue or relay.Queue(source.element_spec, None)
+        return own_queue
+
+    def train(portion: Portion) -> Nested:
+        if portion.taken is None and not isinstance(portion.iterator, relay.Pass):
+            return call(portion)
+        if not portion.batches:  # Python has read them.
+            return None
+        queue = queue_for(portion.iterator)
+        # With one step a call, Keras's function reads outside its graph in any case.
+        if queue is None or (portion.full_count == 1 and not (is_driven or queue.is_distributed)):
+            with uninterrupted:
                 return model.train_function(iter(portion.batches))
-        receiver = source.queue.send(portion.batches)
+        receiver = queue.send(portion.batches)
         if len(portion.batches) < portion.count:
-            source.queue.end()
+            queue.end()
         return call(Portion(receiver, portion.count, portion.full_count))
 
     def call(portion: Portion) -> Nested:

@@ -24,6 +24,7 @@ from kerasx.backends.tensorflow import (
     compiling,
     feeding,
     relay,
+    replaying,
     replicas,
     saving,
     stacks,
@@ -51,9 +52,17 @@ def _summed_rows(grad: tf.IndexedSlices) -> tuple[Tensor, Tensor, Tensor]:
 class Adapter(Backend):
     steps_per_call = 32
     cluster = cluster.Cluster()
+    replays = replaying.Replays()
 
     def scope(self, model: keras.Model) -> Context:
         return nullcontext() if tf.distribute.has_strategy() else model.distribute_strategy.scope()
+
+    def apply_outside_step(
+        self, model: keras.Model, optimizer: keras.Optimizer, grads: Nested, variables: Variables
+    ) -> None:
+        strategy, apply = model.distribute_strategy, super().apply_outside_step
+        shares = [grad / strategy.num_replicas_in_sync for grad in grads]  # Keras sums them.
+        tf.function(lambda: strategy.run(lambda: apply(model, optimizer, shares, variables)))()
 
     def outside_step(self) -> Context:
         return tf.init_scope()
@@ -191,12 +200,11 @@ class Adapter(Backend):
     ) -> Function:
         @functools.cache
         def chosen() -> Function:
-            eager = compiling.is_eager(model)
-            suits = model.jit_compile and not eager and self.prefers_xla(model)
+            suits = model.jit_compile and self.prefers_xla(model)
             found = rows() if suits and not tf.config.get_visible_devices("GPU") else None
             return stacks.make_function(model, found, step) if found else plain
 
-        return lambda data: chosen()(data)
+        return lambda data: (plain if compiling.is_eager(model) else chosen())(data)
 
     def gradients(
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]

@@ -67,7 +67,8 @@ class Epochs(pipelines.distributed_dataset_class()):  # type: ignore[misc]
 
     def _current(self) -> tf.distribute.DistributedDataset:
         self._batches.on_epoch_begin()
-        epoch = getattr(self._batches, "epoch", None)
+        reading = getattr(self._batches, "_reading", None)
+        epoch = getattr(self._batches, "epoch", None), reading and reading.shift
         if self._sent is None or self._sent[0] != epoch:
             self._sent = None  # So that the worker holds one epoch at a time.
             self._sent = epoch, self._to.experimental_distribute_dataset(as_dataset(self._batches))

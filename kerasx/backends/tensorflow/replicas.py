@@ -8,6 +8,7 @@ overflow check then act on the whole gradient, and every replica makes the same 
 import contextlib
 import contextvars
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -78,9 +79,23 @@ def make_function(model: keras.Model, step: Function, training: bool) -> Functio
 
     loop = compiling.as_function(model, steps)
 
+    def one_step(batch: Nested) -> Nested:
+        return with_global_metrics(on_all(batch))
+
+    if not model.run_eagerly:
+        one_step = tf.function(one_step, autograph=False, reduce_retracing=True)
+
+    def on_each(batches: Iterator[Nested]) -> Nested:
+        """Runs batches that Python has read from a distributed iterator."""
+        summing = (_summing(optimizer, False) for optimizer in _optimizers.applied(model))
+        with losses.unscaled(), together(summing):
+            return list(map(one_step, itertools.islice(batches, model.steps_per_execution)))[-1]
+
     def function(data: Nested) -> Any:
         if (portion := portion_of(data, model.steps_per_execution)) is None:
-            parts = keras.utils.pack_x_y_sample_weight(*keras.tree.lists_to_tuples(next(data)))
+            if compiling.is_distributed(first := next(data)):
+                return on_each(itertools.chain([first], data))
+            parts = keras.utils.pack_x_y_sample_weight(*keras.tree.lists_to_tuples(first))
             batch = tf.data.Dataset.from_tensors(parts)
             portion = Portion(iter(strategy.experimental_distribute_dataset(batch)), 1, 1)
         # A collective in a loop needs one shape throughout, so sparse gradients are made dense.

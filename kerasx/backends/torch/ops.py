@@ -15,7 +15,7 @@ from kerasx._util._interrupts import uninterrupted
 from kerasx._util._types import Function, Nested, Part, State, Tensor, Variables
 from kerasx.backends.base import NO_GLOBAL_BATCH, Backend
 from kerasx.backends.portion import Portion
-from kerasx.backends.torch import cluster, counts, generators, replicas
+from kerasx.backends.torch import cluster, counts, generators, replaying, replicas
 
 
 def _buffer(module: torch.nn.Module, name: str) -> Part:
@@ -45,6 +45,7 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Part:
 
 class Adapter(Backend):
     cluster = cluster.Cluster()
+    replays = replaying.Replays()
 
     def running_sums(self, model: keras.Model) -> Part:
         if (workers := self.workers(model)).count == 1:

@@ -1,0 +1,133 @@
+"""Runs one batch again and again from the same state, eagerly and with probes."""
+
+import itertools
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasx._util import _variables
+from kerasx._util._types import Function, Nested
+from kerasx.backends import backend
+from kerasx.backends.base import WHOLE
+from kerasx.backends.portion import Portion
+from kerasx.callbacks._probes import Probes, Trace, bad_rows
+from kerasx.callbacks._watch import Watch
+from kerasx.loop.run import Run
+
+_PARTS = ("x", "y", "sample_weight")
+
+
+class Replay:
+    """The step that the run is about to make on `batch`. Each call changes the run's state.
+
+    Attributes:
+        batch: As NumPy arrays, with the rows of all replicas.
+        inputs: Those of its arrays that hold NaN or infinity, by their index among its leaves.
+    """
+
+    def __init__(self, run: Run, watch: Watch, train: Function, batch: Nested) -> None:
+        self.model, self._watch, self._train = run.model, watch, train
+        self._steps = run.feed.steps_per_call
+        self._parts = list(map(_gathered, backend.replays.parts(run.model, batch)))
+        arrays = [keras.tree.map_structure(_as_numpy, part) for part in self._parts]
+        ends = [0, *itertools.accumulate(map(_size, arrays))]
+        self._rows = list(itertools.starmap(range, itertools.pairwise(ends)))
+        whole = keras.tree.map_structure(_joined, *arrays)
+        self._leaves = keras.tree.flatten_with_path(whole)
+        self.batch = _as_given(whole)
+        self.inputs = {i: x for i, (_, x) in enumerate(self._leaves) if _is_bad(x)}
+        self.model.reset_metrics()  # The mean of a loss may be NaN since an earlier batch.
+        self._start = watch.snapshot()
+
+    def name_of(self, index: int) -> str:
+        """What the user calls one of `inputs`, such as `x['age']`."""
+        path = self._leaves[index][0]
+        has_parts = bool(path) and path[0] in range(len(_PARTS))
+        first, rest = (_PARTS[path[0]], path[1:]) if has_parts else ("x", path)
+        return first + "".join(f"[{key!r}]" for key in rest)
+
+    def rows_of(self, index: int) -> set[int]:
+        array = self.inputs[index]
+        has_rows = array.ndim and len(array) == self._rows[-1].stop
+        return set(bad_rows(array)) if has_rows else set()
+
+    def __call__(
+        self, kept: Mapping[int, Collection[int] | None] | None = None, **how: Any
+    ) -> Trace:
+        """Runs the step, with the arguments `how` for `Probes`.
+
+        If `kept` is given, the batch keeps NaN and infinity only in those `inputs`: in the rows
+        that are listed for each, or with None in all.
+        """
+        kept = dict.fromkeys(self.inputs) if kept is None else kept
+        self._watch.restore(self._start)
+        parts = [self._keeping(kept, *pair) for pair in zip(self._parts, self._rows, strict=True)]
+        portion: Portion = backend.portion(
+            iter([backend.replays.joined(self.model, parts)]), 1, self._steps
+        )
+        portion.read()
+        probes = Probes(self.model, self._rows, bool(kept), **how)
+        with (
+            warnings.catch_warnings(action="ignore"),
+            np.errstate(all="ignore"),
+            backend.replays.eagerly(self.model),
+            probes.installed(),
+        ):
+            logs = self._train(portion)
+        symptoms = self._watch.symptoms(self._start, logs)
+        probes.trace.losses = symptoms.losses
+        probes.trace.broken = [variable.path for variable in symptoms.broken]
+        return probes.trace
+
+    def _keeping(self, kept: Mapping[int, Any], part: Nested, rows: range) -> Nested:
+        leaves = keras.tree.flatten(part)
+        for index in self.inputs:
+            if index in kept and kept[index] is None:
+                continue
+            array = _as_numpy(leaves[index])
+            clean = np.where(np.isfinite(array), array, np.ones_like(array))
+            for row in set(kept.get(index, ())) & set(rows):
+                clean[row - rows.start] = array[row - rows.start]
+            leaves[index] = keras.ops.convert_to_tensor(clean, leaves[index].dtype)
+        return keras.tree.pack_sequence_as(part, leaves)
+
+
+def _gathered(batch: Nested) -> Nested:
+    """A batch with its rows, where it has only their numbers and the `WHOLE` arrays."""
+    x, *rest = batch if isinstance(batch, tuple) else (None,)
+    if not (isinstance(x, dict) and WHOLE in x):
+        return batch
+
+    def take(numbers: Nested, *others: Nested) -> Nested:
+        return keras.tree.map_structure(lambda a: keras.ops.take(a, numbers, 0), x[WHOLE]), *others
+
+    return {key: take(*own) for key, own in x.items() if key != WHOLE}, *rest
+
+
+def _as_numpy(leaf: Any) -> Any:
+    is_array = keras.ops.is_tensor(leaf) or isinstance(leaf, np.ndarray)
+    return np.array(_variables.to_numpy(leaf)) if is_array else leaf
+
+
+def _size(batch: Nested) -> int:
+    return next((len(x) for x in keras.tree.flatten(batch) if np.ndim(x)), 0)
+
+
+def _joined(*same: Any) -> Any:
+    return np.concatenate(same) if len(same) > 1 and np.ndim(same[0]) else same[0]
+
+
+def _is_bad(leaf: Any) -> bool:
+    is_float = isinstance(leaf, np.ndarray) and "float" in leaf.dtype.name
+    return is_float and not np.isfinite(leaf).all()
+
+
+def _as_given(batch: Nested) -> Nested:
+    """`(x,)`, `(x, y)` or `(x, y, sample_weight)`, however a backend has packed them."""
+    parts = list(batch) if isinstance(batch, tuple | list) else [batch]
+    while len(parts) > 1 and parts[-1] is None:
+        parts.pop()
+    return tuple(parts)

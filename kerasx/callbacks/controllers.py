@@ -10,6 +10,7 @@ from kerasx._util._types import State
 from kerasx.backends.base import StepHook
 from kerasx.callbacks import _rules
 from kerasx.callbacks.monitoring import Monitoring
+from kerasx.loop import events
 from kerasx.loop.callback import OptimizerChoice, check_optimizer_choice
 from kerasx.loop.order import Later
 from kerasx.state.inventory import Snapshot
@@ -61,7 +62,8 @@ class _Controller(Monitoring):
 
     def _multiply(self, factor: float, epoch: int, epsilon: float = 0.0) -> bool:
         """Scales each learning rate, within the limits. Returns whether any changed."""
-        changed = False
+        names = {optimizer: name for name, optimizer in self._run.optimizers().items()}
+        changed, changes = False, {}
         for cut in self._cuts:
             old = float(self._run.steering.rates.rate(cut.optimizer))
             new = min(max(old * factor, min(old, self.min_lr)), self.max_lr)
@@ -70,6 +72,10 @@ class _Controller(Monitoring):
                 self._run.steering.rates.multiply(cut, new / old if old else factor)
                 self._say(epoch, f"changes the rate from {old:.4g} to {new:.4g}")
                 changed = True
+                if old or factor < 1:
+                    changes[names.get(cut.optimizer, cut.optimizer.name)] = old, new
+        if changes:
+            events.rate_changed(self._run, self, changes)
         return changed
 
 
@@ -190,6 +196,7 @@ class ReduceLROnPlateau(_Controller):
         improved, cut = self._rule.update(cost)
         if improved and self.restore_best_weights:
             self._best_weights = self._run.inventory.snapshot()
+            events.best(self._run, self.monitor, logs[self.monitor])
         if cut and self._multiply(self.factor, epoch, self.epsilon):
             self.cut_epochs.append(epoch + 1)
             if (best := self._best_weights) is not None:

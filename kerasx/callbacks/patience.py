@@ -8,6 +8,7 @@ from kerasx._util._types import Logs, State
 from kerasx.backends.base import StepHook
 from kerasx.callbacks import _rules
 from kerasx.callbacks.monitoring import Monitoring
+from kerasx.loop import events
 from kerasx.loop.run import Run
 from kerasx.state.inventory import Snapshot
 
@@ -142,6 +143,7 @@ class PatienceStopping(Monitoring):
             self.best_epoch = epoch + 1
             if self.restore_best_weights:
                 self._best_weights = self._run.inventory.snapshot()
+                events.best(self._run, self.monitor, logs[self.monitor])
         if stop:
             self.model.stop_training = True
             self.stopped_epoch = epoch + 1

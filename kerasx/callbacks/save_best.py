@@ -10,11 +10,12 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from kerasx._util import _checks, _paths, _variables
+from kerasx._util import _checks, _paths, _retries, _variables
 from kerasx._util._config import register
 from kerasx._util._secrets import hidden
 from kerasx._util._types import State
 from kerasx.callbacks.monitoring import Monitoring
+from kerasx.loop import events
 from kerasx.loop.files import Files
 from kerasx.loop.order import Later
 from kerasx.runs import encoding, migrations, reading, settings, stamps
@@ -81,6 +82,8 @@ class SaveBest(Monitoring):
     _TRANSIENT = (*Monitoring._TRANSIENT, "_files")
     _files: Files
     _kept: list[_Saved]
+    # The best cost of the epochs so far. After a kill, a file may hold that of a later epoch.
+    _lowest = math.inf
 
     def __init__(
         self,
@@ -111,13 +114,15 @@ class SaveBest(Monitoring):
         return (self._kept[0].epoch or None) if self._kept else None
 
     def get_state(self) -> State:
-        return {"files": [saved._replace(path=hidden(saved.path)) for saved in self._kept]}
+        files = [saved._replace(path=hidden(saved.path)) for saved in self._kept]
+        return {"files": files, "lowest": self._lowest}
 
     def set_state(self, state: State) -> None:
         self._kept = [_Saved(*saved) for saved in migrations.best_files(state)]
+        self._lowest = state.get("lowest", math.inf)
 
     def _reset(self) -> None:
-        self._kept = []
+        self._kept, self._lowest = [], math.inf
 
     def _continues(self) -> bool:
         # As `ModelCheckpoint`, it also keeps its best in a fit that begins at epoch 0 again.
@@ -136,6 +141,9 @@ class SaveBest(Monitoring):
     def _on_cost(self, cost: float, epoch: int, logs: State) -> None:
         path = self._run.path("filepath", self.filepath, epoch, logs)
         ahead = [saved.path for saved in self._kept if saved.cost <= cost]
+        if cost < self._lowest or not (ahead or math.isnan(cost)):
+            self._lowest = cost
+            events.best(self._run, self.monitor, logs[self.monitor])
         if math.isnan(cost) or len(ahead) >= (self.keep or 1) or path in ahead:
             return
         new = _Saved(cost, epoch + 1, path)
@@ -170,6 +178,8 @@ class SaveBest(Monitoring):
         if (workers := self._run.workers).count > 1:
             chiefs = encoding.unseal(workers.bytes_of(encoding.seal(self._kept))[0])
             self._kept = [_Saved(*saved) for saved in chiefs]
+        earlier = [saved.cost for saved in self._kept if saved.epoch <= self._run.root.epoch]
+        self._lowest = min([self._lowest, *earlier])
 
     def _find_files(self) -> None:
         files, measure = self._files, self._measure()
@@ -207,9 +217,14 @@ class SaveBest(Monitoring):
             return False
         try:
             stamp = stamps.read(saved.path)
-        except OSError:  # The run may have left that store for good. `_report_loss` tells.
-            return False
-        if stamp is None or not (self._files.is_of_model(stamp) and _holds(stamp, saved)):
+        except OSError as error:
+            if self.overwrite:  # The run may have left that store for good.
+                return False
+            # Going on would take the file for lost, and the next checkpoint would forget it.
+            advice = "Run again once it can be read. To do without it, pass `overwrite=True`."
+            raise _retries.reworded(error, f"{error.strerror or error}. {advice}") from error
+        # Its very score tells the file of a run that this one has started from.
+        if not (_holds(stamp, saved) and ("cost" in (stamp or {}) or self._files.is_of_model(stamp or {}))):
             return False
         self._files.write(path, functools.partial(_copy, saved.path), **self._facts(saved))
         return True

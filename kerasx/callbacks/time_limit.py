@@ -113,7 +113,9 @@ class TimeLimit(Callback):
             fate = "pauses" if run.save_now else "stops"
             run.say(f"\nEpoch {run.epoch + 1}: TimeLimit {fate} after {spent:.0f} seconds.")
         if run.save_now:
+            run.record("paused", f"TimeLimit has reached its {self.seconds:g} seconds.")
             run.save_now()
             run.is_paused = True
         else:
             self.model.stop_training = True
+            run.stoppers.append(self)

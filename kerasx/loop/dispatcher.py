@@ -13,7 +13,7 @@ from kerasx._util import _variables
 from kerasx._util._patching import together
 from kerasx._util._types import Arguments, Function, Logs, State
 from kerasx.backends import backend
-from kerasx.loop import rate_log, updates
+from kerasx.loop import events, rate_log, updates
 from kerasx.loop.callback import Callback
 from kerasx.loop.ema import Swap, with_exact_swaps
 from kerasx.loop.order import HOOKS, CallbackGroup, Later, arrange, flatten, without_writers
@@ -189,6 +189,7 @@ class Dispatcher(CallbackGroup):
                 logs.update(rates)  # They have logged the learning rate without its factors.
             elif isinstance(callback, Callback):
                 run.steering.rates.drop_overwritten_cuts()
+        run.defer(lambda: events.stopped(run), Later.REFUSE)  # Before the checkpoint.
         run.run_deferred()
 
     def _end_epoch(
@@ -198,7 +199,8 @@ class Dispatcher(CallbackGroup):
         logs = _shown_to(callback, logs, run)
         table = self._tables.get(callback) if isinstance(callback, CSVLogger) else None
         is_training = not run.model.stop_training
-        (table.write if table else callback.on_epoch_end)(epoch, logs)
+        with events.of_stock(run, callback, logs):
+            (table.write if table else callback.on_epoch_end)(epoch, logs)
         if is_training and run.model.stop_training:
             run.stoppers.append(callback)
 

@@ -6,6 +6,7 @@ By itself it keeps to the columns of its first row, and appends again what a res
 import csv
 import itertools
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ class Table:
         self._is_ours &= header[:1] in ([], ["epoch"])  # Another kind of table is left alone.
         self._journal = run.root.journal if logger.append and self._is_ours else None
         run.cleanup.enter_context(patched(logger, append_header=logger.append_header))
+        # After an error the logger gets no `on_train_end`.
+        run.cleanup.callback(lambda: logger.csv_file and logger.csv_file.close())
         logger.keys = logger.writer = None  # Older Keras keeps those of the last fit.
         if repeated := self._repeated(rows):
             self._rewrite(header, [row for i, row in enumerate(rows) if i not in repeated])
@@ -60,8 +63,7 @@ class Table:
             logger.keys = sorted({*logs, *logger.keys} - {"epoch"})
             self._rewrite(["epoch", *logger.keys], self._read()[1])
         if self._journal is not None:
-            cells = {name: str(value) for name, value in logs.items() if type(value) is float}
-            self._note([*self._noted(), cells | {"epoch": str(epoch), _PLACE: str(self._rows)}])
+            self._note([*self._noted(), _cells(epoch, logs) | {_PLACE: str(self._rows)}])
         self._rows += 1
         logger.on_epoch_end(epoch, logs)
 
@@ -91,12 +93,30 @@ class Table:
         """The indices of the rows written after the last checkpoint, which will be repeated."""
         found: set[int] = set()
         first = self._run.latest[0] + 1
+        if self._journal and _JOURNAL in self._journal.names() and not self._notes():
+            return self._repeated_without_notes(rows, first)
         # Under any path, since the folder may have been copied or moved.
         for cells in itertools.chain.from_iterable(self._notes().values()):
             if int(cells["epoch"]) >= first:
                 places = range(int(cells.pop(_PLACE, 0)), len(rows))
                 found.update([i for i in places if cells.items() <= rows[i].items()][:1])
         return found
+
+    def _repeated_without_notes(self, rows: list[Row], first: int) -> set[int]:
+        """The rows that go on, epoch by epoch, from that of the checkpoint's last epoch."""
+        last = _cells(*self._run.latest).items()
+        if places := [index for index, row in enumerate(rows) if last <= row.items()]:
+            later = enumerate(rows[places[-1] + 1 :])
+            own = itertools.takewhile(lambda pair: pair[1]["epoch"] == str(first + pair[0]), later)
+            return {places[-1] + 1 + offset for offset, _ in own}
+        if any(row["epoch"] == str(first) for row in rows):
+            warnings.warn(
+                f"{_JOURNAL} in the folder of `Resume` is damaged, so kerasx cannot tell which "
+                f"rows of {self._path} are this run's. Those from epoch {first} on may be there "
+                "twice.",
+                stacklevel=2,
+            )
+        return set()
 
     def _noted(self) -> list[Row]:
         return self._notes().get(os.path.realpath(self._path), [])
@@ -108,3 +128,9 @@ class Table:
 
     def _notes(self) -> dict[str, list[Row]]:
         return self._journal.read_notes(_JOURNAL) if self._journal else {}
+
+
+def _cells(epoch: int, logs: State) -> Row:
+    """The cells by which an epoch's row is known."""
+    cells = {name: str(value) for name, value in logs.items() if type(value) is float}
+    return cells | {"epoch": str(epoch)}

@@ -5,8 +5,10 @@ import errno
 import io
 import os
 import resource
+import shutil
 import uuid
 import warnings
+from contextlib import nullcontext
 
 import fsspec
 import keras
@@ -21,7 +23,7 @@ from kerasx._util import _urls
 from kerasx.callbacks import PostHocAveraging, Resume, SaveBest
 from kerasx.runs import reading
 from tests import s3
-from tests.helpers import BACKEND, Scores, count, counter, downhill, mlp, w
+from tests.helpers import BACKEND, Interrupt, Scores, count, counter, downhill, mlp, w
 
 pytestmark = pytest.mark.filterwarnings("error:.*(damaged|not at|not in)")
 pytest.importorskip("moto")
@@ -204,6 +206,22 @@ def test_truncated_notes_do_not_keep_a_run_from_resuming(left, tmp_path):
     assert [row.partition(",")[0] for row in rows] == ["epoch", "0", "1", "2"]
 
 
+@pytest.mark.parametrize("every_epochs", [2, 9])
+def test_damaged_notes_leave_no_row_twice_without_a_warning(every_epochs, tmp_path):
+    def train(*listed):
+        table = keras.callbacks.CSVLogger(tmp_path / "log.csv", append=True)
+        count(eager(), [table, Resume(tmp_path, every_epochs=every_epochs), *listed], 4)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(Interrupt(3))
+    (tmp_path / "appended-rows.json").write_text("{")
+    # With no checkpoint, nothing tells this run's rows from those of another.
+    with pytest.warns(match="may be there twice") if every_epochs == 9 else nullcontext():
+        train()
+    epochs = [row[0] for row in (tmp_path / "log.csv").read_text().splitlines()[1:]]
+    assert "".join(epochs) == {2: "0123", 9: "0120123"}[every_epochs]
+
+
 @pytest.mark.parametrize("name", ["best.keras", "best.weights.h5", "averages"])
 def test_a_full_disk_is_named_with_the_file(name, tmp_path):
     def fill_disk(epoch, logs):
@@ -251,6 +269,25 @@ def test_the_best_file_follows_a_run_from_a_url_to_a_disk(url, tmp_path):
         for folder, epochs in (url, 1), (tmp_path, 2):
             listed = [Scores([1, 2]), SaveBest(f"{folder}/best.keras"), Resume(tmp_path / "run")]
             count(eager(), listed, epochs)
+    assert w(keras.saving.load_model(tmp_path / "best.keras")) == 1
+
+
+def test_a_best_file_that_cannot_be_fetched_is_not_taken_for_lost(url, tmp_path):
+    def train(folder, epochs, overwrite=False, run="run"):
+        best = SaveBest(f"{folder}/best.keras", overwrite=overwrite)
+        count(eager(), [Scores([1, 2]), best, Resume(tmp_path / run)], epochs)
+
+    is_down = False
+    with s3.server(lambda kind, path: "ExpiredToken" * is_down):
+        train(url, 1)
+        shutil.copytree(tmp_path / "run", tmp_path / "copy")
+        is_down = True
+        with pytest.raises(OSError, match=r"best\.keras.*Run again once it can be read"):
+            train(tmp_path, 2)
+        with pytest.warns(match="is not at"):
+            train(tmp_path / "copy", 2, overwrite=True, run="copy")
+        is_down = False
+        train(tmp_path, 2)
     assert w(keras.saving.load_model(tmp_path / "best.keras")) == 1
 
 

@@ -69,6 +69,7 @@ ARGUMENTS = {
     callbacks.Anneal: lambda: {"target": "weight_decay", "schedule": schedules.StepLR(0.1, 3)},
     callbacks.AnnealedLearningRate: lambda: {"anneal_start": 3, "optimizer": "generator"},
     callbacks.Callback: dict,
+    callbacks.Diagnose: lambda: {"max_events": 3},
     callbacks.Evaluate: lambda: {
         "datasets": {"test": (DATA, DATA)},
         "batch_size": 2,

@@ -37,6 +37,7 @@ class Facts:
         is_opaque: Whether it has state that a checkpoint of its iterator leaves out.
         is_endless: Whether it is known never to end.
         calls_python: Whether Python code makes or changes its batches.
+        batch_size: That of the last step that makes batches, if there is one.
         doubt: Why a new process would get other batches, and how to fix that. None if it would not.
     """
 
@@ -45,6 +46,7 @@ class Facts:
     is_opaque: bool = False
     is_endless: bool = False
     calls_python: bool = False
+    batch_size: int | None = None
     doubt: str | None = None
 
 
@@ -67,6 +69,9 @@ def inspect(dataset: Data) -> Facts:
         facts.doubt = "the pipeline's options have deterministic=False"
     for part, reread in _parts(tf, dataset, False, set()):
         name, own = type(part).__name__, vars(part)
+        sizes = [v for key, v in own.items() if "batch_size" in key and isinstance(v, tf.Tensor)]
+        if facts.batch_size is None and sizes and not sizes[0].shape.rank:
+            facts.batch_size = int(sizes[0])
         if _SHUFFLES.search(name):
             facts.shuffles, facts.draws_on = True, facts.draws_on or reread
             seeds = [v for key, v in own.items() if "seed" in key and isinstance(v, tf.Tensor)]

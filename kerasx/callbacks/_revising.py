@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 import warnings
 from typing import Any
 
@@ -10,20 +9,22 @@ from kerasx._util import _walk
 from kerasx._util._types import State
 from kerasx.loop import order
 from kerasx.loop.run import Run
-from kerasx.runs import direction, migrations, settings
-from kerasx.runs.callbacks import CallbackStates, Resumable
+from kerasx.runs import averages, direction, migrations, settings
+from kerasx.runs.callbacks import ABOUT, CallbackStates, Resumable, only_watches
 
 _MOST_CHANGES = 10
 
 
-def revise(state: State, run: Run, reopen: bool) -> list[str]:
-    """Fits a saved run to the callbacks of `run`, and returns how those have changed."""
+def revise(state: State, run: Run, reopen: bool) -> "Revision":
+    """Fits the callbacks' saved states to the callbacks of `run`."""
     ended = state["stopped"] or state["epochs"] >= state.get("last_epoch", math.inf)
     changed = bool(migrations.changes(state["settings"], settings.of_loss(run.model)))
-    revision = _Revision(run, changed, reopen and bool(ended))
+    revision = Revision(run, changed, reopen and bool(ended), state["epochs"])
     if revision.apply(CallbackStates(order.arrange(run.given)), state["callbacks"]):
         state["stopped"] = False
-    return revision.changes
+    if "in_epoch" in state and revision.has_lost_a_stop:
+        state["in_epoch"]["stops"] = False
+    return revision
 
 
 def changed_settings(state: State, run: Run, now: settings.Settings) -> list[str]:
@@ -38,45 +39,80 @@ def listed(changes: list[str]) -> str:
 def warn_of_changes(directory: str, changes: list[str]) -> None:
     """For a run that has epochs left to train."""
     if changes:
-        rate = any(re.search(r"learning_rate was \d", change) for change in changes)
         warnings.warn(
-            f"The run in {directory} goes on with other settings: {listed(changes)}. "
-            + "A float learning rate is part of the state, and is restored. " * rate
-            + "For a new run, use another folder.",
+            f"The run in {directory} goes on with other settings: {listed(changes)}. For a new "
+            "run, use another folder.",
             stacklevel=2,
         )
 
 
 @dataclasses.dataclass
-class _Revision:
+class Revision:
     """Marks in a saved state what `CallbackStates.set_state` is to start afresh or to reopen.
 
     Attributes:
         loss_changed: Whether values of a loss can no longer be compared with the saved ones.
         reopen: Whether to undo every stop.
+        epoch: How many epochs are complete.
         changes: The differences found so far, in words.
+        changed: The callbacks that are new, or have other arguments.
+        dropped: The states that no callback takes, each with the index of its member, if any.
+        has_lost_a_stop: Whether one of those had stopped the training.
     """
 
     run: Run
     loss_changed: bool
     reopen: bool
+    epoch: int
     changes: list[str] = dataclasses.field(default_factory=list)
+    changed: list[object] = dataclasses.field(default_factory=list)
+    dropped: list[tuple[int | None, Any]] = dataclasses.field(default_factory=list)
+    has_lost_a_stop: bool = False
 
-    def apply(self, callbacks: CallbackStates, states: State, prefix: str = "") -> bool:
+    def apply(self, callbacks: CallbackStates, states: State, member: int | None = None) -> bool:
         """Returns whether training goes on, if it had been stopped."""
-        stoppers = []
-        for label, callback, state, about in callbacks.match(states):
+        prefix = "" if member is None else f"member {member}'s "
+        stoppers, new, kept = [], dict(callbacks), {ABOUT}
+        for label, saved_label, callback, state, about in callbacks.match(states):
             saved, now = _arguments(about, state), self.run.configs.get(id(callback), {})
             changes = migrations.changes(saved, now)
             self.changes += [f"{prefix}{label} {change}" for change in changes]
+            names = {change.split()[0] for change in changes}
+            if isinstance(callback, Resumable) and not callback._can_continue(names, self.epoch):
+                continue
+            del new[label]
+            kept.add(saved_label)
+            self.changed += [callback] * bool(changes)
             about["afresh"] = self._is_incomparable(callback, saved, now)
             changed = about["afresh"] or (bool(changes) and _may_wait_longer(callback, saved, now))
             if isinstance(callback, Resumable):
                 changed |= callback._revise(state, self.apply)
-            if about.get("stopped") or (isinstance(state, dict) and state.get("stopped_epoch")):
+            if _has_stopped(state, about):
                 about["go_on"] = "anew" if self.reopen else changed
                 stoppers.append(changed)
+        for label in [label for label in states if label not in kept]:
+            state, about = states.pop(label), states[ABOUT].get(label, {})
+            self.dropped.append((member, state))
+            if _has_stopped(state, about):
+                stoppers.append(True)
+                self.has_lost_a_stop = True
+            if not migrations.only_watched(label, about):
+                self.changes.append(f"{prefix}{label} was removed")
+        self.changed += new.values()
+        added = [label for label, callback in new.items() if not only_watches(callback)]
+        self.changes += [f"{prefix}{label} was added" for label in added]
         return self.reopen or (any(stoppers) and all(stoppers))
+
+    def show_raw_weights(self, state: State) -> None:
+        """Puts the raw weights in `state` wherever it holds those of a dropped average."""
+        model, raw = self.run.model, {}
+        for member, own in self.dropped:
+            if isinstance(own, dict) and own.keys() >= {"variables", "swapped"}:
+                owner = model if member is None else model.members[member]
+                pairs = averages.raw(migrations.places_of_averaged(own, owner), owner)
+                raw |= {id(weight): value for weight, value in pairs}
+        pairs = zip(model.variables, state["model"], strict=True)
+        state["model"] = [raw.get(id(variable), value) for variable, value in pairs]
 
     def _is_incomparable(self, callback: object, saved: State, now: State) -> bool:
         monitor = getattr(callback, "monitor", None)
@@ -89,6 +125,10 @@ class _Revision:
             higher = direction.is_better_when_higher(monitor, self.run.model)
             modes = modes - {"auto"} | {{True: "max", False: "min", None: "auto"}[higher]}
         return len(modes) > 1
+
+
+def _has_stopped(state: Any, about: State) -> bool:
+    return bool(about.get("stopped") or (isinstance(state, dict) and state.get("stopped_epoch")))
 
 
 def _may_wait_longer(callback: object, saved: State, now: State) -> bool:

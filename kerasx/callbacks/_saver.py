@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     every_epochs: int
     every_steps: int | None
     every_seconds: float | None
+    keep_every_epochs: int | None
     keep: int
     background: bool
 
@@ -103,7 +104,11 @@ class Saver:
         with self.notice.busy():
             is_signalled, is_due = self._poll()
             is_last = stopped or done >= run.arguments["epochs"]
-            if is_signalled or is_due or is_last or done % self._plan.every_epochs == 0:
+            every = self._plan.keep_every_epochs
+            if is_milestone := bool(every and done % every == 0):
+                self._folder.milestones = [*self._folder.milestones, done]
+            is_due |= is_milestone or done % self._plan.every_epochs == 0
+            if is_signalled or is_due or is_last:
                 self._standby = None
                 self._save({"epochs": done, "batches": None, "stopped": stopped})
             self.recorder.update()

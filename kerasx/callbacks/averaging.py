@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import keras
 
@@ -222,6 +222,12 @@ class _Averaging(Callback):
     def _continues(self) -> bool:
         # The average starts over if another callback replaced the weights as `fit` ended.
         return self._run.starts_from(self._final_weights[:1])
+
+    def _can_continue(self, changed: Collection[str], epoch: int) -> bool:
+        is_not_due = "start_epoch" in changed and self.start_epoch >= epoch
+        return super()._can_continue(changed, epoch) and not (
+            is_not_due or "every_steps" in changed
+        )
 
     def _trained(self) -> list[keras.Variable]:
         return _averaged.weights(self._run, self.layer)

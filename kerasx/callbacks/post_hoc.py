@@ -242,7 +242,7 @@ class PostHocAveraging(Callback):
             _variables.assign(self._state(), state["variables"])
         else:
             self._start_over()
-        self._hooks = self._make_hooks()
+        self._rebind()  # More weights may be trained than were.
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if (epoch + 1) % self.every_epochs == 0:
@@ -316,9 +316,7 @@ class PostHocAveraging(Callback):
                 Average(weights, power.weighting(power.exponent(width))) for width in self.widths
             ]
             self._start_over() if keep else self._reset()
-        return self._make_hooks()
 
-    def _make_hooks(self) -> list[StepHook]:
         def update(stepped: Any) -> None:
             for average in averages:
                 average.update(stepped)

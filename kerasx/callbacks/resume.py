@@ -16,18 +16,19 @@ from kerasx._util._secrets import hidden
 from kerasx._util._types import Logs, State
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
-from kerasx.callbacks import _finished
+from kerasx.callbacks import _finished, _origin, _refitting, _spans
+from kerasx.callbacks._base_rates import BaseRates
 from kerasx.callbacks._progress import Progress
-from kerasx.callbacks._revising import changed_settings, listed, revise, warn_of_changes
+from kerasx.callbacks._restoring import Restorer
+from kerasx.callbacks._revising import changed_settings, warn_of_changes
 from kerasx.callbacks._saver import Plan, Saver
 from kerasx.loop import order
 from kerasx.loop.callback import Callback
 from kerasx.loop.run import Run
 from kerasx.runs import experiment, identity, migrations, owners, settings, shards
-from kerasx.runs.callbacks import CallbackStates, can_keep, configs_of
+from kerasx.runs.callbacks import can_keep, configs_of
 from kerasx.runs.encoding import storable
 from kerasx.runs.folder import MEMBER, Folder, choose_directory
-from kerasx.state import optimizers
 
 
 @register
@@ -42,7 +43,9 @@ class Resume(order.BringsCallbacks, Callback):
     A checkpoint holds the weights, the optimizers, the random generators, the position in the
     data, the History, and the state of the other callbacks: those of kerasx, Keras's
     `EarlyStopping`, `ReduceLROnPlateau` and `ModelCheckpoint`, and any that has `get_state()` and
-    `set_state(state)`. If a setting such as the batch size has changed, a warning names it.
+    `set_state(state)`.
+    To change your mind about an unfinished run, edit the script and run it again. It goes on with
+    the new learning rate, batch size, callbacks or frozen layers, and a warning names each change.
 
     Args:
         directory: The folder for this run's checkpoints: a path or an fsspec URL. All workers must
@@ -59,11 +62,16 @@ class Resume(order.BringsCallbacks, Callback):
         verbose: With 1, it prints where a run is resumed even if `fit` is silent.
         reopen: Whether to continue a run that a callback, such as early stopping, has stopped.
             That callback's patience then starts again. By default such a run continues only if
-            that callback's arguments have changed.
+            that callback is gone, or has more patience.
+        start_from: Another run's folder, or one of its checkpoints, from which to begin while
+            `directory` has no checkpoint of its own. That run is only read.
+        keep_every_epochs: Also keeps the checkpoint of every so many epochs, for good.
+        reset_optimizer: Whether an optimizer of another kind than the saved one may take over,
+            with fresh state. At the start from `start_from`, one of the same kind is reset too.
 
     Raises:
-        ValueError: For a bad argument. From `fit`, if the folder holds a run of another model,
-            optimizer or set of callbacks, or a finished run with other settings, seeds or data.
+        ValueError: For a bad argument. From `fit`, if the folder holds a run with other weights or
+            another kind of optimizer, or a finished run with other settings, seeds or data.
         SystemExit: From `fit`, with code 143, when the process has received SIGTERM or SIGUSR1
             and the last finished step is in a checkpoint.
         OSError: From `fit`, if the disk or the store fails, and retries have not helped.
@@ -82,15 +90,18 @@ class Resume(order.BringsCallbacks, Callback):
         [0, 1, 2]
     """
 
-    _TRANSIENT = (*Callback._TRANSIENT, "_prepared", "_folder", "_progress", "_saver", "_saved")
+    _TRANSIENT = (*Callback._TRANSIENT, "_prepared", "_folder", "_progress", "_saver")
+    _TRANSIENT += ("_restorer", "_rates")
     _stage = order.Stage.LAST
     _only_watches = True
     _prepared: Run | None = None
-    _saved: State | None = None
+    _restorer: Restorer | None = None
+    _origin: str | None = None  # The checkpoint of `start_from`, if this fit begins there.
     _validated: int | None = None  # A checksum of the weights that were last validated.
     _folder: Folder
     _progress: Progress
     _saver: Saver
+    _rates: BaseRates
 
     def __init__(
         self,
@@ -104,6 +115,9 @@ class Resume(order.BringsCallbacks, Callback):
         background: bool = True,
         verbose: int = 0,
         reopen: bool = False,
+        start_from: str | os.PathLike[str] | None = None,
+        keep_every_epochs: int | None = None,
+        reset_optimizer: bool = False,
     ) -> None:
         super().__init__()
         self.directory = choose_directory(directory)
@@ -121,6 +135,12 @@ class Resume(order.BringsCallbacks, Callback):
         self.background = _checks.boolean("background", background)
         self.verbose = _checks.boolean("verbose", verbose)
         self.reopen = _checks.boolean("reopen", reopen)
+        if start_from is not None:
+            start_from = _origin.checked(start_from, self.directory)
+        if keep_every_epochs is not None:
+            keep_every_epochs = _checks.integer("keep_every_epochs", keep_every_epochs, at_least=1)
+        self.start_from, self.keep_every_epochs = start_from, keep_every_epochs
+        self.reset_optimizer = _checks.boolean("reset_optimizer", reset_optimizer)
         self._seeds: dict[str, int] = {}
         self._of_ensemble: State = {}
 
@@ -151,6 +171,8 @@ class Resume(order.BringsCallbacks, Callback):
         holders = {"model": model, "data": data}
         seeded = {n: x for n, x in holders.items() if isinstance(x, Seeded) and x._has_default_seed}
         saved = Folder(self.directory).seeds() if seeded else {}
+        if seeded and self.start_from and not Folder(self.directory).saves():
+            saved = _origin.seeds(self.start_from)
         for name, holder in seeded.items():
             holder._restore_seed(saved.get(name, holder.seed))
             self._seeds[name] = holder.seed
@@ -164,6 +186,9 @@ class Resume(order.BringsCallbacks, Callback):
             raise ValueError(f"{self._shown} holds a run of `fit`, not of one member at a time.")
         same = {name: getattr(self, name) for name in inspect.signature(Resume).parameters}
         same["directory"] = folder.store.join(f"{MEMBER}{index}")
+        if self.start_from is not None:
+            has_begun = Folder(same["directory"]).saves()
+            same["start_from"] = None if has_begun else _origin.of_member(self.start_from, index)
         made = Resume(**same)
         made._of_ensemble = {"the ensemble's seed": seed}  # The member's config does not show it.
         return made
@@ -180,7 +205,7 @@ class Resume(order.BringsCallbacks, Callback):
                 raise ValueError(
                     f"Resume cannot share a `fit` with another {type(other).__name__}."
                 )
-        periods = self.every_epochs, self.every_steps, self.every_seconds
+        periods = self.every_epochs, self.every_steps, self.every_seconds, self.keep_every_epochs
         self._saver = Saver(run, folder, Plan(*periods, self.keep, self.background))
         run.cleanup.enter_context(self._saver.notice.listening())
         if run.is_chief:
@@ -194,7 +219,7 @@ class Resume(order.BringsCallbacks, Callback):
         self._keep_seeds(run.model, run.arguments["x"])
         self._prepared, self._folder, run.is_resumable = run, folder, True
         run.cleanup.callback(self._let_go)
-        saved = self._saved = folder.read_newest()
+        saved = self._read(run)
         self._former_defaults = bool(saved and saved["former_defaults"])
         if self._former_defaults:
             migrations.use_former_defaults([*run.given, *_optimizers.all_optimizers(run.model)])
@@ -210,14 +235,24 @@ class Resume(order.BringsCallbacks, Callback):
                 )
         if saved:
             if epochs < run.arguments["initial_epoch"]:
-                rule = f"at most the {epochs} epochs saved in {self._shown}"
+                rule = f"at most the {epochs} epochs saved in {self._origin or self._shown}"
                 _checks.refuse("initial_epoch", rule, run.arguments["initial_epoch"])
-            self._changes = revise(saved, run, self.reopen)
+            self._restorer = Restorer(run, saved, self._origin or self._shown, self.reopen)
             run.epoch = max(epochs, run.arguments["epochs"]) if saved["stopped"] else epochs
             run.begun, run.must_restore = epochs + (batches is not None), True
 
+    def _read(self, run: Run) -> State | None:
+        """The folder's newest checkpoint, or else that of `start_from`."""
+        saved, self._origin = self._folder.read_newest(), None
+        if saved is not None:
+            self._folder.milestones = saved["milestones"]
+        elif self.start_from is not None:
+            _origin.refuse_writers(self.start_from, self.directory, run.given)
+            saved, self._origin = _origin.read(self.start_from)
+        return saved
+
     def _let_go(self) -> None:
-        self.__dict__.update(_prepared=None, _folder=None, _progress=None, _saver=None, _saved=None)
+        self.__dict__.update(dict.fromkeys({*self._TRANSIENT} - {*Callback._TRANSIENT}))
 
     def _choose_owner(self, saved: State | None) -> None:
         """Makes the run in the folder the owner of the callbacks' files, in whichever process."""
@@ -253,30 +288,17 @@ class Resume(order.BringsCallbacks, Callback):
         run.journal = self._folder.store if run.is_chief else None
         run.save_now = self._saver.save_now
         run.inventory.save("global_seed", "shuffles")  # Makes the seed, in every run at this point.
-        # A callback may yet compile the model anew, so this is compared with its like.
-        self._first_identity = self._describe()
-        saved = self._saved or {}
-        if "first_identity" in saved and saved["identity"] != self._first_identity:
-            self._check_same(saved, "first_identity")
         run.must_restore = False
         run.defer(self._restore)
-
-    def _check_same(self, state: State, key: str) -> None:
-        tied = migrations.lists_tied_weights_twice(state, self.model)
-        if found := identity.difference(state[key], self._describe(), tied):
-            raise ValueError(
-                f"{self._shown} holds a run with a different {found}. Use another folder."
-            )
-
-    def _describe(self) -> dict[str, list[str]]:
-        run = self._run
-        return identity.identity(self.model, CallbackStates(run.callbacks), run.arguments["x"])
 
     def _talks(self) -> bool:
         return self._run.is_chief and bool(self.verbose or self._run.arguments["verbose"])
 
     def _begin_steps(self) -> None:
         self._progress.begin_epoch()
+        restorer, self._restorer = self._restorer, None
+        if restorer is not None:
+            restorer.begin_steps()
 
     def _between_steps(self) -> None:
         self._saver.between_steps()
@@ -292,11 +314,12 @@ class Resume(order.BringsCallbacks, Callback):
         """What a checkpoint holds beside the inventory."""
         run, model = self._run, self.model
         return {
-            "identity": self._describe(),
-            "first_identity": self._first_identity,
+            "identity": identity.identity(model, run.arguments["x"]),
             "settings": self._settings | settings.frozen(model),
-            "trained": optimizers.get_trained(model),
+            "slots": _refitting.describe(run, self._rates),
+            "spans": _spans.describe(run),
             "last_epoch": run.arguments["epochs"],
+            "milestones": self._folder.milestones,
             "start": self._start,
             "details": self._compared,
             "validated": self._validated,
@@ -306,46 +329,47 @@ class Resume(order.BringsCallbacks, Callback):
         }
 
     def _restore(self) -> None:
-        run, state, self._saved = self._run, self._saved, None
-        self._start = self._first_state()
-        self._validated = None
-        if state is not None:
-            optimizers.build_as(self.model, state.get("trained"))
-            migrations.add_combining_layers(state, self.model)
+        run, restorer = self._run, self._restorer
+        self._start, self._validated = self._first_state(), None
+        saved = restorer.fit_model() if restorer else {}
+        self._rates = rates = BaseRates(self.model, _paths.real(self.directory), saved)
         self._settings = settings.of_run(self.model, run.arguments.complete(), run.callbacks)
-        self._choose_owner(state)
-        if state is not None:
-            self._check_same(state, "identity")
-            self._restore_unless_refused(state)
-            self._start = state["start"]
-            if self._former_defaults:
-                migrations.keep_former_accumulation(self.model, run.hooks)
-            self.model.stop_training = state["stopped"]
+        self._settings |= rates.settings(self.model)
+        self._choose_owner(restorer.state if restorer and not self._origin else None)
+        if restorer is None:
+            self._saver.recorder.resume(None)
+        else:
+            must_reset = self.reset_optimizer and self._origin is not None
+            restorer.fit_optimizers(rates, self.reset_optimizer, must_reset)
+            (self._continue if run.has_epochs_left else self._return_finished)(restorer)
+            state = restorer.state
+            self._start = self._start if self._origin else state["start"]
             if self._talks():
                 place = f" and {state['batches']} batches" if state["batches"] else ""
                 left = "" if run.has_epochs_left else " Nothing is left to train."
-                run.say(f"Resuming from {self._shown} after epoch {state['epochs']}{place}.{left}")
-        else:
-            self._saver.recorder.resume(None)
+                run.say(
+                    f"Resuming from {restorer.shown} after epoch {state['epochs']}{place}.{left}"
+                )
+        run.cleanup.callback(rates.note_end_of_fit)
         self._saver.start(self._progress, self._about)
         if run.is_chief:  # Once no callback can refuse the run any more.
             run.defer(self._folder.claim, order.Later.SAVE)
             run.defer(lambda: self._saver.recorder.start(self._about()), order.Later.SAVE)
 
-    def _restore_unless_refused(self, state: State) -> None:
-        run = self._run
-        changes = [*changed_settings(state, run, self._settings), *self._changes]
-        if run.has_epochs_left:
-            warn_of_changes(self._shown, changes)
-            self._progress.restore(state)
-            events = [("settings_changed", f"{listed(changes)}.")] * bool(changes)
-            self._saver.recorder.resume(state, events)
-            return
+    def _continue(self, restorer: Restorer) -> None:
+        restorer.changes[:0] = changed_settings(restorer.state, self._run, self._settings)
+        restorer.restore(self._progress)
+        warn_of_changes(restorer.shown, restorer.changes)
+        self._saver.recorder.resume(restorer.state, restorer.events(), self._origin)
+
+    def _return_finished(self, restorer: Restorer) -> None:
+        run, state = self._run, restorer.state
+        changes = [*changed_settings(state, run, self._settings), *restorer.changes]
         changes += _finished.other_length(state, run)
         changes += settings.changes(state["start"] | state["details"], self._start | self._compared)
-        _finished.refuse_changes(self._shown, state, changes)
-        with _finished.checking_score(self._run, self._shown, state):
-            self._progress.restore(state)
+        _finished.refuse_changes(restorer.shown, state, changes)
+        with _finished.checking_score(run, restorer.shown, state):
+            restorer.restore(self._progress)
 
 
 def _warn_of_noise(operations: list[str]) -> None:

@@ -114,9 +114,10 @@ class Unfreeze(Callback):
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if any((first <= epoch) != (first <= self._epoch) for first in self.stages):
             self._enter(self.model, epoch)
+            count = sum(math.prod(weight.shape) for weight in self.model.trainable_weights)
+            self.add_event("unfrozen", message := f"Unfreeze trains {count:,} parameters.")
             if self.verbose:
-                count = sum(math.prod(weight.shape) for weight in self.model.trainable_weights)
-                self._run.say(f"\nEpoch {epoch + 1}: Unfreeze trains {count:,} parameters.")
+                self._run.say(f"\nEpoch {epoch + 1}: {message}")
 
     def _use_former_defaults(self) -> None:
         self._counts_own_steps = False
@@ -142,7 +143,8 @@ class Unfreeze(Callback):
 
     def _begin(self, model: keras.Model, run: Run) -> None:
         # A saved state fits the stage in which it was saved, not the one that may now be due.
-        resumed = run.must_restore or run.epoch >= (run.arguments["epochs"] or 2**31)
+        resumed = run.must_restore and not _variables.overlap([self], run.revised)
+        resumed |= run.epoch >= (run.arguments["epochs"] or 2**31)
         epoch = max(run.begun - 1, 0) if resumed else run.epoch
         if not all(_shares(model, self._plan(model).trained(epoch)).values()):
             what = repr(model.name)

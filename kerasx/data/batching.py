@@ -80,10 +80,14 @@ def batches(
 
 @dataclasses.dataclass
 class Reading:
-    """Whether a call trains on its data, and in which epoch. Keras tells its datasets neither."""
+    """Whether a call trains on its data, and in which epoch. Keras tells its datasets neither.
+
+    With `steps_per_epoch`, `Batches` are read `shift` batches further on than the epoch alone says.
+    """
 
     trains: bool = False
     epoch: int = 0
+    shift: int = 0
 
 
 # That of this thread's innermost call, for `Batches` inside a user's dataset.
@@ -217,7 +221,9 @@ class Batches(Seeded, FromArrays):
         """The pass that a batch of this epoch belongs to, and its number there."""
         if self._steps is None or not self._trains:
             return self.epoch if self._trains else _NO_PASS, index
-        return divmod(self.epoch * self._steps + index, self._in_pass())
+        shift = self._reading.shift if self._reading else 0
+        number, first = divmod(self.epoch * self._steps + index + shift, self._in_pass())
+        return max(number, _NO_PASS), first  # A resumed run only skips those before the first.
 
     def _order(self, number: int) -> np.ndarray:
         """The order of the examples in the pass of that number."""

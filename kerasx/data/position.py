@@ -6,6 +6,7 @@ source has a state of its own.
 """
 
 import contextlib
+import math
 import warnings
 import weakref
 from collections.abc import Callable
@@ -62,6 +63,7 @@ class ResumableFeed(Feed):
         self._early_random: State | None = None
         self._hook_draws, self._hook_calls = Journal(), 0
         self._saved: State | None = None
+        self._rows_done = 0  # Those of the next batch that were in earlier ones of another size.
 
     def doubt(self) -> str | None:
         """Why the order of the data cannot be reproduced, if that is known."""
@@ -75,7 +77,10 @@ class ResumableFeed(Feed):
             "passes": self._passes,
             "epochs": self._epochs,
             "count": self._earlier,
-            "examples": self._source.examples_in(self, count),
+            "rows": self._rows_done,
+            "batch_size": self._source.batch_size(self),
+            "pass_length": self.pass_length,
+            "stream": self._place_in_stream(),
             "start": self._start,
             "ahead": self._early_random,
             "hooks": self._hook_draws,
@@ -104,11 +109,20 @@ class ResumableFeed(Feed):
             _already_read[id(self._original)] = self._original
         if saved is not None:
             self._go_to(saved, epoch)
-            return
-        if self._start is None:
-            random, shuffles = self._randomness.get_state(), iterators.shuffles(self.iterator)
-            self._start = {"random": random, "shuffles": shuffles, "hooks": self._hook_calls}
-        super().begin_epoch(epoch)
+        else:
+            if self._start is None:
+                random, shuffles = self._randomness.get_state(), iterators.shuffles(self.iterator)
+                self._start = {"random": random, "shuffles": shuffles, "hooks": self._hook_calls}
+            super().begin_epoch(epoch)
+        if self._rows_done and self.left:
+            self._shorten_next_batch()
+
+    def batches_read(self, saved: State, batches: int) -> int:
+        """How far into its pass a saved position is, after `batches` of its epoch."""
+        count, length = self._converted(saved, batches)[0], self.pass_length
+        if self._source.restarts or not (count and length):
+            return count
+        return count % length or length * bool(batches)
 
     def advance(self, portion: Any) -> None:
         super().advance(portion)
@@ -118,6 +132,7 @@ class ResumableFeed(Feed):
         self._epochs, self._earlier = self._epochs + 1, self._trained()
         if self._source.restarts and (not self.epoch_length or self._is_pass_over()):
             self._passes, self._epochs, self._earlier = self._passes + 1, 0, 0
+            self._rows_done *= isinstance(self._source, sources.Stream)
             self._start = self._early_random = None
         super().end_epoch(is_stopped)
 
@@ -136,8 +151,12 @@ class ResumableFeed(Feed):
     def _go_to(self, saved: State, epoch: int) -> None:
         """Begins `epoch` at a saved position, and leaves the generators as the save has them."""
         source, now = self._source, self._randomness.get_state()
-        count, shuffles = saved["count"] + self.resume_at, iterators.shuffles(self.iterator)
+        count, self._rows_done = self._converted(saved, self.resume_at)
+        if isinstance(source, sources.Stream) and saved["stream"]:
+            self._rows_done = source.move(self, epoch, self.resume_at, saved["stream"])
+        shuffles = iterators.shuffles(self.iterator)
         is_same_kind = saved["source"] == type(source).__name__
+        is_same_kind &= saved["batch_size"] in (None, source.batch_size(self))
         # The saved generators are then past the last batch, and only reading puts them right.
         is_ahead = backend.reads_ahead() or saved["is_cut_short"]
         seek = None
@@ -151,8 +170,6 @@ class ResumableFeed(Feed):
         if seek is not None:
             seek(lambda: Feed.begin_epoch(self, epoch))
             self.batches, self._in_pass = self.resume_at, count
-        elif saved["examples"] and source.examples_in(self, 1):
-            self._skip_examples(saved["examples"], epoch)
         else:
             self._read_again(epoch, count)
             checksums = {saved["last_batch"], source.checksum(count)} - {None}
@@ -167,6 +184,22 @@ class ResumableFeed(Feed):
             self._randomness.set_state(
                 {name: now[name] for name in now if learned.is_same(first[name], last[name])}
             )
+
+    def _converted(self, saved: State, batches: int) -> tuple[int, int]:
+        """A saved position in batches of the present size: the whole ones, and the further rows."""
+        count, length = saved["count"] + batches, saved["pass_length"]
+        before, now = saved["batch_size"], self._source.batch_size(self)
+        if isinstance(self._source, sources.Stream):
+            return count, 0
+        # The count runs on through the passes of data that does not restart.
+        passes, count = divmod(count, length) if length and self.pass_length else (0, count)
+        earlier = passes * (self.pass_length or 0)
+        if before and now:
+            whole, rows = divmod(count * before + saved["rows"], now)
+            return earlier + whole, rows
+        if length and self.pass_length:  # As far into the pass as before, or a little less.
+            count = count * self.pass_length // length
+        return earlier + count, 0
 
     def _return_to_start(self, saved: State, now: State, opens_early: bool) -> None:
         """Brings the data, and what it draws from, to the start of the saved pass."""
@@ -191,30 +224,40 @@ class ResumableFeed(Feed):
         self._randomness.set_state(start["random"])
 
     def _read_again(self, epoch: int, count: int) -> None:
-        """Reads the earlier epochs of this pass, and the beginning of `epoch`."""
+        """Reads `count` batches: the earlier epochs of this pass, and the beginning of `epoch`."""
         is_spent = isinstance(self._source, sources.Generator) and not self._is_fresh
-        advance = self._showing_progress(count)
+        advance, todo = self._showing_progress(count), count
+        # Earlier epochs may have had another length, but did not end the pass if it restarts.
+        most = self.pass_length - 1 if self.pass_length and self._source.restarts else math.inf
         for earlier in range(epoch if is_spent else epoch - self._epochs, epoch):
             Feed.begin_epoch(self, earlier)
-            self._skip_batches(self.left, advance)
+            self._skip_batches(min(todo, most - self._in_pass), advance)
+            todo -= self.batches
             Feed.end_epoch(self)
         Feed.begin_epoch(self, epoch)
-        self._skip_batches(self.resume_at, advance)
-
-    def _skip_examples(self, examples: int, epoch: int) -> None:
-        """Goes on after `examples` of a pass whose order does not depend on the batch size."""
-        if self.current_pass is None:
-            self._open(epoch - self._epochs)
-        Feed.begin_epoch(self, epoch)
-        count, rows = self._source.batches_in(self, examples)
-        steps, self.epoch_length = self.epoch_length, None  # Some may be of earlier epochs.
-        self._skip_batches(count, self._showing_progress(count))
+        steps, self.epoch_length = self.epoch_length, None
+        self._skip_batches(self.resume_at if is_spent else todo, advance)
         self.epoch_length, self.batches = steps, self.resume_at
         self._earlier = count - self.batches
-        if rows and not backend.distributes_data(self.model):
-            batch = self._next_uncounted()
-            rest = keras.tree.map_structure(lambda x: None if x is None else x[rows:], batch)
-            self._first_batch = [rest]
+
+    def _shorten_next_batch(self) -> None:
+        """Leaves out its first rows, unless it is sparse or split over replicas."""
+        rows, self._rows_done = self._rows_done, 0
+        if backend.distributes_data(self.model) or (batch := self._next_uncounted()) is None:
+            return
+        leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
+        if all(map(_can_be_sliced, leaves)):
+            if leaves[0].shape[0] <= rows:
+                self._in_pass, self._earlier = self._in_pass + 1, self._earlier + 1
+                return
+            batch = keras.tree.map_structure(lambda x: None if x is None else x[rows:], batch)
+        self._first_batch = [batch]
+
+    def _place_in_stream(self) -> tuple[int, int] | None:
+        if not isinstance(self._source, sources.Stream):
+            return None
+        passes, examples = self._source.place(self, self.reading.epoch, self.batches)
+        return passes, examples + self._rows_done
 
     def _skip_batches(self, count: float, advance: Callable[[], object]) -> None:
         while count > 0 and self.left and (skipped := self.skip()):
@@ -256,6 +299,11 @@ class ResumableFeed(Feed):
         after = self._randomness.get_state()
         drawn = {n: state for n, state in before.items() if not learned.is_same(state, after[n])}
         self._hook_draws.append([name, drawn])
+
+
+def _can_be_sliced(array: Any) -> bool:
+    is_dense = hasattr(array, "__array__") and not getattr(array, "is_sparse", False)
+    return is_dense and len(array.shape) > 0
 
 
 _OTHER_BATCHES = (

@@ -15,7 +15,7 @@ from kerasx._keras import iterators, pipelines
 from kerasx._util import _constants, _walk
 from kerasx._util._types import Arguments, Data, Nested
 from kerasx.backends import backend
-from kerasx.data.batching import Batches, FromArrays, batch_bytes
+from kerasx.data.batching import Batches, FromArrays
 from kerasx.data.feed import Feed
 from kerasx.data.marks import as_text, from_text
 from kerasx.runs import contents
@@ -44,11 +44,9 @@ def of(arguments: Arguments) -> "Source":
     if "tensorflow" in packages and hasattr(data, "element_spec"):
         return Pipeline(data)
     if isinstance(data, Batches):
-        return (
-            Source(data) if arguments["steps_per_epoch"] else Rows(data, data.size, data.batch_size)
-        )
+        return Stream(data) if (arguments["steps_per_epoch"] or 0) > 0 else Source(data)
     if hasattr(keras.tree.flatten(data)[0], "shape"):
-        return Arrays(data, arguments["y"], arguments["shuffle"])
+        return Arrays(data, arguments["shuffle"])
     return Source(data)
 
 
@@ -109,13 +107,10 @@ class Source:
         """Whether, once read, it can no longer give what follows `count` batches of a pass."""
         return not self.restarts
 
-    def examples_in(self, feed: Feed, count: int) -> int | None:
-        """The examples in `count` batches, if another batch size would give the same order."""
-        return None
-
-    def batches_in(self, feed: Feed, examples: int) -> tuple[int, int]:
-        """The whole batches in `examples`, and the rows beyond them."""
-        raise NotImplementedError
+    def batch_size(self, feed: Feed) -> int | None:
+        """The examples in a full batch, if that can be told without reading one."""
+        size = getattr(self.data, "batch_size", None)
+        return int(size) if isinstance(size, int | np.integer) else None
 
     def mark(self, feed: Feed, count: int) -> Any:
         """The source's own state after `count` batches of this pass, or None."""
@@ -133,35 +128,35 @@ class Source:
         """No mark before `count` batches will be asked for."""
 
 
-class Rows(Source):
-    """Examples in an order that does not depend on the batch size."""
+class Stream(Source):
+    """`Batches` with `steps_per_epoch`, whose epochs run on through the passes over the data."""
 
-    def __init__(self, data: Data, size: int = 0, batch_size: int = 0) -> None:
-        super().__init__(data)
-        self._size, self._batch_size = size, batch_size
+    def place(self, feed: Feed, epoch: int, batches: int) -> tuple[int, int]:
+        """After `batches` of `epoch`: the finished passes, and the examples since."""
+        steps = feed.pass_length or 0
+        total = epoch * steps + min(batches, steps) + feed.reading.shift
+        passes, count = divmod(total, self._in_pass())
+        return passes, count * self.data.batch_size
 
-    def examples_in(self, feed: Feed, count: int) -> int | None:
-        size, batch_size = self._sizes(feed)
-        return min(count * batch_size, size) if size else None
-
-    def batches_in(self, feed: Feed, examples: int) -> tuple[int, int]:
-        size, batch_size = self._sizes(feed)
-        count, rows = divmod(examples, batch_size)
-        return (
-            (feed.pass_length or 0, 0)
-            if examples >= size or count >= (feed.pass_length or 0)
-            else (count, rows)
+    def move(self, feed: Feed, epoch: int, batches: int, place: tuple[int, int]) -> int:
+        """Makes `place` come after `batches` of `epoch`. Returns the rows that it is into one."""
+        steps, (count, rows) = feed.pass_length or 0, divmod(place[1], self.data.batch_size)
+        if count >= self._in_pass():
+            count, rows = self._in_pass(), 0
+        feed.reading.shift = (
+            place[0] * self._in_pass() + count - epoch * steps - min(batches, steps)
         )
+        return rows
 
-    def _sizes(self, feed: Feed) -> tuple[int, int]:
-        return self._size, self._batch_size
+    def _in_pass(self) -> int:
+        size, batch_size = self.data.size, self.data.batch_size
+        return int(size // batch_size if self.data.drop_remainder else -(-size // batch_size))
 
 
-class Arrays(Rows):
-    def __init__(self, data: Data, targets: Data, shuffle: bool | str) -> None:
+class Arrays(Source):
+    def __init__(self, data: Data, shuffle: bool | str) -> None:
         super().__init__(data)
         self._shuffle = shuffle
-        self._has_rows = shuffle != "batch" and batch_bytes((data, targets), 1) is not None
 
     def doubt(self, feed: Feed) -> str | None:
         # On the other backends, older releases draw from a generator that is kept.
@@ -172,11 +167,8 @@ class Arrays(Rows):
             )
         return None
 
-    def _sizes(self, feed: Feed) -> tuple[int, int]:
-        adapter = iterators.adapter(feed.iterator)
-        last = adapter.partial_batch_size or adapter.batch_size
-        size = (adapter.num_batches - 1) * adapter.batch_size + last
-        return size if self._has_rows else 0, adapter.batch_size
+    def batch_size(self, feed: Feed) -> int | None:
+        return int(iterators.adapter(feed.iterator).batch_size)
 
 
 class Loader(Source):
@@ -188,6 +180,9 @@ class Loader(Source):
         if not getattr(self.data, "in_order", True):
             return "the DataLoader has in_order=False"
         return None
+
+    def batch_size(self, feed: Feed) -> int | None:
+        return Source(self.data.batch_sampler).batch_size(feed)
 
 
 class Pipeline(Source):
@@ -201,6 +196,9 @@ class Pipeline(Source):
 
     def doubt(self, feed: Feed) -> str | None:
         return self._facts.doubt
+
+    def batch_size(self, feed: Feed) -> int | None:
+        return self._facts.batch_size
 
     def has_moved_on(self, count: int) -> bool:
         return self._facts.draws_on or (self._facts.shuffles and count > 0)
@@ -235,6 +233,10 @@ class _Watched(Source):
     def __init__(self, data: Data) -> None:
         super().__init__(data)
         self._notes: dict[int, tuple[int, Any]] = {}  # A checksum and a state, by count.
+        self._first_rows: int | None = None
+
+    def batch_size(self, feed: Feed) -> int | None:
+        return self._first_rows  # Keras has looked at the first batch.
 
     def mark(self, feed: Feed, count: int) -> Any:
         return as_text(self._notes.get(count, (None, None))[1])
@@ -251,6 +253,8 @@ class _Watched(Source):
     ) -> Iterator[Nested]:
         self._notes = notes = {}
         for number, batch in enumerate(batches, count + 1):
+            if number == 1 and self._first_rows is None:
+                self._first_rows = next(iter(np.shape(keras.tree.flatten(batch)[0])), None)
             notes[number] = _checksum(batch), state()
             notes.pop(number - _MOST_AHEAD, None)  # Nobody calls `forget` during a long skip.
             yield batch

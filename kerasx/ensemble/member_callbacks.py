@@ -1,6 +1,6 @@
 """Each member's own callbacks and logs, during joint training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -76,7 +76,7 @@ class Gate(StepHook):
 class Members(Callback):
     """Logs each member's loss, and runs its callbacks as though it were in a `fit` of its own."""
 
-    _stage = Stage.GUARD
+    _stage, _stored_as = Stage.GUARD, "Members"
     _takes_constants = True
 
     def __init__(self, callbacks: Sequence[Callbacks]) -> None:
@@ -152,20 +152,16 @@ class Members(Callback):
     def _use_former_defaults(self) -> None:
         migrations.use_former_defaults(self._nested_callbacks())
 
-    def _identity(self) -> Iterator[str]:
-        for index, dispatcher in enumerate(self._dispatchers):
-            yield from (
-                f"[{index}]: {name}" for name in CallbackStates(dispatcher.callbacks).identity()
-            )
-
     def _revise(self, state: State, revise: Function) -> bool:
-        before = list(state["stopped"])
-        if len(state["callbacks"]) == len(self.callbacks):  # Else the folder will be refused.
-            for index, own in enumerate(self.callbacks):
-                if revise(
-                    CallbackStates(arrange(own)), state["callbacks"][index], f"member {index}'s "
-                ):
-                    state["stopped"][index] = False
+        before, count = list(state["stopped"]), len(self.callbacks)
+        if len(before) != count:  # The folder will be refused.
+            return False
+        if not state["callbacks"]:  # The members had none.
+            state |= {"callbacks": [{} for _ in before], "logs": [[] for _ in before]}
+            state.pop("counters", None)
+        for index, own in enumerate(self.callbacks):
+            if revise(CallbackStates(arrange(own)), state["callbacks"][index], index):
+                state["stopped"][index] = False
         return state["stopped"] != before
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:

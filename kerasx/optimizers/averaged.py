@@ -5,11 +5,12 @@ from typing import Any, Self
 
 import keras
 
-from kerasx._util import _checks, _optimizers, _walk
+from kerasx._util import _checks, _optimizers, _variables, _walk
 from kerasx._util._config import register
 from kerasx._util._types import Context, Tensor, Variables
 from kerasx.optimizers.following import Following
 from kerasx.runs import migrations
+from kerasx.state.slots import Role
 from kerasx.step import average
 
 
@@ -114,8 +115,13 @@ class Averaged(Following):
     def _later_variables(self) -> list[keras.Variable]:
         return [*super()._later_variables(), *self._average.later_variables]
 
-    def _extra_variables(self) -> Variables:
-        return [*self._average.variables, *self._average.later_variables] if self.built else ()
+    def _extra_slots(self) -> dict[Role, keras.Variable]:
+        return self._average.by_role() if self.built else {}
+
+    def _start_weights(self, earlier: Variables) -> None:
+        super()._start_weights(earlier)
+        if joined := _variables.without(self._average.weights, earlier):
+            self._average.restart_from_model(joined)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:

@@ -30,11 +30,14 @@ class Following(_optimizers.FollowsWeights, BringsCallbacks, Wrapper):
         self._noted = _variables.to_numpy(self._left_at) if "_left_at" in vars(self) else None
         self._left_at = self.add_variable((len(variables),), dtype="int", name="checksums")
 
-    def _rebuilt(self, earlier: Variables) -> None:
-        if self._noted is not None and self._noted.any():
-            noted = dict(zip(map(id, earlier), self._noted, strict=True))
-            now = zip(private.trained_variables(self), self._checksums(), strict=True)
+    def _start_weights(self, earlier: Variables) -> None:
+        checksums, self._noted, weights = self._noted, None, private.trained_variables(self)
+        if checksums is not None and checksums.any():
+            noted = dict(zip(map(id, earlier), checksums, strict=True))
+            now = zip(weights, self._checksums(), strict=True)
             self._left_at.assign(np.array([noted.get(id(v), checksum) for v, checksum in now]))
+        elif list(map(id, earlier)) != list(map(id, weights)):
+            _variables.zero([self._left_at])
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> None:
         super().apply(grads, trainable_variables)

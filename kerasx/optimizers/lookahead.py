@@ -101,8 +101,8 @@ class Lookahead(Following):
         self._slow = [self.add_variable_from_reference(v, "slow") for v in variables]
         super()._build(variables)
 
-    def _rebuilt(self, earlier: Variables) -> None:
-        super()._rebuilt(earlier)
+    def _start_weights(self, earlier: Variables) -> None:
+        super()._start_weights(earlier)
         # A variable may join in mid-period. It was frozen, so it began the period at this value.
         for variable in _variables.without(private.trained_variables(self), earlier):
             self._slow[self._index[id(variable)]].assign(ops.copy(variable.value))

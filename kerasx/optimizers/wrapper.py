@@ -12,9 +12,10 @@ from kerasx._util._patching import patched
 from kerasx._util._types import Context, Tensor, Variables
 from kerasx.backends import backend
 from kerasx.optimizers.forwarding import Forwarding
+from kerasx.state.slots import HoldsSlots
 
 
-class Wrapper(Configurable, Forwarding):
+class Wrapper(HoldsSlots, Configurable, Forwarding):
     """Leaves the update to `inner_optimizer`, and acts on the weights before and after it."""
 
     def __init__(self, optimizer: Any, name: str | None) -> None:
@@ -45,7 +46,7 @@ class Wrapper(Configurable, Forwarding):
 
     @property
     def variables(self) -> list[keras.Variable]:
-        return [*super().variables, *self._extra_variables(), *self.inner_optimizer.variables]
+        return [*super().variables, *self._extra_slots().values(), *self.inner_optimizer.variables]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         _variables.assign(self.variables, weights)
@@ -81,15 +82,8 @@ class Wrapper(Configurable, Forwarding):
     def finalize_variable_values(self, var_list: Variables) -> None:
         self.inner_optimizer.finalize_variable_values(var_list)
 
-    def _extra_variables(self) -> Variables:
-        """The wrapper's variables that did not come from `add_variable`."""
-        return ()
-
     def _build(self, variables: Variables) -> None:
         """Makes the wrapper's own variables."""
-
-    def _rebuilt(self, earlier: Variables) -> None:
-        """Sets up the state of new variables after a rebuild. `earlier` are the previous ones."""
 
     def _updating(self, variables: Variables) -> Context:
         """A context around the inner optimizer's update."""

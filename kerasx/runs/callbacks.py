@@ -3,7 +3,7 @@
 import collections
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -33,17 +33,18 @@ class Resumable:
     """What a kerasx callback adds to `get_state` and `set_state`.
 
     One that bears on neither weights nor stopping sets `_only_watches`, and may then be added to
-    a resumed run or dropped from it. If it `_changes_results` all the same, that holds only until
-    the run is finished. One whose state holds the weights once more sets `_takes_constants`:
-    its `set_state` may then get a `LazyArray` in place of a large array.
+    a finished run or dropped from it, unless it `_changes_results` all the same. One whose state
+    holds the weights once more sets `_takes_constants`: its `set_state` may then get a `LazyArray`
+    in place of a large array. `_stored_as` is for a subclass that shares its base's saved state.
     """
 
+    _stored_as = ""
     _only_watches = _changes_results = _takes_constants = False
     _added: Sequence[keras.Variable] = ()
 
-    def _identity(self) -> Iterable[str]:
-        """What must be the same, beyond its class, for a saved state to fit."""
-        return [""]
+    def _can_continue(self, changed: Collection[str], epoch: int) -> bool:
+        """Whether a state from after `epoch` epochs still counts, though these arguments differ."""
+        return not {"layer", "optimizer"} & {*changed}
 
     def _details(self) -> Arguments:
         """For one that only watches, what must be the same for a finished run to be returned."""
@@ -59,6 +60,9 @@ class Resumable:
     def _clear_early_stop(self, reset_patience: bool) -> None:
         """Undoes its stop of the training. With `reset_patience`, its patience starts over too."""
 
+    def _forget_snapshots(self) -> None:
+        """Drops its copies of the optimizers' state, since a resumed run has changed those."""
+
     def _revise(self, state: State, revise: Function) -> bool:
         """Calls `revise` for the callbacks inside it. Returns whether a stop is undone."""
         return False
@@ -72,7 +76,7 @@ def can_keep(callback: object) -> bool:
     return isinstance(callback, Stateful) or bool(_stock_attributes(callback))
 
 
-def _only_watches(callback: object) -> bool:
+def only_watches(callback: object) -> bool:
     return isinstance(callback, Resumable) and callback._only_watches
 
 
@@ -98,25 +102,21 @@ class CallbackStates:
         self._callbacks: dict[str, keras.callbacks.Callback] = {}
         seen = collections.Counter[str]()
         for callback in _variables.unique(callbacks):
-            if can_keep(callback) and not (_only_watches(callback) and _is_stateless(callback)):
-                name = type(callback).__name__
+            if can_keep(callback) and not (only_watches(callback) and _is_stateless(callback)):
+                name = getattr(callback, "_stored_as", "") or type(callback).__name__
                 name = f"keras.{name}" if type(callback).__module__.startswith("keras.") else name
                 seen[name] += 1
                 self._callbacks[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
         self._settings = {label: dict(_settings(c)) for label, c in self._callbacks.items()}
 
-    def identity(self) -> list[str]:
-        return sorted(
-            label + detail
-            for label, callback in self._callbacks.items()
-            if not _only_watches(callback)
-            for detail in (callback._identity() if isinstance(callback, Resumable) else [""])
-        )
+    def __iter__(self) -> Iterator[tuple[str, keras.callbacks.Callback]]:
+        return iter(self._callbacks.items())
 
     def arguments(self) -> State:
         """The "settings" and "config" of each callback, by its label."""
         return {
             label: {"settings": self._settings[label], "config": self._configs.get(id(c), {})}
+            | {"only_watches": only_watches(c)}
             for label, c in self._callbacks.items()
         }
 
@@ -134,7 +134,7 @@ class CallbackStates:
 
     def set_state(self, states: State) -> None:
         """Follows the marks that `Resume` has left for callbacks whose settings have changed."""
-        for _, callback, state, about in self.match(states):
+        for _, _, callback, state, about in self.match(states):
             if "variables" in about and isinstance(callback, Resumable):
                 _variables.assign(callback._added, about["variables"])
             if _walk.is_users(callback) or not getattr(callback, "_takes_constants", False):
@@ -152,8 +152,8 @@ class CallbackStates:
             if about.get("afresh") and isinstance(callback, Resumable):
                 callback._forget_best()
 
-    def match(self, states: State) -> Iterator[tuple[str, keras.callbacks.Callback, Any, State]]:
-        """Each label and callback, its saved state, and what is known about that."""
+    def match(self, states: State) -> Iterator[tuple[str, str, Any, Any, State]]:
+        """Each present and saved label, the callback, its state, and what is known about that."""
         about = states.setdefault(ABOUT, {})
 
         def likeness(pair: tuple[str, str]) -> int:
@@ -164,7 +164,7 @@ class CallbackStates:
         while pairs:
             label, saved = max(pairs, key=likeness)
             pairs = [(a, b) for a, b in pairs if a != label and b != saved]
-            yield label, self._callbacks[label], states[saved], about.setdefault(saved, {})
+            yield label, saved, self._callbacks[label], states[saved], about.setdefault(saved, {})
 
 
 class Counters:
@@ -220,7 +220,7 @@ def configs_of(
 ) -> dict[int, settings.Settings]:
     """By `id`, the arguments of the callbacks and of those inside them, before any has begun."""
     found = {}
-    for holder in (c for c in callbacks if can_keep(c) and not _only_watches(c)):
+    for holder in (c for c in callbacks if can_keep(c) and not only_watches(c)):
         given = _compared_arguments(holder)
         if _stock_attributes(holder) and "mode" not in given:  # Older Keras keeps only its effect.
             given["mode"] = "max" if "greater" in repr(getattr(holder, "monitor_op", "")) else "min"

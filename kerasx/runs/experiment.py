@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 import keras
 import numpy as np
 
-from kerasx._keras import models, optimizers
+from kerasx._keras import models
 from kerasx._keras.seeds import users_seed
-from kerasx._util import _optimizers, _variables
+from kerasx._util import _variables
 from kerasx._util._types import Arguments
 from kerasx.runs import contents, settings, stamps, stores
 from kerasx.runs.callbacks import Resumable
@@ -38,13 +38,6 @@ def start(
         }
     if not has_run_here:
         found["initial_epoch"] = fit["initial_epoch"]
-        for index, part in enumerate(_optimizers.all_optimizers(model)):
-            rate = optimizers.rate_source(part)
-            # The settings have the rate of an optimizer that has yet to make an update.
-            if isinstance(rate, keras.Variable) and _variables.to_numpy(part.iterations):
-                found[f"optimizer {index} learning_rate"] = float(
-                    f"{_variables.to_numpy(rate):.6g}"
-                )
         found |= _initial_weights(model, written)
     return settings.described(found)
 

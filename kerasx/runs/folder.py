@@ -1,8 +1,10 @@
 """The folder that `Resume` keeps. docs/resume-format.md describes the format."""
 
 import contextlib
+import os
 import re
 import warnings
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -29,6 +31,7 @@ class Folder:
         self.store = stores.at(path)
         self._places, self._needs = saves.Places(), dict[str, set[str]]()
         self._writing: Future[None] | None = None
+        self.milestones: Collection[int] = ()  # The epochs whose checkpoints are never deleted.
 
     def claim(self) -> None:
         """Takes the folder for this run, and deletes what a killed one has left half written."""
@@ -45,9 +48,9 @@ class Folder:
     def has_members(self) -> bool:
         return any(map(_MEMBER.fullmatch, self.store.names()))
 
-    def seeds(self) -> dict[str, int]:
+    def seeds(self, only: str | None = None) -> dict[str, int]:
         """The default seeds of the saved run, by what they are for. Empty if there is no run."""
-        for name in self.saves():
+        for name in [only] if only else self.saves():
             with contextlib.suppress(Damaged):  # `read_newest` reports it.
                 return saves.seeds(self.store, name)
         return {}
@@ -90,10 +93,10 @@ class Folder:
         if self._writing is not None and self._writing.done():
             self.wait()
 
-    def read_newest(self) -> State | None:
-        """The newest state that is not damaged, or None if nothing was ever saved."""
+    def read_newest(self, only: str | None = None) -> State | None:
+        """The newest state that is not damaged, or that of the name `only`. None if none exists."""
         names, damaged = self.store.names(), list[str]()
-        for name in _saves(names):
+        for name in (name for name in _saves(names) if only in (None, name)):
             path = hidden(self.store.join(name))
             try:
                 state, self._places = saves.read(self.store, name, _shared(names))
@@ -134,8 +137,10 @@ class Folder:
     def _prune(self, names: set[str], newest: str, keep: int) -> None:
         # Any later checkpoint was skipped as damaged, and must not displace good ones.
         found = _saves(list(names))
-        kept = found[: found.index(newest) + keep]
-        for name in [*found[len(kept) :], *names & {_NEW_RUN}]:
+        lasting = {name_of({"epochs": epochs, "batches": None}) for epochs in self.milestones}
+        end = found.index(newest) + keep
+        kept = [*found[:end], *(name for name in found[end:] if name in lasting)]
+        for name in [*(name for name in found[end:] if name not in lasting), *names & {_NEW_RUN}]:
             self.store.delete(name)
         # No shared file is deleted while an unreadable checkpoint might need it.
         with contextlib.suppress(Damaged, ValueError):
@@ -151,6 +156,12 @@ def name_of(state: State) -> str:
     """The file name of a checkpoint."""
     step = "" if state["batches"] is None else f"-step-{state['batches']:06d}"
     return f"epoch-{state['epochs']:06d}{step}.zip"
+
+
+def split(path: str) -> tuple[str, str | None]:
+    """The folder of a checkpoint and its name, or for the path of a folder, that and None."""
+    folder, name = os.path.split(path)
+    return (folder or ".", name) if _SAVE.fullmatch(name) else (path, None)
 
 
 def _saves(names: list[str]) -> list[str]:

@@ -1,42 +1,34 @@
-"""Whether a saved run is the one that is about to be resumed."""
+"""Whether a saved run has the weights of the one that is about to be resumed."""
 
 import itertools
 
 import keras
 
 from kerasx._keras import models
-from kerasx._util import _optimizers, _variables
+from kerasx._util import _variables
 from kerasx._util._types import Data, Variables
-from kerasx.runs.callbacks import CallbackStates
+
+Identity = dict[str, list[str]]
 
 
-def identity(model: keras.Model, callbacks: CallbackStates, data: Data) -> dict[str, list[str]]:
+def identity(model: keras.Model, data: Data) -> Identity:
     """What must be the same for a saved state to fit. It leaves out names that Keras numbers."""
     # With other folds, restored members would be validated on what they have trained on.
     folds = getattr(data, "folds_left_out", None)
-    return ({"choice of folds": folds} if folds else {}) | {
-        "model": of_model(model),
-        "optimizer": [type(part).__name__ for part in _optimizers.all_optimizers(model, False)]
-        + [f"state of shape {tuple(v.shape)}" for v in _optimizers.optimizer_variables(model)],
-        "set of callbacks": callbacks.identity(),
-    }
+    return ({"choice of folds": folds} if folds else {}) | {"model": of_model(model)}
 
 
 def of_model(model: keras.Model, absent: Variables = ()) -> list[str]:
-    seeds = _variables.without(model.variables, [*model.weights, *absent])
-    return [
-        f"{type(layer).__name__} {_describe(weight)}"
-        for layer in models.all_layers(model)
-        for weight in _variables.without(models.own_weights(layer), absent)
-    ] + [f"{len(seeds)} seed generators"]
+    return [f"{type(layer).__name__} {_describe(w)}" for layer, w in _weights(model, absent)]
 
 
-def difference(saved: dict[str, list[str]], now: dict[str, list[str]], tied: bool) -> str | None:
+def difference(saved: Identity, now: Identity, model: keras.Model, tied: bool) -> str | None:
     """How two identities differ, if they do.
 
     Args:
         saved: The folder's.
         now: The run's.
+        model: The model that `now` is of.
         tied: Whether `saved` may list a weight once more for a model that shares it with a layer.
     """
     for part, ours in now.items():
@@ -44,13 +36,21 @@ def difference(saved: dict[str, list[str]], now: dict[str, list[str]], tied: boo
         remaining = iter(theirs)
         if theirs == ours or (part == "model" and tied and all(x in remaining for x in ours)):
             continue
-        if part == "set of callbacks":
-            gone, new = (sorted(set(a) - set(b)) for a, b in ((theirs, ours), (ours, theirs)))
-            return f"{part}: the folder alone has {gone}, and this run alone has {new}"
-        pairs = itertools.zip_longest(theirs, ours, fillvalue="nothing")
-        before, after = next(pair for pair in pairs if pair[0] != pair[1])
-        return f"{part}: it has {before} where this one has {after}"
+        pairs = enumerate(itertools.zip_longest(theirs, ours, fillvalue="nothing"))
+        index, (before, after) = next(item for item in pairs if item[1][0] != item[1][1])
+        paths = [f" ('{weight.path}')" for _, weight in _weights(model) if part == "model"]
+        return f"{part}: it has {before} where this one has {after}{''.join(paths[index:][:1])}"
     return None
+
+
+def _weights(
+    model: keras.Model, absent: Variables = ()
+) -> list[tuple[keras.Layer, keras.Variable]]:
+    return [
+        (layer, weight)
+        for layer in models.all_layers(model)
+        for weight in _variables.without(models.own_weights(layer), absent)
+    ]
 
 
 def _describe(variable: keras.Variable) -> str:

@@ -5,15 +5,16 @@ import math
 import os
 import zlib
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasx._keras import clocks, functions
+from kerasx._keras import clocks, functions, models
 from kerasx._keras import optimizers as private
-from kerasx._util import _constants, _optimizers, _variables
-from kerasx._util._constants import LazyArray
+from kerasx._util import _constants, _optimizers, _paths, _variables
+from kerasx._util._constants import LazyArray, ShardedArray
 from kerasx._util._secrets import hidden
 from kerasx._util._types import Arguments, State, T
 from kerasx.backends.base import Driven, StepHook
@@ -34,6 +35,7 @@ _NAMES_TODAY = {
     "save_path": ("filepath",),
     "start": ("start_epoch", "start_step"),
 }
+_ONLY_WATCHED = ("Evaluate", "LogSteps", "PlanKeeper", "Rollback", "TimeLimit")
 # What a checkpoint that lacks these keys stands for.
 _BEFORE_FORMAT_3: State = {
     "seeds": {"model": 0, "data": 0},
@@ -41,6 +43,7 @@ _BEFORE_FORMAT_3: State = {
     "start": {},
     "details": {},
     "validated": None,
+    "milestones": [],
 }
 
 
@@ -95,6 +98,16 @@ def checkpoint(state: State) -> State:
                 about[label]["settings"][name] = value
     if "owner" not in state:
         state["owner"] = _owner(state["callbacks"])
+    for states in (state["callbacks"], state["callbacks"][ABOUT]):
+        if "WatchedMembers" in states:
+            states["Members"] = states.pop("WatchedMembers")
+    if "reductions" not in state:  # Noted now, since a callback that holds them may be dropped.
+        own = [x.get("scales", ()) for x in state["callbacks"].values() if isinstance(x, dict)]
+        state["scales"] = [scale for scales in own if isinstance(scales, list) for scale in scales]
+    weights = state["identity"].get("model", [])
+    state["identity"]["model"] = [text for text in weights if not text.endswith("seed generators")]
+    if "data" in state and "batch_size" not in state["data"]:
+        state["data"]["batch_size"] = _batch_size(state["settings"])
     return _BEFORE_FORMAT_3 | {"batches": None} | worker(state)
 
 
@@ -103,9 +116,16 @@ def worker(state: State) -> State:
     if "data" not in state:
         return state
     data = state["data"]
-    lacking = {"examples": None, "seed": KERAS_ORDER, "is_cut_short": False}
+    lacking = {"seed": KERAS_ORDER, "is_cut_short": False, "rows": 0}
+    lacking |= dict.fromkeys(("batch_size", "pass_length", "stream"))
     lacking["last_batch"] = data["mark"] if data["source"] == "Generator" else None
     return state | {"data": lacking | data}
+
+
+def _batch_size(settings: Settings) -> int | None:
+    is_arrays = settings.get("the data") != "'a dataset'" and "the data's seed" not in settings
+    text = settings.get("batch_size" if is_arrays else "the data's batch_size", "")
+    return int(text) if text.isdigit() else 32 if is_arrays else None
 
 
 def seeds(encoded: State) -> dict[str, int]:
@@ -143,7 +163,7 @@ def keep_former_accumulation(model: keras.Model, hooks: Sequence[StepHook]) -> N
 
 def lists_tied_weights_twice(state: State, model: keras.Model) -> bool:
     """Whether the identity may be one of format 1, with a weight that a model and a layer share."""
-    return "first_identity" not in state and len(state["model"]) == len(model.variables)
+    return "last_epoch" not in state and len(state["model"]) == len(model.variables)
 
 
 def changes(saved: Settings, now: Settings) -> list[str]:
@@ -154,6 +174,12 @@ def changes(saved: Settings, now: Settings) -> list[str]:
 def comparable_settings(state: State, now: Settings, fit: Arguments) -> tuple[Settings, Settings]:
     """A checkpoint's settings and `now`. Format 1 has another checksum of the data."""
     saved = state["settings"]
+    if state["spans"]["length"] is None:  # The settings then held a length that `fit` had set.
+        saved = {
+            n: x
+            for n, x in saved.items()
+            if not (n.endswith("total_steps") and now.get(n) == "None")
+        }
     if "last_epoch" in state:
         return saved, now
     arrays = keras.tree.flatten(getattr(fit["x"], "arrays", (fit["x"], fit["y"])))
@@ -169,6 +195,11 @@ def callback_arguments(about: State) -> Settings:
     """Format 1 has "settings" alone, with angle brackets for what it could not tell."""
     told = about.get("settings", {}).items()
     return about.get("config") or {name: text for name, text in told if text[0] != "<"}
+
+
+def only_watched(label: str, about: State) -> bool:
+    """Whether a saved callback had no bearing on the result. Earlier releases did not note it."""
+    return bool(about.get("only_watches", label.split()[0] in _ONLY_WATCHED))
 
 
 def restore_reductions(optimizers: Iterable[keras.Optimizer], hooks: Sequence[StepHook]) -> None:
@@ -201,7 +232,7 @@ def member_logs(state: State, index: int) -> Any:
 
 def add_combining_layers(state: State, model: keras.Model) -> None:
     """Format 1 lacks an ensemble's `combine` layers, which kept the values of the script."""
-    if "first_identity" in state or not hasattr(model, "combining_layers"):
+    if "last_epoch" in state or not hasattr(model, "combining_layers"):
         return
     # Keras lists these last. What they share with a member was saved with that.
     absent = _variables.without(
@@ -209,7 +240,9 @@ def add_combining_layers(state: State, model: keras.Model) -> None:
         (variable for member in model.members for variable in member.variables),
     )
     tied = len(state["model"]) + len(absent) == len(model.variables)
-    if identity.difference(state["identity"], {"model": identity.of_model(model, absent)}, tied):
+    if identity.difference(
+        state["identity"], {"model": identity.of_model(model, absent)}, model, tied
+    ):
         return  # It lacks nothing, or is another model's run and will be refused.
     state["identity"]["model"] = identity.of_model(model)
     state["model"] += _variables.detached(absent)
@@ -224,7 +257,7 @@ def add_combining_layers(state: State, model: keras.Model) -> None:
             part = [value for key, value in part.items() if key not in (ABOUT, "callbacks")]
         elif not isinstance(part, list):
             return
-        elif list(map(_shape, part)) == shapes:
+        elif list(map(shape_of, part)) == shapes:
             part += _variables.detached(model.weights[len(shapes) :])
         for inner in part:
             complete(inner)
@@ -232,7 +265,65 @@ def add_combining_layers(state: State, model: keras.Model) -> None:
     complete(state["callbacks"])
 
 
-def _shape(value: Any) -> tuple[int, ...] | None:
+def places_of_weights(state: State, model: keras.Model) -> list[int]:
+    """The index of each weight in the part "model". Earlier releases did not note them."""
+    if "places" in state:
+        return list(state["places"]["weights"])
+    indices = {id(variable): index for index, variable in enumerate(model.variables)}
+    if len(state["model"]) == len(indices):
+        return [indices[id(weight)] for weight in model.weights]
+    # The model has other weights, or other seed generators. Those are pairs of integers.
+    pairs = [i for i, array in enumerate(state["model"]) if shape_of(array) == (2,)]
+    seeds = {i for i in pairs if np.asarray(state["model"][i]).dtype.kind in "iu"}
+    return [index for index in range(len(state["model"])) if index not in seeds]
+
+
+def places_of_averaged(state: State, model: keras.Model) -> State:
+    """The state of an averaging callback, with the places of its weights, which format 1 lacks."""
+    if "weights" in state:
+        return state
+    layers = [layer for layer in models.all_layers(model) if layer.trainable]
+    averaged = {id(w) for x in layers for w in models.own_weights(x) if _variables.is_float(w)}
+    weights = model.weights[: state.get("knew_weights")]
+    return state | {"weights": [i for i, weight in enumerate(weights) if id(weight) in averaged]}
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    if isinstance(value, ShardedArray):
+        return tuple(value.array.shape)
     if isinstance(value, LazyArray):
         return value.facts[2]
     return () if isinstance(value, int | float) else getattr(value, "shape", None)
+
+
+# What a reader needs, and checkpoints before format 3 do not say.
+
+
+def updates(state: State) -> int:
+    """The optimizers' `iterations`: their largest counter, which counts micro-batches."""
+    facts = [(array, *array.facts[1:]) for array in state["optimizers"]]
+    counts = [int(a.read()) for a, dtype, shape in facts if dtype.kind == "i" and not shape]
+    texts = [t for name, t in state["settings"].items() if name.endswith("accumulation_steps")]
+    return max(counts, default=0) // min((int(t) for t in texts if t.isdigit()), default=1)
+
+
+def weights_in(state: State, model: keras.Model) -> list[Any]:
+    """The arrays of the weights, among those of all the model's variables."""
+    add_combining_layers(state, model)
+    return [state["model"][place] for place in places_of_weights(state, model)]
+
+
+def optimizer_names(state: State) -> Settings:
+    """The setting "optimizer", which the identity held beside the shapes of its variables."""
+    parts = state.get("identity", {}).get("optimizer", ())
+    names = [part for part in parts if not part.startswith("state of shape")]
+    return {"optimizer": repr(", ".join(names))} if names else {}
+
+
+def former_places(template: str, directory: str) -> list[str]:
+    """Where a callback's path may lead, for a run that did not record its working directory."""
+    beside = _paths.join(_paths.escaped(directory), os.path.basename(template))
+    if _paths.is_url(template) or _paths.is_url(directory) or os.path.isabs(template):
+        return [template, beside]
+    above = (_paths.escaped(str(parent)) for parent in Path(directory).parents)
+    return [*(os.path.join(parent, template) for parent in above), template, beside]

@@ -21,11 +21,12 @@ import numpy as np
 from kerasx._keras import models, optimizers
 from kerasx._util import _optimizers, _variables, _walk
 from kerasx._util._constants import to_bytes
-from kerasx._util._patching import setting
+from kerasx._util._patching import patched, setting, together
 from kerasx._util._secrets import hidden
 from kerasx._util._types import Arguments, Data, Function
 from kerasx.runs import contents
 from kerasx.schedules import reduced
+from kerasx.schedules._parts import spanning
 
 Settings = dict[str, str]
 _PLAIN = (type(None), bool, int, float, str)
@@ -50,7 +51,10 @@ def of_run(model: keras.Model, fit: Arguments, callbacks: Iterable[object]) -> S
         found |= {f"optimizer {index} {key}": value for key, value in _optimizer(part).items()}
     schedulers = [c for c in callbacks if isinstance(c, keras.callbacks.LearningRateScheduler)]
     found["LearningRateScheduler"] = [callback.schedule for callback in schedulers]
-    return described(found | _compiled(model)) | of_loss(model) | frozen(model)
+    sources = map(optimizers.rate_source, _optimizers.all_optimizers(model))
+    fitted = [s for source in sources for s, _ in spanning(source) if s._set_by_fit]
+    with together(patched(s, total_steps=None, _stretch=None) for s in fitted):  # As in the script.
+        return described(found | _compiled(model)) | of_loss(model) | frozen(model)
 
 
 def of_loss(model: keras.Model) -> Settings:
@@ -253,8 +257,6 @@ def _optimizer(optimizer: keras.Optimizer) -> Arguments:
         rate = reduced.base_of(optimizers.rate_source(optimizer))
         is_float = isinstance(rate, keras.Variable)
         config["learning_rate"] = float(f"{_variables.to_numpy(rate):.6g}") if is_float else rate
-        if is_float and _variables.to_numpy(optimizer.iterations):
-            del config["learning_rate"]  # By now it is state, which callbacks may have changed.
     # Inner optimizers are described by themselves. Multipliers are compared by `frozen`, as
     # factors, since their patterns hold names that Keras numbers.
     skipped = (

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable
+from typing import Any, Self
 
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
@@ -83,7 +84,8 @@ class WarmupDecay(Schedule):
         decay: `"cosine"` for `f(p) = (1 + cos(pi * p)) / 2`, or `"linear"` for `f(p) = 1 - p`.
         total_steps: The number of optimizer updates in the run. By default, the first `fit` that
             uses the schedule as a learning rate sets it to the optimizer's step count at the end
-            of that `fit`. It is then saved in the config, and later fits keep it.
+            of that `fit`. It is then saved in the config. If a later or resumed `fit` needs
+            another length, the schedule goes on from where it is, and ends with that `fit`.
         end_lr: The final learning rate, at most `learning_rate`.
 
     Attributes:
@@ -104,7 +106,9 @@ class WarmupDecay(Schedule):
         [0.0, 0.05, 0.1, 0.05, 0.0]
     """
 
-    _set_by_fit = False
+    _set_by_fit = _is_spent = False
+    # Once a run has changed its length: a step, its place on the first curve, and that's length.
+    _stretch: tuple[int, float, int] | None = None
 
     def __init__(
         self,
@@ -129,11 +133,59 @@ class WarmupDecay(Schedule):
                 "learning rate of the model's optimizers"
             )
             _checks.refuse("total_steps", rule, None)
-        # In floats 0.07 * 100 is a little above 7, and must not be rounded up to 8.
-        peak = math.ceil(self.warmup * total * (1 - 1e-14))
-        cos = self.decay == "cosine"
+        if self._stretch is not None:
+            return self._stretched(step, total, *self._stretch)
+        peak, cos = self._peak(total), self.decay == "cosine"
         falling = _pieces.ramp(step, peak, total, self.learning_rate, self.end_lr, cos)
         return ops.where(step < peak, _pieces.ramp(step, 0, peak, 0.0, self.learning_rate), falling)
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the constructor's arguments, and how `fit` has stretched the curve, if it has."""
+        return super().get_config() | ({"stretch": list(self._stretch)} if self._stretch else {})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """Builds an instance from the result of `get_config`."""
+        schedule = super().from_config({k: v for k, v in config.items() if k != "stretch"})
+        if stretch := config.get("stretch"):
+            schedule._stretch = int(stretch[0]), float(stretch[1]), int(stretch[2])
+        return schedule
+
+    def _peak(self, total: int) -> int:
+        # In floats 0.07 * 100 is a little above 7, and must not be rounded up to 8.
+        return math.ceil(self.warmup * total * (1 - 1e-14))
+
+    def _end_at(self, total: int, step: int) -> None:
+        """Fits what is left of the curve at `step` into the steps up to `total`.
+
+        If nothing is left, it becomes the curve of a run that had that length from the start.
+        """
+        before = self.total_steps or 0
+        if total == before:
+            return
+        start, place, length = self._stretch or (0, 0.0, before)
+        if self._is_spent or not 0 < step < min(before, total):
+            self._stretch = None
+        elif step < start:  # A rollback has gone back past the last change.
+            self._stretch = step, place * step / start, length
+        else:
+            self._stretch = (
+                step,
+                place + (length - place) * (step - start) / (before - start),
+                length,
+            )
+        self.total_steps, self._is_spent = total, False
+
+    def _stretched(self, step: Tensor, total: int, start: int, place: float, length: int) -> Tensor:
+        done, left = _pieces.progress(step, start, total)
+        early = place * _pieces.progress(step, 0, start)[0]
+        now = ops.where(step < start, early, place + (length - place) * done)
+        rest = ops.where(step < start, length - early, (length - place) * left)
+        peak = self._peak(length)
+        height = rest / max(length - peak, 1)
+        height = _pieces.half_cosine(height) if self.decay == "cosine" else height
+        falling = self.end_lr + (self.learning_rate - self.end_lr) * height
+        return ops.where(now < peak, self.learning_rate * now / max(peak, 1), falling)
 
 
 @register

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 
 from kerasx._keras import functions
 from kerasx._keras import optimizers as private
 from kerasx._util import _optimizers, _variables, _walk
-from kerasx._util._types import State
 from kerasx.backends import backend
 from kerasx.schedules import reduced
 from kerasx.state import held
@@ -28,15 +28,43 @@ def unsteered(model: keras.Model) -> list[keras.Optimizer]:
     return _variables.without(further(model).values(), _optimizers.all_optimizers(model))
 
 
-def get_trained(model: keras.Model) -> State:
-    """The places of the weights that each optimizer was built for, if all are the model's."""
-    places = {id(variable): index for index, variable in enumerate(model.weights)}
-    found = {
-        path: [places.get(id(variable)) for variable in private.trained_variables(optimizer)]
-        for path, optimizer in by_path(model).items()
-        if path and optimizer.built
-    }
-    return {path: None if None in indices else indices for path, indices in found.items()}
+def by_key(model: keras.Model) -> dict[str, keras.Optimizer]:
+    """All optimizers and wrappers, by keys that stay the same if a wrapper is added or removed."""
+    found: dict[str, keras.Optimizer] = {}
+
+    def add(part: keras.Optimizer, path: str) -> None:
+        key = path if _optimizers.is_leaf(part) else f"{path}:{type(part).__name__}"
+        while key in found:
+            key += "'"
+        found[key] = part
+        if hasattr(part, "inner_optimizer"):
+            add(part.inner_optimizer, path)
+        for index, inner in enumerate(getattr(part, "optimizers", ())):
+            is_named = isinstance(part, _optimizers.OptimizerGroup)
+            add(inner, f"{path}/{part.names[index] if is_named else index}")
+
+    for path, root in by_path(model).items():
+        add(root, path)
+    return found
+
+
+def build(model: keras.Model, name: str, optimizer: keras.Optimizer, places: Any) -> None:
+    """Builds an optimizer for the weights at `places`, which are None if they are not known."""
+    if places is None:
+        raise ValueError(
+            f"Resume cannot restore the optimizer `{name}` until it is built. Call its "
+            "`build(variables)` before `fit`."
+        )
+    with backend.scope(model):
+        optimizer.build([model.weights[place] for place in places])
+
+
+def initial_values(model: keras.Model, optimizer: keras.Optimizer) -> list[Any]:
+    """What its variables would hold if it were built now."""
+    with backend.scope(model):
+        blank = private.clone(optimizer, same_variables=True)
+        blank.build(private.trained_variables(optimizer))
+    return list(_variables.detached(blank.variables))
 
 
 def set_reductions(model: keras.Model, factors: list[float]) -> None:
@@ -62,20 +90,6 @@ def set_first_steps(model: keras.Model, steps: list[list[tuple[int, int]]]) -> N
             functions.set_train_function(model, None)
 
 
-def build_as(model: keras.Model, trained: State | None) -> None:
-    """Builds the optimizers that a `train_step` has built in the run that `trained` is from."""
-    direct = _optimizers.optimizers_of(model, deep=False)
-    for path, optimizer in by_path(model).items():
-        if path and not optimizer.built and path in (direct if trained is None else trained):
-            if trained is None or trained[path] is None:
-                raise ValueError(
-                    f"Resume cannot restore the optimizer `{path}` until it is built. Call its "
-                    "`build(variables)` before `fit`."
-                )
-            with backend.scope(model):
-                optimizer.build([model.weights[index] for index in trained[path]])
-
-
 @contextlib.contextmanager
 def preserved(model: keras.Model) -> Iterator[None]:
     """Restores the optimizers on leaving. One that was built inside gets its initial state."""
@@ -87,10 +101,7 @@ def preserved(model: keras.Model) -> Iterator[None]:
         yield
     finally:
         for optimizer in (optimizer for optimizer in unbuilt if optimizer.built):
-            with backend.scope(model):
-                blank = private.clone(optimizer)
-                blank.build(private.trained_variables(optimizer))
-            _variables.assign(optimizer.variables, _variables.detached(blank.variables))
+            _variables.assign(optimizer.variables, initial_values(model, optimizer))
         _variables.assign(variables, values)
 
 

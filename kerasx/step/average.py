@@ -112,6 +112,17 @@ class Average:
         self.variables = _variables.unique([self.active, self.steps, *self._means, *self._spares])
         self.later_variables = [self._blocks, self._share, *self._recents]
 
+    def by_role(self) -> dict[tuple[str, int | None], keras.Variable]:
+        """`variables` and `later_variables`, by their job and the `id` of their weight."""
+        roles: dict[int, tuple[str, int | None]] = {}
+        for weight, buffers in self._buffers.items():
+            names = zip(("recent", "mean", "spare"), buffers, strict=False)
+            roles |= {id(buffer): (name, weight) for name, buffer in names}
+        single = {"active": self.active, "steps": self.steps}
+        single |= {"blocks": self._blocks, "share": self._share}
+        roles |= {id(variable): (f"average {name}", None) for name, variable in single.items()}
+        return {roles[id(v)]: v for v in (*self.variables, *self.later_variables)}
+
     def reset(self) -> None:
         self.swapped = False
         _variables.zero([*self.variables, *self.later_variables])

@@ -1,0 +1,97 @@
+"""Restores a checkpoint in a run whose script may have changed since, and says what has."""
+
+import keras
+
+from kerasx._util import _variables
+from kerasx._util._types import State
+from kerasx.callbacks import _refitting, _revising, _spans
+from kerasx.callbacks._base_rates import BaseRates
+from kerasx.callbacks._progress import Progress
+from kerasx.loop.run import Run
+from kerasx.runs import former_optimizers, identity, layers, migrations
+from kerasx.runs.callbacks import Resumable
+from kerasx.runs.folder import name_of
+from kerasx.runs.optimizers import Saved
+
+_NOT_UNDONE = (
+    "The newest checkpoint in {folder} holds NaN or infinity that Rollback had yet to undo, which "
+    "it cannot do with other settings. Delete {name}, or train one step with the former settings."
+)
+
+
+class Restorer:
+    """Fits one saved state to the run, part by part. Nothing of the run changes until `restore`.
+
+    Attributes:
+        state: The checkpoint, as far as it has been fitted.
+        shown: Its folder, for messages.
+        changes: What differs, in words.
+    """
+
+    _refit: _refitting.Refit
+
+    def __init__(self, run: Run, state: State, shown: str, reopen: bool) -> None:
+        """Fits the callbacks' states, since they decide whether a stopped run goes on."""
+        self._run, self.state, self.shown = run, state, shown
+        self._revision = _revising.revise(state, run, reopen)
+        self.changes = self._revision.changes
+        run.revised = self._revision.changed
+
+    def fit_model(self) -> dict[str, Saved]:
+        """Refuses other weights. Returns what the checkpoint says of the optimizers."""
+        run, model, state = self._run, self._run.model, self.state
+        migrations.add_combining_layers(state, model)
+        tied = migrations.lists_tied_weights_twice(state, model)
+        now = identity.identity(model, run.arguments["x"])
+        if found := identity.difference(state["identity"], now, model, tied):
+            raise ValueError(
+                f"{self.shown} holds a run with a different {found}. Use another folder."
+            )
+        self.changes[:0] = layers.refit(state, model)
+        self._revision.show_raw_weights(state)
+        former_optimizers.describe(
+            state, model, lambda: run.inventory.save("optimizers", "more_optimizers")
+        )
+        saved = {key: Saved(**record) for key, record in state["slots"].items()}
+        _refitting.build_as_saved(model, saved)
+        return saved
+
+    def fit_optimizers(self, rates: BaseRates, may_reset: bool, must_reset: bool) -> None:
+        run, state = self._run, self.state
+        has_scheduler = any(
+            isinstance(callback, keras.callbacks.LearningRateScheduler)
+            for callback in run.callbacks
+        )
+        had_scheduler = state["settings"].get("LearningRateScheduler", "[]") != "[]"
+        self._refit = _refitting.Refit(run, state, rates, had_scheduler and not has_scheduler)
+        self._refit.apply(self.shown, may_reset, must_reset)
+        self.changes[:0] = self._refit.changes
+        state["settings"] = layers.renumbered(state["settings"], "optimizer", self._refit.numbers())
+
+    def restore(self, progress: Progress) -> None:
+        run, state, refit = self._run, self.state, self._refit
+        progress.restore(state)
+        refit.start_new_state()
+        self.changes += _spans.restore(run, state, list(refit.waiting), bool(self.changes))
+        if state["former_defaults"]:
+            migrations.keep_former_accumulation(run.model, run.hooks)
+        run.model.stop_training = state["stopped"]
+        has_other_state = refit.has_changed or self._revision.dropped or self._revision.changed
+        if state["batches"] is not None and has_other_state and _variables.non_finite(run.model):
+            raise ValueError(_NOT_UNDONE.format(folder=self.shown, name=name_of(state)))
+
+    def events(self) -> list[tuple[str, str]]:
+        """The kind and message of those that the changes make."""
+        found = [("settings_changed", f"{_revising.listed(self.changes)}.")] * bool(self.changes)
+        if joined := self._refit.joined:
+            found.append(
+                ("unfrozen", f"{len(joined)} more weights are trained, from {joined[0].path}.")
+            )
+        return found
+
+    def begin_steps(self) -> None:
+        """Does what has had to wait for the raw weights, and for the hooks of the step."""
+        self._refit.update_by_waiting_gradients()
+        for callback in self._run.joined if self._refit.has_changed else ():
+            if isinstance(callback, Resumable):
+                callback._forget_snapshots()

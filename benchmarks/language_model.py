@@ -13,7 +13,7 @@ from benchmarks.with_keras import fit
 from kerasx import callbacks
 
 
-def race(clock: Clock, steps: int, long_run: bool = False) -> None:
+def race(clock: Clock, steps: int, long_run: bool = False, diagnose: bool = False) -> None:
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     import train_language_model as example
 
@@ -36,4 +36,5 @@ def race(clock: Clock, steps: int, long_run: bool = False) -> None:
             callbacks.Resume(Path(name, "resume"), every_steps=100),
         ]
         data = {"steps_per_epoch": steps, "validation_data": validation, "shuffle": False}
-        fit(clock, model, example.stream(text), listed=listed if long_run else (), **data)
+        listed = listed * long_run + [callbacks.Diagnose()] * diagnose
+        fit(clock, model, example.stream(text), listed=listed, **data)

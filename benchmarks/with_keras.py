@@ -33,6 +33,7 @@ def classifier(
     batches: bool = False,
     use_ema: bool = False,
     rollback: bool = False,
+    diagnose: bool = False,
     optimizer: str | None = None,
     **settings: Any,
 ) -> None:
@@ -41,7 +42,7 @@ def classifier(
     model = networks.build(network)
     model = kerasx.Model.adopt(model) if cls is kerasx.Model else model
     rate, listed = _control() if control else (0.05, [])
-    listed += [callbacks.Rollback(100, spike=1e9)] * rollback
+    listed += [callbacks.Rollback(100, spike=1e9)] * rollback + [callbacks.Diagnose()] * diagnose
     sgd = keras.optimizers.SGD(rate, momentum=0.9, use_ema=use_ema)
     chosen = kerasx.flags.parse_optimizer(optimizer)() if optimizer else sgd
     model.compile(chosen, _loss(), **settings)

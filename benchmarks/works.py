@@ -88,6 +88,12 @@ def works(scale: float) -> dict[str, Work]:
             "bare fit, tuned": partial(one, **TUNED),
             "Rollback, tuned": partial(one, rollback=True, **TUNED),
         },
+        "diagnose": {
+            "long run": partial(text, long_run=True),
+            "long run, Diagnose": partial(text, long_run=True, diagnose=True),
+        },
+        "diagnose_bare": {"bare fit": text, "Diagnose": partial(text, diagnose=True)},
+        "diagnose_small": {"bare fit": one, "Diagnose": partial(one, diagnose=True)},
         "growth_members": {
             f"{n} members, {name}": Placed(
                 partial(with_keras.ensemble, **size(SMALL, 32, 320), members=n), BACKENDS[name]

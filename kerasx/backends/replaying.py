@@ -35,7 +35,7 @@ class Keeper:
 
 
 class Replays:
-    """The defaults suit one replica in each process."""
+    """The defaults suit one replica in each process, which runs the rows that it reads."""
 
     keeper = Keeper
 
@@ -54,6 +54,10 @@ class Replays:
     def joined(self, model: keras.Model, parts: list[Nested]) -> Nested:
         """The batch that gives each local replica its part."""
         return parts[0]
+
+    def rows_in_step(self, read: range, total: int) -> range:
+        """The rows of the global batch that a replica's layers get, if it has `read` those."""
+        return read
 
     def replica(self) -> int:
         """Inside a step, the index of this replica among the `parts`."""

@@ -5,6 +5,9 @@ each is tested: the step must still fail when the later ones are made finite, an
 when this one is.
 """
 
+import bisect
+import collections
+import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -13,11 +16,12 @@ import numpy as np
 
 from kerasx._keras import models
 from kerasx._util import _variables
-from kerasx.callbacks._probes import Key, Kind, Site, Trace, bad_values
 from kerasx.callbacks._replay import Replay
+from kerasx.callbacks._trace import Key, Kind, Site, Trace, bad_values
 
 _FORWARD = (Kind.INPUT, Kind.OUTPUT)
 _BACKWARD = (Kind.OUTPUT_GRADIENT, Kind.INPUT_GRADIENT)
+_MOST_TESTED = 32  # Each site costs a replay or two.
 
 
 class Cause(NamedTuple):
@@ -83,39 +87,45 @@ class Search:
                 self._harm(self._plain if is_plain else replay({index: None}, cleaned=later))
                 - anyway
             ):
-                own = replay.rows_of(index)
-                own = self._failing(own) or self._harmful_rows(index, sorted(own), later, anyway)
+                own = self._harmful_rows(index, later, anyway)
                 values = bad_values(array[sorted(own)] if own else array)
                 rows |= own
                 facts.append(f"{replay.name_of(index)} holds {_listed(values)}")
         return Cause("input", None, rows, " and ".join(facts)) if facts else None
 
-    def _harmful_rows(
-        self, index: int, rows: list[int], later: set[Key], anyway: set[object]
-    ) -> set[int]:
-        """Leaves out the rows of an input whose values the model masks."""
-        array, found = self._replay.inputs[index], set[int]()
-        # Rows are most often masked by one value, and spoilt by another.
-        kinds = {row: frozenset(bad_values(array[row : row + 1])) for row in rows}
-        groups = [[row for row in rows if kinds[row] == kind] for kind in set(kinds.values())]
-        if len(groups) < 2:
-            return set(rows)
-        for group in groups:
-            if self._harm(self._replay({index: group}, cleaned=later)) - anyway:
-                found.update(group)
-        return found or set(rows)
+    def _harmful_rows(self, index: int, later: set[Key], anyway: set[object]) -> set[int]:
+        """The rows of an input that are not finite, without those whose values the model masks."""
+        array, rows = self._replay.inputs[index], self._replay.rows_of(index)
+        failing, groups = self._failing(rows), collections.defaultdict(list)
+        for row in sorted(rows):  # To test each row alone would take too many replays.
+            groups[row in failing, *sorted(bad_values(array[row : row + 1]))].append(row)
+        harmful = [
+            group
+            for group in (groups.values() if len(groups) > 1 else ())
+            if self._harm(self._replay({index: group}, cleaned=later)) - anyway
+        ]
+        return {row for group in harmful for row in group} or rows
 
     # The forward pass.
 
     def _in_layers(self) -> Cause | None:
-        for site in self._plain.of(*_FORWARD):
-            later = self._fresh_after(site.time)
-            harm = self._harm(self._replay(cleaned=later) if later else self._plain)
+        sites = self._plain.of(*_FORWARD)
+
+        @functools.cache
+        def harm_up_to(index: int) -> set[object]:
+            later = self._fresh_after(sites[index].time)
+            return self._harm(self._replay(cleaned=later) if later else self._plain)
+
+        # A deep or recurrent model may have thousands of harmless ones before the cause.
+        places = range(len(sites))
+        is_harmful = bool(sites and harm_up_to(0))
+        first = 0 if is_harmful else bisect.bisect(places, 0, key=lambda i: bool(harm_up_to(i)))
+        for index in places[first : first + _MOST_TESTED]:
+            site = sites[index]
             # After an overflow, values that are merely huge would overflow in the next layer.
             start = np.inf if site.values == {"-inf"} else site.time
-            if harm and harm - self._harm(
-                self._replay(cleaned={site.key, *later}, cleaned_after=start)
-            ):
+            cleaned = {site.key, *self._fresh_after(site.time)}
+            if harm_up_to(index) - self._harm(self._replay(cleaned=cleaned, cleaned_after=start)):
                 return self._layer_cause(site)
         return None
 
@@ -162,7 +172,7 @@ class Search:
         except Exception:  # Forward-mode derivatives, for one, cannot pass a probe.
             sites = []
         # An infinite gradient may end in a `where` or a ReLU, and so reach no weight.
-        for site in sites:
+        for site in sites[:_MOST_TESTED]:
             if self._harm(plain) - self._harm(self._replay(backward=True, cleaned={site.key})):
                 return self._gradient_cause(site)
         if not plain.gradients:
@@ -170,10 +180,8 @@ class Search:
         return self._weight_cause()
 
     def _gradient_cause(self, site: Site) -> Cause:
-        if (source := self._plain.sites.get(site.source)) and (  # type: ignore[arg-type]
-            (source.key == (Kind.OUTPUT, site.key[1]) and site.key[0] == Kind.INPUT_GRADIENT)
-            or site.key not in self._replay(backward=True, cleaned={source.key}).sites
-        ):
+        source = site.source and self._plain.sites.get(site.source)
+        if source and self._follows_from(site, source):
             return self._layer_cause(source)
         values, maker = _listed(site.values), "/".join(site.maker)
         if site.key[0] == Kind.OUTPUT_GRADIENT and len(site.maker) >= len(site.path):
@@ -181,6 +189,12 @@ class Search:
         else:
             facts = f"'{maker}' gets a finite gradient, and passes back {values}"
         return Cause("gradient", site.maker[-1], site.rows, f"the loss is finite, but {facts}")
+
+    def _follows_from(self, gradient: Site, source: Site) -> bool:
+        """Whether a gradient is bad because of values that the loss has survived."""
+        if gradient.key == (Kind.INPUT_GRADIENT, source.key[1]):  # The layer's own output.
+            return True
+        return gradient.key not in self._replay(backward=True, cleaned={source.key}).sites
 
     def _weight_cause(self) -> Cause:
         """Blames the last layer that has such a weight, which the backward pass reaches first."""

@@ -12,9 +12,11 @@ from kerasx._util import _variables
 from kerasx._util._types import Function, Nested
 from kerasx.backends import backend
 from kerasx.backends.base import WHOLE
+from kerasx.backends.cluster import reads_global_batches
 from kerasx.backends.portion import Portion
-from kerasx.callbacks._probes import Probes, Trace, bad_rows
-from kerasx.callbacks._watch import Watch
+from kerasx.callbacks._probes import Probes
+from kerasx.callbacks._trace import Trace, bad_rows
+from kerasx.callbacks._watch import Watch, gathered
 from kerasx.loop.run import Run
 
 _PARTS = ("x", "y", "sample_weight")
@@ -23,6 +25,8 @@ _PARTS = ("x", "y", "sample_weight")
 class Replay:
     """The step that the run is about to make on `batch`. Each call changes the run's state.
 
+    All workers must make it and call it together.
+
     Attributes:
         batch: As NumPy arrays, with the rows of all replicas.
         inputs: Those of its arrays that hold NaN or infinity, by their index among its leaves.
@@ -30,12 +34,10 @@ class Replay:
 
     def __init__(self, run: Run, watch: Watch, train: Function, batch: Nested) -> None:
         self.model, self._watch, self._train = run.model, watch, train
-        self._steps = run.feed.steps_per_call
-        self._parts = list(map(_gathered, backend.replays.parts(run.model, batch)))
-        arrays = [keras.tree.map_structure(_as_numpy, part) for part in self._parts]
-        ends = [0, *itertools.accumulate(map(_size, arrays))]
-        self._rows = list(itertools.starmap(range, itertools.pairwise(ends)))
-        whole = keras.tree.map_structure(_joined, *arrays)
+        self._steps, self._workers = run.feed.steps_per_call, run.workers
+        self._parts = list(map(_with_rows, backend.replays.parts(run.model, batch)))
+        whole, self._rows = _global_batch(run, self._parts)
+        self._size = _size(whole)
         self._leaves = keras.tree.flatten_with_path(whole)
         self.batch = _as_given(whole)
         self.inputs = {i: x for i, (_, x) in enumerate(self._leaves) if _is_bad(x)}
@@ -51,7 +53,7 @@ class Replay:
 
     def rows_of(self, index: int) -> set[int]:
         array = self.inputs[index]
-        has_rows = array.ndim and len(array) == self._rows[-1].stop
+        has_rows = array.ndim and len(array) == self._size
         return set(bad_rows(array)) if has_rows else set()
 
     def __call__(
@@ -69,7 +71,8 @@ class Replay:
             iter([backend.replays.joined(self.model, parts)]), 1, self._steps
         )
         portion.read()
-        probes = Probes(self.model, self._rows, bool(kept), **how)
+        rows = [backend.replays.rows_in_step(read, self._size) for read in self._rows]
+        probes = Probes(self.model, rows, bool(kept), **how)
         with (
             warnings.catch_warnings(action="ignore"),
             np.errstate(all="ignore"),
@@ -80,6 +83,8 @@ class Replay:
         symptoms = self._watch.symptoms(self._start, logs)
         probes.trace.losses = symptoms.losses
         probes.trace.broken = [variable.path for variable in symptoms.broken]
+        if self._workers.count > 1:
+            probes.trace.join(gathered(self._workers, probes.trace.as_lists()))
         return probes.trace
 
     def _keeping(self, kept: Mapping[int, Any], part: Nested, rows: range) -> Nested:
@@ -95,7 +100,26 @@ class Replay:
         return keras.tree.pack_sequence_as(part, leaves)
 
 
-def _gathered(batch: Nested) -> Nested:
+def _global_batch(run: Run, parts: list[Nested]) -> tuple[Nested, list[range]]:
+    """The rows of all replicas as NumPy arrays, and the positions of those in each of `parts`."""
+    own = [list(map(_as_numpy, keras.tree.flatten(part))) for part in parts]
+    each, index = [own], 0
+    if run.workers.count > 1 and not reads_global_batches.get():
+        sent = keras.tree.map_structure(lambda x: x.astype(bytes) if _is_text(x) else x, own)
+        each, index = gathered(run.workers, sent), run.workers.index
+    # TensorFlow's workers take the parts of a batch in turn.
+    ordered = [part for turn in zip(*each, strict=True) for part in turn]
+    ends = [0, *itertools.accumulate(map(_size, ordered))]
+    rows = list(itertools.starmap(range, itertools.pairwise(ends)))
+    leaves = itertools.starmap(_joined, zip(*ordered, strict=True))
+    return keras.tree.pack_sequence_as(parts[0], list(leaves)), rows[index :: len(each)]
+
+
+def _is_text(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.hasobject
+
+
+def _with_rows(batch: Nested) -> Nested:
     """A batch with its rows, where it has only their numbers and the `WHOLE` arrays."""
     x, *rest = batch if isinstance(batch, tuple) else (None,)
     if not (isinstance(x, dict) and WHOLE in x):

@@ -1,6 +1,7 @@
 """Keeps the state from before a call of the train function, and tells what the call has broken."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,13 +9,15 @@ import keras
 import numpy as np
 
 from kerasx._keras import models
-from kerasx._util import _optimizers, _variables
+from kerasx._util import _constants, _optimizers, _variables
 from kerasx._util._types import Nested, State, Variables
 from kerasx.backends import backend
+from kerasx.backends.cluster import Workers
 from kerasx.callbacks import _changing
 from kerasx.loop.order import is_users
 from kerasx.loop.planned import Planned
 from kerasx.loop.run import Run
+from kerasx.runs import encoding
 from kerasx.step.skipping import Skipping
 
 # No gradient overflows because of so low a loss scale.
@@ -47,6 +50,13 @@ class Symptoms:
         return bool(self.losses or self.broken or self.skipped)
 
 
+def gathered(workers: Workers, own: Any) -> list[Any]:
+    """Every worker's numbers, text and arrays, which may be nested in lists and dicts."""
+    if workers.count == 1:
+        return [own]
+    return [_constants.loaded(encoding.unseal(x)) for x in workers.bytes_of(encoding.seal(own))]
+
+
 def changing_variables(run: Run) -> list[keras.Variable]:
     """All that a step may assign to. A frozen backbone may be most of a model, and is left out."""
     model = run.model
@@ -71,7 +81,7 @@ class Watch:
 
     def __init__(self, run: Run, variables: Variables, counts: Variables) -> None:
         model, optimizers = run.model, _optimizers.all_optimizers(run.model)
-        self.variables = variables
+        self.variables, self._workers = variables, run.workers
         self._places = {id(variable): index for index, variable in enumerate(variables)}
         self._losses = {id(mean.total): mean.name for mean in _changing.loss_means(model)}
         self._reads_logs = _optimizers.has_users_step(model)
@@ -109,7 +119,10 @@ class Watch:
             self._parts[name].set_state(state)
 
     def symptoms(self, before: Snapshot, logs: Any) -> Symptoms:
-        """Compares the present state with `before`. `logs` are those of the call in between."""
+        """Compares the present state with `before`. `logs` are those of the call in between.
+
+        All workers must call it, and all get the same answer.
+        """
         sums = self._keeper.sums()
         suspects = [
             self._screened[index]
@@ -123,18 +136,23 @@ class Watch:
         losses = [self._losses[id(variable)] for variable in new if id(variable) in self._losses]
         if self._reads_logs and not any(id(variable) in self._losses for variable in suspects):
             losses = _bad_losses(logs)
-        return Symptoms(
+        own = [
             losses,
-            [variable for variable in new if id(variable) not in self._losses],
+            [self._places[id(variable)] for variable in new if id(variable) not in self._losses],
             any(self._change(count, before) for count in self._counts),
             any(self._has_overflowed(scaler, before) for scaler in self._scalers),
-        )
+        ]
+        each = gathered(self._workers, own) if any(self._workers.numbers(any(own))) else [own]
+        names, places, skipped, overflowed = zip(*each, strict=True)
+        broken = [self.variables[place] for place in dict.fromkeys(itertools.chain(*places))]
+        losses = list(dict.fromkeys(itertools.chain(*names)))
+        return Symptoms(losses, broken, any(skipped), any(overflowed))
 
     def lower_loss_scales(self) -> None:
         """Makes them so low that a gradient which is not finite has another cause."""
         for scaler in self._scalers:
             scale = _variables.to_numpy(scaler.dynamic_scale).item()
-            scaler.dynamic_scale.assign(min(scale, _LOW_SCALE))
+            _variables.assign([scaler.dynamic_scale], [min(scale, _LOW_SCALE)])
 
     def _is_broken(self, variable: keras.Variable, copies: Sequence[Nested]) -> bool:
         arrays = map(_variables.to_numpy, keras.tree.flatten(copies[self._places[id(variable)]]))

@@ -71,9 +71,9 @@ class Diagnose(Callback):
     Raises:
         FloatingPointError: From `fit`, with the report's message.
         ValueError: If `max_events` is below 1. `fit` raises it before training if the steps cannot
-            be replayed: in several processes, and on TensorFlow with a TPU or with a
-            `make_train_function` of your own. It is also raised in a training loop of your own, and
-            for one member of an ensemble that trains jointly.
+            be replayed: on JAX with weights that are spread over several processes, and on
+            TensorFlow with a TPU or with a `make_train_function` of your own. It is also raised in
+            a training loop of your own, and for one member of an ensemble that trains jointly.
 
     Examples:
         The second batch has a negative number in its last row, and the model takes its logarithm.
@@ -96,6 +96,7 @@ class Diagnose(Callback):
     _TRANSIENT = (*Callback._TRANSIENT, "_watch", "_function", "_unbuilt")
     _watch: Watch | None = None
     _function: Function | None = None  # The train function for which `_watch` was checked.
+    _harmed_at: int | None = None  # `run.undone` when a step broke the weights.
     _has_raised = False
 
     def __init__(self, *, max_events: int = 10) -> None:
@@ -114,7 +115,6 @@ class Diagnose(Callback):
     def _reset(self) -> None:
         self.report: Report | None = None
         self._events = 0
-        self._harmed_at: int | None = None  # `run.undone` when a step broke the weights.
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         self._run.build()
@@ -130,10 +130,7 @@ class Diagnose(Callback):
     def _check(self) -> None:
         run = self._run
         run.act_between_steps(self)
-        obstacle = backend.replays.obstacle(run.model)
-        if run.workers.count > 1:
-            obstacle = f"it trains in {run.workers.count} processes"
-        if obstacle:
+        if obstacle := backend.replays.obstacle(run.model):
             raise ValueError(f"Diagnose cannot replay the steps of '{run.model.name}': {obstacle}.")
         if any(isinstance(other, Diagnose) and other is not self for other in run.joined):
             raise ValueError("`callbacks` must hold only one Diagnose.")

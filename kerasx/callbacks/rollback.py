@@ -148,6 +148,9 @@ class Rollback(Callback):
             )
         run.act_between_steps(self)
 
+    def _forget_snapshots(self) -> None:
+        self._good = None
+
     def _mends_weights(self) -> bool:
         return self._good is not None
 

@@ -24,7 +24,8 @@ from kerasx.backends import cluster, torchrun
 
 class Workers(cluster.Workers):
     def _gather(self, words: np.ndarray) -> np.ndarray:
-        return np.asarray(multihost_utils.process_allgather(words))
+        with jax.disable_jit(False):  # Without jit it gathers nothing.
+            return np.asarray(multihost_utils.process_allgather(words))
 
 
 class Cluster(cluster.Cluster):

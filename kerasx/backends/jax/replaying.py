@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import keras
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from kerasx._keras import jax_arrays
+from kerasx._util import _variables
 from kerasx._util._types import Context, Function, Nested, Tensor
 from kerasx.backends import replaying
 
@@ -49,6 +51,13 @@ class Keeper(replaying.Keeper):
 class Replays(replaying.Replays):
     keeper = Keeper
 
+    def obstacle(self, model: keras.Model) -> str | None:
+        is_spread = any(map(_variables.is_sharded, model.weights))
+        return "its weights are spread over several processes" if is_spread else None
+
+    def rows_in_step(self, read: range, total: int) -> range:
+        return range(total)
+
     def eagerly(self, model: keras.Model) -> Context:
         return jax.disable_jit()
 
@@ -56,7 +65,10 @@ class Replays(replaying.Replays):
         if not (isinstance(x, jax.Array) and jax.numpy.issubdtype(x.dtype, jax.numpy.floating)):
             return None
         x = jax.lax.stop_gradient(x)  # It leaves a tracer only under `vmap`, `remat` and the like.
-        return None if isinstance(x, jax.core.Tracer) else np.asarray(x)
+        if isinstance(x, jax.core.Tracer):
+            return None
+        with jax.disable_jit(False):  # Or the gather would give only this process's rows.
+            return np.asarray(process_allgather(x, tiled=True) if _variables.is_sharded(x) else x)
 
     def on_gradient(self, x: Tensor, change: Function) -> Tensor:
         same = jax.custom_vjp(lambda x: x)

@@ -93,8 +93,12 @@ class Replays(replaying.Replays):
         return strategy.experimental_distribute_values_from_function(lambda _: next(each))
 
     def replica(self) -> int:
-        context = tf.distribute.get_replica_context()
-        return int(context.replica_id_in_sync_group) if context else 0
+        if (
+            context := tf.distribute.get_replica_context()
+        ) is None or not tf.distribute.has_strategy():
+            return 0
+        # Replicas are numbered worker by worker.
+        return int(context.replica_id_in_sync_group) % len(context.strategy.extended.worker_devices)
 
     def seen(self, x: Any) -> np.ndarray | None:
         is_float = isinstance(x, tf.Tensor) and x.dtype.is_floating

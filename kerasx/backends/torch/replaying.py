@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from kerasx._util._types import Context, Function, Nested, Tensor
-from kerasx.backends import replaying
+from kerasx.backends import cluster, replaying
+from kerasx.backends.torch import replicas
 
 
 class Keeper(replaying.Keeper):
@@ -26,6 +27,12 @@ class Keeper(replaying.Keeper):
 
 class Replays(replaying.Replays):
     keeper = Keeper
+
+    def rows_in_step(self, read: range, total: int) -> range:
+        if not (cluster.reads_global_batches.get() and torch.distributed.is_initialized()):
+            return read
+        sizes, rank = replicas.dealt(total), torch.distributed.get_rank()
+        return range(sum(sizes[:rank]), sum(sizes[: rank + 1]))
 
     def eagerly(self, model: keras.Model) -> Context:
         return torch.compiler.set_stance("force_eager") if model.jit_compile else nullcontext()

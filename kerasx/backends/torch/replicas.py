@@ -118,12 +118,18 @@ def _on_rank(model: keras.Model, step: Function, data: Nested) -> Nested:
     return {name: results.get(name, value) for name, value in (dict(logs or {}) | pooled).items()}
 
 
+def dealt(size: int) -> list[int]:
+    """How many rows of a global batch each rank takes."""
+    ranks = dist.get_world_size()
+    return [size // ranks + (rank < size % ranks) for rank in range(ranks)]
+
+
 def _own_part(data: Nested) -> tuple[Nested, Place, bool]:
     """This rank's rows, their place, and whether any rank has none."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     size = len(next(leaf for leaf in keras.tree.flatten(data) if leaf is not None))
     if is_global := cluster.reads_global_batches.get():
-        sizes = [size // ranks + (other < size % ranks) for other in range(ranks)]
+        sizes = dealt(size)
     else:
         own = keras.ops.convert_to_tensor([size * (other == rank) for other in range(ranks)])
         sizes = summed([own])[0].tolist()

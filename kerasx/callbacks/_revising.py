@@ -105,14 +105,14 @@ class Revision:
 
     def show_raw_weights(self, state: State) -> None:
         """Puts the raw weights in `state` wherever it holds those of a dropped average."""
-        model, raw = self.run.model, {}
+        model, raw = self.run.model, dict[int, Any]()
         for member, own in self.dropped:
             if isinstance(own, dict) and own.keys() >= {"variables", "swapped"}:
                 owner = model if member is None else model.members[member]
                 pairs = averages.raw(migrations.places_of_averaged(own, owner), owner)
                 raw |= {id(weight): value for weight, value in pairs}
-        pairs = zip(model.variables, state["model"], strict=True)
-        state["model"] = [raw.get(id(variable), value) for variable, value in pairs]
+        saved = zip(model.variables, state["model"], strict=True)
+        state["model"] = [raw.get(id(variable), value) for variable, value in saved]
 
     def _is_incomparable(self, callback: object, saved: State, now: State) -> bool:
         monitor = getattr(callback, "monitor", None)

@@ -107,6 +107,11 @@ class Feed:
         return self._asked or self.pass_length
 
     @property
+    def index(self) -> int:
+        """The next batch's number for callbacks. It allows for a change of the batch size."""
+        return self.batches if self.epoch_length else self._in_pass
+
+    @property
     def left(self) -> float:
         """How many more batches this epoch has at most."""
         if self._ran_out or not self.is_in_epoch:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 import keras
 
 from kerasx._keras import models
+from kerasx._keras.optimizers import batches_given
 from kerasx._util import _checks, _optimizers, _paths, _variables
 from kerasx._util._secrets import hidden
 from kerasx._util._types import Arguments, Context, Function, Nested, State
@@ -68,6 +69,7 @@ class Run:
         is_resumable: Whether it has a `Resume`, which also sets the attributes below.
         must_restore: Whether `Resume` has found a checkpoint, and has yet to join the run.
         configs: The callbacks' arguments as the call began.
+        revised: The callbacks that are new to the saved run, or have other arguments than in it.
         history: The epochs so far and their logs.
         journal: The folder, in which the rows appended to a CSV file are noted.
         save_now: Writes a checkpoint between two steps, and waits for that.
@@ -103,6 +105,7 @@ class Run:
         self.has_global_batches, self.is_new_owner = True, False
         self.inventory, self.cleanup = Inventory(model), contextlib.ExitStack()
         self.configs: dict[int, dict[str, str]] = {}
+        self.revised: Sequence[object] = ()
         self.history = Journal()
         self.journal: Store | None = None
         self.save_now: Callable[[], None] | None = None
@@ -297,14 +300,16 @@ class Run:
 
     def count_updates(self) -> int:
         """The `iterations` of the optimizer that has made the most."""
-        counts = (_variables.to_numpy(o.iterations).item() for o in self.optimizers().values())
-        return max((count % 2**32 if count < 0 else count for count in counts), default=0)
+        return max(map(updates_of, self.optimizers().values()), default=0)
 
     def record(self, kind: str, message: str) -> None:
         """Adds an event at the present epoch and step."""
-        if self.root is not self:
-            message = f"Member {self.root._runs.index(self) - 1}: {message}"
-        self.events.append((kind, self.root.epoch, self.root.count_updates(), hidden(message)))
+        self.events.append((kind, self.root.epoch, self.root.count_updates(), self.named(message)))
+
+    def named(self, message: str) -> str:
+        """An event's message as it is kept: without secrets, and after the member's number."""
+        index = self.root._runs.index(self)
+        return hidden(f"Member {index - 1}: {message}" if index else message)
 
     def say(self, message: str) -> None:
         if self.is_chief:
@@ -384,6 +389,12 @@ class Run:
             self.rebind_if_recompiled()
         self._trainer = None
         return self.steering
+
+
+def updates_of(optimizer: keras.Optimizer) -> int:
+    """Its `iterations`, with no computation on a device, which one worker cannot begin alone."""
+    count = int(_variables.to_numpy(batches_given(optimizer)))
+    return (count % 2**32 if count < 0 else count) // (optimizer.gradient_accumulation_steps or 1)
 
 
 _RESUME_NOT_CALLED = (

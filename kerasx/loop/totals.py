@@ -18,23 +18,25 @@ from kerasx.loop.callback import Callback
 from kerasx.loop.order import Stage
 from kerasx.schedules import WarmupDecay
 from kerasx.schedules._parts import spanning
+from kerasx.schedules.base import evaluate
 
 _LONGEST = 2**31 - 1
 
 
 def needed_by(optimizers: Sequence[keras.Optimizer]) -> list[keras.callbacks.Callback]:
     """The callback that a `fit` with these optimizers needs, if it does."""
-    return [Totals()] if any(map(_schedules, optimizers)) else []
+    return [Totals()] if any(map(schedules, optimizers)) else []
 
 
 def left_alone(model: keras.Model) -> Context:
     """A context in which schedules can be called, and `fit` neither sets a total nor passes it."""
-    found = [s for part in _optimizers.all_optimizers(model) for s in _schedules(part)]
-    return together(patched(s, total_steps=_LONGEST, _set_by_fit=False) for s in found)
+    found = [s for part in _optimizers.all_optimizers(model) for s in schedules(part)]
+    unset = {"total_steps": _LONGEST, "_set_by_fit": False, "_stretch": None}
+    return together(patched(s, **unset) for s in found)
 
 
 class Totals(Callback):
-    """Sets each missing `total_steps`, and warns of a run that goes past one."""
+    """Sets each missing `total_steps`, and sees to a run that goes past one."""
 
     _stage = Stage.WATCH  # Other callbacks may ask for the learning rate as they join.
     _only_watches = True
@@ -42,12 +44,47 @@ class Totals(Callback):
     def __init__(self) -> None:
         super().__init__()
         self._warned = False
+        self._ending: list[WarmupDecay] = []  # The schedules that end with this fit.
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._warn_if_past(updates.count(self._optimizers()))
 
+    def on_train_end(self, logs: Logs = None) -> None:
+        # Skipped updates leave a schedule a few steps short of its end.
+        if not (self._run.is_paused or self.model.stop_training):
+            for schedule in self._ending:
+                schedule._is_spent = True
+
+    def _check(self) -> None:
+        run = self._run
+        coming = lengths.coming_epochs(run.feed, run.arguments["epochs"] - run.epoch)
+        if coming is None or run.must_restore or not run.has_epochs_left:
+            return
+        counts = lengths.final_counts(run.model, coming)
+        for optimizer in self._optimizers():
+            for schedule, now, end in spans(optimizer, counts[optimizer]):
+                if schedule._set_by_fit and end > (schedule.total_steps or 0):
+                    schedule._end_at(end, now)
+                    functions.set_train_function(run.model, None)
+                self._ending += [schedule] * (end >= (schedule.total_steps or 0))
+            self._refuse_zero(optimizer, counts[optimizer])
+        self._warn_if_past(counts)
+
+    def _refuse_zero(self, optimizer: keras.Optimizer, count: int) -> None:
+        first = _variables.to_numpy(optimizer.iterations).item()
+        for schedule, now, end in spans(optimizer, count):
+            is_past = end > now >= (schedule.total_steps or 0)
+            if is_past and not any(
+                float(evaluate(schedule_of(optimizer), n)) for n in (first, count)
+            ):
+                raise ValueError(
+                    f"This fit would train at a learning rate of 0: '{optimizer.name}' is at step "
+                    f"{now} of a WarmupDecay with total_steps={schedule.total_steps}. Compile with "
+                    "a new optimizer and schedule, or give `total_steps` for all fits together."
+                )
+
     def _optimizers(self) -> list[keras.Optimizer]:
-        return list(filter(_schedules, self._run.optimizers().values()))
+        return list(filter(schedules, self._run.optimizers().values()))
 
     def _bind(self, keep: bool) -> Sequence[StepHook]:
         run, optimizers = self._run, self._optimizers()
@@ -55,7 +92,7 @@ class Totals(Callback):
         first = run.latest[0] + 1 if run.started else run.arguments["initial_epoch"]
         for optimizer in optimizers if first < (run.arguments["epochs"] or 0) else ():
             self._forget_totals_of_others(optimizer)
-        lacking = [o for o in optimizers if any(s.total_steps is None for s in _schedules(o))]
+        lacking = [o for o in optimizers if any(s.total_steps is None for s in schedules(o))]
         coming = lengths.coming_epochs(run.feed, run.arguments["epochs"] - first)
         if coming is None and lacking:
             rule = "a number, or `fit` given `steps_per_epoch`, when the data's length is unknown"
@@ -63,19 +100,14 @@ class Totals(Callback):
         if coming is not None and first < run.arguments["epochs"]:
             counts = lengths.final_counts(run.model, coming)
             self._set_totals({optimizer: counts[optimizer] for optimizer in lacking})
-            # The counts of a model that has trained already are about to be replaced.
-            if not (run.root.must_restore and any(map(lengths.batches_seen, optimizers))):
-                self._warn_if_past(counts)
         return ()
 
     def _forget_totals_of_others(self, optimizer: keras.Optimizer) -> None:
         """Gives a new optimizer its own copy of a schedule whose length another's fit has set."""
-        if any(s._set_by_fit for s in _schedules(optimizer)) and not lengths.batches_seen(
-            optimizer
-        ):
+        if any(s._set_by_fit for s in schedules(optimizer)) and not lengths.batches_seen(optimizer):
             optimizer.learning_rate = copy.deepcopy(schedule_of(optimizer))
-            for schedule in (s for s in _schedules(optimizer) if s._set_by_fit):
-                schedule.total_steps, schedule._set_by_fit = None, False
+            for schedule in (s for s in schedules(optimizer) if s._set_by_fit):
+                _unset(schedule)
 
     def _set_totals(self, counts: dict[keras.Optimizer, int]) -> None:
         totals: dict[WarmupDecay, int] = {}
@@ -99,7 +131,7 @@ class Totals(Callback):
                 if before == list(map(lengths.batches_seen, counts)):
                     functions.set_train_function(model, None)
                     for schedule in totals:
-                        schedule.total_steps, schedule._set_by_fit = None, False
+                        _unset(schedule)
 
         if totals:
             self._run.cleanup.callback(forget_if_untrained)
@@ -118,7 +150,22 @@ class Totals(Callback):
                     )
 
 
-def _schedules(optimizer: keras.Optimizer) -> list[WarmupDecay]:
+def spans(optimizer: keras.Optimizer, count: int) -> list[tuple[WarmupDecay, int, int]]:
+    """Each of its `WarmupDecay`s, with that's own step now and after `count` updates in all."""
+    source = schedule_of(optimizer)
+    now = spanning(source, _variables.to_numpy(optimizer.iterations).item())
+    return [
+        (s, step, end) for (s, step), (_, end) in zip(now, spanning(source, count), strict=True)
+    ]
+
+
+def _unset(schedule: WarmupDecay) -> None:
+    schedule.total_steps, schedule._stretch = None, None
+    schedule._set_by_fit = schedule._is_spent = False
+
+
+def schedules(optimizer: keras.Optimizer) -> list[WarmupDecay]:
+    """Each `WarmupDecay` that its learning rate is or holds."""
     return _variables.unique(schedule for schedule, _ in spanning(schedule_of(optimizer)))
 
 

@@ -86,7 +86,9 @@ def _read_settings(record: Saved, settings: dict[str, str]) -> None:
         record.rate = record.rate or 0.0
 
 
-def _by_variable(state: State, model: keras.Model, found: dict[str, Saved]) -> State | None:
+def _by_variable(
+    state: State, model: keras.Model, found: dict[str, Saved]
+) -> dict[int, Any] | None:
     """The saved array for the `id` of each variable, or None if they do not fit."""
     described = state["identity"]["optimizer"]
     kinds = [type(part).__name__ for part in _optimizers.all_optimizers(model, deep=False)]
@@ -102,8 +104,7 @@ def _by_variable(state: State, model: keras.Model, found: dict[str, Saved]) -> S
             expected.append((sources[id(variable)], ()))  # The float follows the step count.
     if [f"{_SHAPE}{shape}" for _, shape in expected] != described[len(kinds) :]:
         return None
-    values: Any = zip((id(holder) for holder, _ in expected), state["optimizers"], strict=True)
-    return dict(values)
+    return dict(zip((id(holder) for holder, _ in expected), state["optimizers"], strict=True))
 
 
 def _unknown(state: State, found: dict[str, Saved]) -> State:

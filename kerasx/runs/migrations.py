@@ -116,7 +116,7 @@ def worker(state: State) -> State:
     if "data" not in state:
         return state
     data = state["data"]
-    lacking = {"seed": KERAS_ORDER, "is_cut_short": False, "rows": 0}
+    lacking: State = {"seed": KERAS_ORDER, "is_cut_short": False, "rows": 0}
     lacking |= dict.fromkeys(("batch_size", "pass_length", "stream"))
     lacking["last_batch"] = data["mark"] if data["source"] == "Generator" else None
     return state | {"data": lacking | data}

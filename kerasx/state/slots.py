@@ -66,7 +66,7 @@ def start_weights(part: keras.Optimizer, earlier: Variables, fresh: Variables) -
     for weight, average in private.moving_averages(part) if _optimizers.is_leaf(part) else ():
         if id(average) in ids:
             average.assign(keras.ops.copy(weight.value))
-    if isinstance(part, HoldsSlots) and part.built:
+    if part.built and isinstance(part, HoldsSlots):
         part._start_weights(earlier)
 
 

@@ -167,7 +167,6 @@ def test_a_folder_of_another_run_is_refused(tmp_path):
             [],
             "different optimizer: it has SGD where this one has Adam",
         ),
-        (counter(), [callbacks.PolyakAveraging()], r"different set of callbacks.*PolyakAveraging"),
     ]:
         with pytest.raises(ValueError, match=message):
             count(model, [Resume(tmp_path), *listed], 2)

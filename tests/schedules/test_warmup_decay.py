@@ -104,7 +104,7 @@ def test_datasets():
             counter(SGD(rate())).fit(endless, shuffle=False, verbose=0)
 
 
-def test_a_loaded_model_goes_on_and_warns_past_the_end(tmp_path):
+def test_a_loaded_model_goes_on_and_is_refused_past_the_end(tmp_path):
     counter(SGD(rate())).save(tmp_path / "untrained.keras")
     model = keras.saving.load_model(tmp_path / "untrained.keras")
     with pytest.raises(KeyboardInterrupt):
@@ -114,10 +114,37 @@ def test_a_loaded_model_goes_on_and_warns_past_the_end(tmp_path):
     assert model.optimizer.get_config()["learning_rate"]["config"]["total_steps"] == 12
     history = count(model, [], epochs=3, steps=4, initial_epoch=1)
     assert history["learning_rate"] == pytest.approx(by_hand(12)[[7, 11]], rel=1e-5)
-    with pytest.warns(UserWarning, match="to step 16, past its total_steps=12") as caught:
+    with pytest.raises(ValueError, match=r"learning rate of 0.*step 12.*total_steps=12"):
         count(model, [], epochs=2, steps=2)
-    assert sum("total_steps" in str(warning.message) for warning in caught) == 1
     assert w(model) == pytest.approx(by_hand(12).sum())
+
+
+def test_a_fit_that_goes_past_a_given_total_is_warned_of_once():
+    model = counter(SGD(WarmupDecay(1.0, total_steps=3)), **EAGER)
+    with pytest.warns(UserWarning, match="to step 6, past its total_steps=3") as caught:
+        count(model, [], epochs=3, steps=2)
+    assert sum("total_steps" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize("fit", [{"epochs": 2}, {"epochs": 4, "initial_epoch": 2}])
+def test_a_second_fit_trains_on_the_curve_of_both(fit):
+    model = counter(SGD(schedule := rate()))
+    count(model, [], epochs=2, steps=3)
+    count(model, [], steps=3, **fit)
+    assert schedule.total_steps == 12
+    assert w(model) == pytest.approx(by_hand(6).sum() + by_hand(12)[6:].sum())
+
+
+def test_a_second_fit_after_an_early_end_goes_on_from_there_and_saves_that(tmp_path):
+    model = counter(SGD(WarmupDecay(1.0, 0, "linear")), **EAGER)
+    with pytest.raises(KeyboardInterrupt):
+        count(model, [Interrupt(2)], epochs=4)
+    rates = count(model, [], epochs=5)["learning_rate"]
+    assert rates == pytest.approx([0.5, 0.4, 0.3, 0.2, 0.1])
+    model.save(tmp_path / "model.keras")
+    config = keras.saving.load_model(tmp_path / "model.keras").optimizer.get_config()
+    loaded = keras.saving.deserialize_keras_object(config["learning_rate"])
+    assert list(map(float, loaded(np.arange(8)))) == pytest.approx([1, 0.75, *rates, 0])
 
 
 def test_counts_from_where_the_optimizer_is_and_a_new_optimizer_gets_its_own_length():

@@ -1,0 +1,161 @@
+"""Resuming with other callbacks, or with other layers that have no weights."""
+
+import keras
+import numpy as np
+import pytest
+from keras.callbacks import EarlyStopping
+from keras.layers import BatchNormalization, Dropout
+
+import kerasx
+from kerasx import callbacks, runs
+from kerasx.callbacks import Resume
+from tests.changing.scripts import killed
+from tests.helpers import (
+    Scores,
+    assert_same_weights,
+    count,
+    counter,
+    downhill,
+    mlp,
+    ones,
+    regression,
+    w,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:The run in")
+X, Y = regression(16)
+
+HARMLESS = {
+    "keras.EarlyStopping": lambda _: EarlyStopping("loss", patience=9),
+    "PatienceStopping": lambda _: callbacks.PatienceStopping(0, 9, monitor="loss"),
+    "ReduceLROnPlateau": lambda _: callbacks.ReduceLROnPlateau("loss"),
+    "SaveBest": lambda folder: callbacks.SaveBest(folder / "best.keras", "loss"),
+    "PostHocAveraging": lambda folder: callbacks.PostHocAveraging(folder / "averages"),
+    "Anneal": lambda _: callbacks.Anneal("weight_decay", 0.0),
+}
+
+
+@pytest.mark.compiled("ReduceLROnPlateau")
+@pytest.mark.parametrize("name", HARMLESS)
+def test_a_callback_may_come_and_go(name, tmp_path):
+    def script(*listed):
+        count(model := counter("adamw"), [Resume(tmp_path), *listed], 3, steps=3)
+        return int(model.optimizer.iterations.numpy())
+
+    killed(script, 4)
+    with pytest.warns(UserWarning, match=f"other settings: {name} was added"):
+        killed(lambda kill: script(HARMLESS[name](tmp_path), kill), 3)
+    with pytest.warns(UserWarning, match=f"other settings: {name} was removed"):
+        assert script() == 9
+    assert script() == 9
+    with pytest.raises(ValueError, match=f"finished run.*{name} was added"):
+        script(HARMLESS[name](tmp_path))
+
+
+def test_a_new_callback_starts_fresh(tmp_path):
+    scores = Scores([0, 5, 4, 3, 6, 7, 8])
+    count(counter(), [scores, Resume(tmp_path)], 2)
+    best = callbacks.SaveBest(tmp_path / "best.keras")
+    listed = [scores, best, callbacks.PolyakAveraging(), EarlyStopping(patience=2)]
+    count(model := counter(), [*listed, Resume(tmp_path)], 7)
+    assert (best.best_epoch, w(model)) == (4, np.mean([3, 4, 5, 6]))
+
+
+@pytest.mark.compiled("float32")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_without_its_average_a_run_goes_on_from_the_raw_weights(dtype, tmp_path):
+    keras.mixed_precision.set_global_policy(dtype)
+    count(counter(), [callbacks.PolyakAveraging(), Resume(tmp_path)], 3)
+    count(model := counter(), [Resume(tmp_path)], 4)
+    assert w(model) == 4
+
+
+def test_dropping_an_average_gives_the_bits_of_a_run_that_never_had_it(tmp_path):
+    def script(folder, epochs, *listed):
+        model = mlp(middle=[BatchNormalization(), Dropout(0.5, seed=1)])
+        model.compile("adam", "mse")
+        model.fit(
+            kerasx.data.batches((X, Y), 8), epochs=epochs, callbacks=[Resume(folder), *listed]
+        )
+        return model
+
+    script(tmp_path / "a", 2, callbacks.ExponentialMovingAverage(batch_norm_data=X))
+    assert_same_weights(script(tmp_path / "a", 3), script(tmp_path / "b", 3), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("average", "expected"),
+    [
+        (lambda: callbacks.StochasticWeightAveraging(), np.mean([4, 5])),
+        (lambda: callbacks.PolyakAveraging(start_epoch=4), 5),
+        (lambda: callbacks.PolyakAveraging(start_epoch=1), np.mean([1, 2, 3, 4, 5])),
+    ],
+)
+def test_an_average_of_another_kind_or_a_later_start_begins_anew(average, expected, tmp_path):
+    count(counter(), [callbacks.PolyakAveraging(), Resume(tmp_path)], 3)
+    count(model := counter(), [average(), Resume(tmp_path)], 5)
+    assert w(model) == pytest.approx(expected)
+
+
+def test_without_the_callback_that_stopped_it_a_run_goes_on(tmp_path):
+    scores = Scores(range(9))
+    assert len(count(counter(), [scores, EarlyStopping(), Resume(tmp_path)], 5)["loss"]) == 2
+    assert len(count(counter(), [scores, Resume(tmp_path)], 5)["loss"]) == 5
+
+
+def test_of_two_callbacks_of_a_class_the_right_one_is_dropped(tmp_path):
+    scores = [Scores(range(9), "a_loss"), Scores(range(0, -9, -1), "b_loss")]
+    both = [EarlyStopping(name, patience=3, mode="min") for name in ("b_loss", "a_loss")]
+    count(counter(), [*scores, *both, Resume(tmp_path)], 2)
+    kept = EarlyStopping("a_loss", patience=3, mode="min")
+    assert len(count(counter(), [*scores, kept, Resume(tmp_path)], 9)["loss"]) == 4
+
+
+@pytest.mark.compiled("fit")
+@pytest.mark.parametrize("method", ["fit", "fit_sequentially"])
+def test_the_callbacks_of_members_may_come_and_go(method, tmp_path):
+    def script(epochs, *own):
+        model = kerasx.ensemble.Ensemble([counter(), counter()])
+        model.compile(loss=downhill)
+        getattr(model, method)(*ones(), 1, epochs, 0, [*own, Resume(tmp_path)])
+        return [w(member) for member in model.members]
+
+    assert script(1) == [1, 1]
+    assert script(3, lambda: callbacks.PolyakAveraging()) == [2.5, 2.5]
+    watch = keras.callbacks.LambdaCallback
+    assert script(4, lambda: watch(on_train_batch_end=lambda batch, logs: None)) == [4, 4]
+    assert script(6, lambda: [Scores([0] * 6), EarlyStopping()]) == [6, 6]
+    assert script(7) == [7, 7]
+
+
+def test_layers_without_weights_may_come_and_go(tmp_path):
+    def script(epochs, first, *middle):
+        layers = [*first, keras.layers.Dense(2), *middle, keras.layers.Dense(2)]
+        model = keras.Sequential([keras.Input((4,)), *layers])
+        model.compile(keras.optimizers.SGD(0.1 * (epochs == 1)), "mse")
+        model.fit(X, Y, epochs=epochs, callbacks=[Resume(tmp_path)], verbose=0)
+        return model
+
+    trained = script(1, [], Dropout(0.0))
+    with pytest.warns(UserWarning, match="rate was 0.0 and is 0.5"):
+        assert_same_weights(script(2, [], Dropout(0.5)), trained, 0)
+    with pytest.warns(
+        UserWarning, match="settings: the GaussianNoise layer 'noise' was added. For"
+    ):
+        noise = keras.layers.GaussianNoise(0.1, name="noise")
+        assert_same_weights(script(3, [noise], Dropout(0.5)), trained, 0)
+    with pytest.warns(UserWarning, match="a Dropout layer was removed"):
+        assert_same_weights(script(4, []), trained, 0)
+    assert [event.kind for event in runs.load(tmp_path).events].count("settings_changed") == 3
+
+
+def test_only_other_weights_are_refused(tmp_path):
+    for hidden in (8, 9):
+        model = mlp(hidden=hidden)
+        model.compile("sgd", "mse")
+        if hidden == 8:
+            model.fit(X, Y, callbacks=[Resume(tmp_path)], verbose=0)
+    with pytest.raises(
+        ValueError, match=r"different model: .*\(4, 8\) .*\(4, 9\) \('hidden/kernel'\)"
+    ):
+        model.fit(X, Y, epochs=2, callbacks=[callbacks.PolyakAveraging(), Resume(tmp_path)])

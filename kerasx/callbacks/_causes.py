@@ -11,11 +11,10 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-import keras
 import numpy as np
 
-from kerasx._keras import models
 from kerasx._util import _variables
+from kerasx.callbacks._named_layers import named_layers, owner, weights_of
 from kerasx.callbacks._replay import Replay
 from kerasx.callbacks._trace import Key, Kind, Site, Trace, bad_values
 
@@ -38,7 +37,7 @@ class Search:
 
     def __init__(self, replay: Replay) -> None:
         self._replay, self._model = replay, replay.model
-        self._layers = models.all_layers(self._model)
+        self._layers = named_layers(self._model)
         self._broken_before = _variables.non_finite(self._model)
         self._bad_penalties = [
             weight
@@ -202,7 +201,7 @@ class Search:
         bad = {id(weights[index]) for index in self._plain.gradients if index >= 0}
         for index, layer in enumerate(self._layers):
             time, source = self._plain.called.get(index, (-1, None))
-            found += [(time, source, layer, w) for w in models.own_weights(layer) if id(w) in bad]
+            found += [(time, source, layer, w) for w in weights_of(layer) if id(w) in bad]
         if not found:
             return Cause("gradient", None, (), "the loss is finite, but its gradient is not")
         _, source, layer, weight = max(found, key=lambda entry: entry[0])
@@ -218,14 +217,6 @@ class Search:
         if plain.updated and plain.rate is not None:
             facts += f", at a learning rate of {plain.rate:.4g}"
         return Cause("update", owner(self._model, path), (), facts)
-
-
-def owner(model: keras.Model, path: str) -> str | None:
-    """The name of the layer that has the weight at `path`, or the weight of that optimizer slot."""
-    owners = [(w.path, x.name) for x in models.all_layers(model) for w in models.own_weights(x)]
-    slot = path.rpartition("/")[2]  # Keras names a slot after its weight's path.
-    found = [(p, name) for p, name in owners if p == path or slot.startswith(p.replace("/", "_"))]
-    return max(found, key=lambda pair: len(pair[0]))[1] if found else None
 
 
 def _is_finite(value: object) -> bool:

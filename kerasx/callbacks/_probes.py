@@ -17,6 +17,7 @@ from kerasx._util import _optimizers, _variables
 from kerasx._util._patching import patched, wrapped
 from kerasx._util._types import Function, Nested, Tensor, Variables
 from kerasx.backends import backend
+from kerasx.callbacks._named_layers import named_layers
 from kerasx.callbacks._trace import Key, Kind, Path, Site, Trace, bad_rows, bad_values
 from kerasx.step.rates import coming_rate
 
@@ -65,7 +66,7 @@ class Probes:
         self.trace, self._model = Trace(), model
         self._cleaned, self._cleaned_after, self._backward = cleaned, cleaned_after, backward
         self._replicas = [_Replica(own, _Call((), False, is_tainted)) for own in rows]
-        self._layers = {id(layer): i for i, layer in enumerate(models.all_layers(model))}
+        self._layers = {id(layer): i for i, layer in enumerate(named_layers(model))}
         self._weights = {id(x): i for i, w in enumerate(model.weights) for x in (w, w.value)}
 
     @property
@@ -74,17 +75,18 @@ class Probes:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        layers = models.all_layers(self._model)
-        graphs = [layer for layer in layers if isinstance(layer, models.Functional)]
+        layers = named_layers(self._model)
+        operations = [o for x in layers if isinstance(x, models.Functional) for o in x.operations]
         with contextlib.ExitStack() as stack:
-            for operation in _variables.unique(
-                [*layers, *(o for g in graphs for o in g.operations)]
-            ):
+            for operation in _variables.unique([*layers, *operations]):
                 name = "quantized_call" if getattr(operation, "quantization_mode", None) else "call"
                 around = functools.partial(self._call, operation)
                 stack.enter_context(wrapped(operation, **{name: around}))
-            for layer in layers:
-                stack.enter_context(wrapped(layer, add_loss=self._add_loss))
+                # Rematerialization would hide the values, or compute them twice.
+                stack.enter_context(patched(operation, rematerialized_call=_as_it_is))
+            for layer in models.all_layers(self._model):
+                around = functools.partial(self._add_loss, layer)
+                stack.enter_context(wrapped(layer, add_loss=around))
             for optimizer in _optimizers.applied(self._model):
                 apply = functools.partial(self._apply, optimizer)
                 stateless = functools.partial(self._stateless_apply, optimizer)
@@ -105,6 +107,7 @@ class Probes:
         given, own.is_tainted = self._look(
             (args, kwargs), (Kind.INPUT, number), own.path, around, outer, has_code
         )
+        own.is_tainted |= outer.is_tainted and any(map(_is_hidden, keras.tree.flatten(given)))
         source: list[Key | None] = [None]  # Known only when the call has ended.
         args, kwargs = self._follow(
             given, (Kind.INPUT_GRADIENT, number), own.path, own.path, source
@@ -154,8 +157,11 @@ class Probes:
             if (site := self._site(here, arrays, (kind, next(here.numbers)), path, path)).values:
                 self.trace.add(site)
 
-    def _add_loss(self, add_loss: Function, loss: Nested) -> None:
-        self._note(Kind.ADDED_LOSS, loss, self._here.calls[-1].path)
+    def _add_loss(self, layer: keras.Layer, add_loss: Function, loss: Nested) -> None:
+        path = self._here.calls[-1].path
+        # An activity regularizer acts when the layer's call has ended.
+        is_outside = id(layer) in self._layers and path[-1:] != (layer.name,)
+        self._note(Kind.ADDED_LOSS, loss, (*path, layer.name) if is_outside else path)
         add_loss(loss)
 
     def _watch_losses(self, stack: contextlib.ExitStack) -> None:
@@ -262,6 +268,15 @@ class Probes:
 
 def _seen(values: Nested) -> list[np.ndarray]:
     return [x for x in map(backend.replays.seen, keras.tree.flatten(values)) if x is not None]
+
+
+def _is_hidden(x: Any) -> bool:
+    """Whether it is a float tensor that no probe can look into, such as a sparse one."""
+    return ops.is_tensor(x) and "float" in str(x.dtype) and backend.replays.seen(x) is None
+
+
+def _as_it_is(call: Function, /, *_: Any, **__: Any) -> Function:
+    return call
 
 
 def _is_bad(x: Tensor) -> bool:

@@ -14,7 +14,8 @@ from kerasx._util._types import Context, Function, Nested, State, Variables
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
 from kerasx.backends.portion import Portion
-from kerasx.callbacks._causes import Cause, Search, owner
+from kerasx.callbacks._causes import Cause, Search
+from kerasx.callbacks._named_layers import owner
 from kerasx.callbacks._replay import Replay
 from kerasx.callbacks._watch import Snapshot, Symptoms, Watch, changing_variables
 from kerasx.callbacks.rollback import Rollback

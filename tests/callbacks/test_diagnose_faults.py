@@ -194,6 +194,29 @@ def layer_after_masked_logits():
 
 
 @planted
+def overflow_inside_attention():
+    inputs = keras.Input((3,))
+    h = layers.Reshape((3, 1))(inputs)
+    h = layers.MultiHeadAttention(1, 2, kernel_initializer="ones", name="attention")(h, h)
+    model = keras.Model(inputs, layers.Dense(2)(layers.Flatten()(h)))
+    model.compile("sgd", "mse")
+    return Fault(model, data(x={2: 1e20}), "layer", "attention", [2])
+
+
+@planted
+def layer_after_many_masks():
+    masks = [x for i in range(20) for x in (apply(without_last_class, f"m{i}"), layers.Softmax())]
+    model = net(*masks, apply(ops.log, "log"))
+    return Fault(model, data(), "layer", "log", [0, 1, 2, 3], step=0)
+
+
+@planted
+def activity_regularizer():
+    model = net(dense(activity_regularizer="l2"), layers.Activation("tanh"))
+    return Fault(model, data(x={0: 1e25}), "loss", "hidden", [])
+
+
+@planted
 def logarithm_in_the_loss():
     model = net(loss=lambda y, output: ops.mean((ops.log(y) - output) ** 2, -1))
     return Fault(model, data(y={3: 0}), "loss", None, [3])

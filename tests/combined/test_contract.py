@@ -186,7 +186,7 @@ def test_each_event_alone_changes_nothing(cls, event, tmp_path):
 @each_export
 def test_nothing_pulls_the_weights_away_from_a_rewind(cls, how, tmp_path):
     setup, events = Rewound(cls), [TRAIN, ["rewind", how], TRAIN]
-    if cls is callbacks.TerminateOnNonFinite and how == "diverged":
+    if cls in (callbacks.TerminateOnNonFinite, callbacks.Diagnose) and how == "diverged":
         with pytest.raises(FloatingPointError, match="epoch 2"):
             Script(setup, events, tmp_path / "run")
         return

@@ -10,6 +10,7 @@ from kerasx import (
     metrics,
     optimizers,
     plots,
+    runs,
     schedules,
 )
 from kerasx.loop.entry import fit
@@ -33,5 +34,6 @@ __all__ = [
     "metrics",
     "optimizers",
     "plots",
+    "runs",
     "schedules",
 ]

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from kerasx._util import _paths
+from kerasx._util import _optimizers, _paths
 from kerasx._util._secrets import hidden
 from kerasx._util._types import State
 from kerasx.loop import signals
@@ -71,15 +71,15 @@ class Recorder:
         notes = latest.read(self._folder.store) if run.is_chief else None
         repeated = 0
         if notes is not None and latest.follows(notes, name, own):
-            repeated = len(latest.beyond(notes, "history", own))
+            repeated = max(notes["history_from"] + len(notes["history"]) - len(run.history), 0)
+            restored = len((state or {}).get("events", ()))
             for index, event in enumerate(notes["events"], notes["events_from"]):
-                if index in notes["lasting"] and index >= self._complete.events and origin is None:
+                if index in notes["lasting"] and index >= restored:
                     self._lasting.append(len(run.events))
                     run.events.append(event)
         if state is not None:
             again = f", and repeats {repeated} epoch{'s' * (repeated > 1)}" * bool(repeated)
-            if origin is None:
-                self._lasting.append(len(run.events))
+            self._lasting.append(len(run.events))
             run.record("resumed", f"The run continues from {origin or name}{again}.")
         for kind, message in extra:
             run.record(kind, message)
@@ -88,7 +88,8 @@ class Recorder:
         """Begins to write, once the folder is claimed. `about` is what a checkpoint says of it."""
         run = self._run
         if run.is_chief and run.has_epochs_left:
-            self._about = {key: about[key] for key in ("settings", "last_epoch", "owner")}
+            self._about = {key: about[key] for key in latest.DESCRIBED if key in about}
+            self._about["shapes"] = [list(weight.shape) for weight in run.model.weights]
             self._about["callbacks"] = {ABOUT: run.states.arguments()}
             self._step, self._writer = run.count_updates(), latest.Writer(self._folder.store)
             self._post(at_once=True)
@@ -167,7 +168,9 @@ class Recorder:
         paths = {"directory": hidden(_paths.real(self._folder.store.path))}
         with contextlib.suppress(OSError):  # It may have been deleted.
             paths["working_directory"] = os.getcwd()
-        return {"environment": environment.current(), "paths": paths}
+        names = (type(part).__name__ for part in _optimizers.all_optimizers(self._run.model))
+        told = environment.current() | {"optimizer": repr(", ".join(names))}
+        return {"environment": told, "paths": paths}
 
 
 def _with_tails(notes: State, parts: dict[str, tuple[list[object], int, int]]) -> State:

@@ -10,6 +10,7 @@ from kerasx import distribute
 from kerasx._util._config import describe
 from kerasx._util._secrets import hidden
 from kerasx.flags import _names, parsing
+from kerasx.runs import environment
 from kerasx.schedules.base import check_schedule
 
 # So that --help lists a flag under the script that defines it.
@@ -59,7 +60,7 @@ def DEFINE_schedule(
         return check_schedule(name, value)
 
     syntax = _Syntax("schedule", parse, "a number, or a call such as StepLR(0.1, step_size=1000)")
-    return flags.DEFINE(syntax, name, default, help, flag_values, syntax, required=required, **args)
+    return _define(syntax, name, default, help, flag_values, syntax, required=required, **args)
 
 
 def DEFINE_optimizer(
@@ -110,7 +111,7 @@ def DEFINE_optimizer(
         return value if parsed else parsing.parse_optimizer(value)
 
     syntax = _Syntax("optimizer", parse, "a name, or a call such as Lookahead(SGD(momentum=0.9))")
-    return flags.DEFINE(syntax, name, default, help, flag_values, syntax, required=required, **args)
+    return _define(syntax, name, default, help, flag_values, syntax, required=required, **args)
 
 
 def DEFINE_callbacks(
@@ -163,7 +164,7 @@ def DEFINE_callbacks(
         return parsing.parse_callbacks("\n, ".join(value) if isinstance(value, list) else value)
 
     syntax = _Syntax("callback", parse, "calls such as PolyakAveraging(5), ReduceLROnPlateau()")
-    return flags.DEFINE(syntax, name, default, help, flag_values, syntax, required=required, **args)
+    return _define(syntax, name, default, help, flag_values, syntax, required=required, **args)
 
 
 def DEFINE_strategy(
@@ -205,9 +206,16 @@ def DEFINE_strategy(
     """
     parser, serializer = _StrategyParser(distribute.STRATEGIES), flags.ArgumentSerializer()
     help = f"<{'|'.join(distribute.STRATEGIES)}>: {help}"
-    return flags.DEFINE(
-        parser, name, default, help, flag_values, serializer, required=required, **args
-    )
+    return _define(parser, name, default, help, flag_values, serializer, required=required, **args)
+
+
+def _define(
+    parser: Any, name: str, default: Any, help: str, values: Any, serializer: Any, **args: Any
+) -> flags.FlagHolder:
+    """Defines a flag, whose value `Resume` then records."""
+    holder = flags.DEFINE(parser, name, default, help, values, serializer, **args)
+    environment.FLAGS[name] = values[name]
+    return holder
 
 
 class _Syntax(flags.ArgumentParser, flags.ArgumentSerializer):

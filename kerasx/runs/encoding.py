@@ -147,8 +147,11 @@ def read_entry(archive: zipfile.ZipFile, entry: str) -> bytes:
 
 def read_array(archive: zipfile.ZipFile, node: State) -> np.ndarray:
     """An array that cannot be written to."""
-    dtype = getattr(ml_dtypes, node["dtype"], node["dtype"])
-    return np.frombuffer(read_entry(archive, node[ARRAY]), dtype).reshape(node["shape"])
+    return np.frombuffer(read_entry(archive, node[ARRAY]), dtype_of(node)).reshape(node["shape"])
+
+
+def dtype_of(node: State) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, node["dtype"], node["dtype"]))
 
 
 def decode(value: Any, read: Callable[[State], Any]) -> Any:

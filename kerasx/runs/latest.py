@@ -17,6 +17,8 @@ VERSION = 1
 HEARTBEAT, _PAUSE = 30.0, 1.0
 # The seconds without a write after which a run that holds no lock counts as dead.
 SILENCE = 6 * HEARTBEAT
+# What a checkpoint says of its run, and the file says too until the job has written one.
+DESCRIBED = ("settings", "start", "details", "last_epoch", "owner")
 _KINDS: State = {"job": str, "status": str, "time": int | float, "about": dict}
 _KINDS |= dict.fromkeys(("history", "events", "lasting"), list)
 _KINDS |= dict.fromkeys(("history_from", "events_from"), int) | {"checkpoint": str | None}
@@ -99,8 +101,8 @@ class Writer:
                 self._is_closed.wait(_PAUSE)
 
     def _write(self) -> None:
-        # The next checkpoint meets the same error, or the run that has taken over, and raises.
-        with self._lock, contextlib.suppress(OSError, RuntimeError):
+        # If the store fails or another run has taken over, the next checkpoint raises that.
+        with self._lock, contextlib.suppress(Exception):
             notes = {"version": VERSION, "time": time.time()} | self._content()
             text = json.dumps(notes, skipkeys=True, default=plain)
             self._store.write_quickly(NAME, text.encode())

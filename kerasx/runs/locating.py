@@ -33,7 +33,8 @@ def describe(model: keras.Model, state: State) -> State:
             averages += located(average.weights, **own)
         elif _optimizers.is_leaf(part) and (pairs := private.moving_averages(part)):
             weights, means = zip(*pairs, strict=True)
-            averages += located(weights, moving=means, updates=part.variables[:1])
+            found = located(weights, moving=means, batches=part.variables[:1])
+            averages += [f | {"accumulated": part.gradient_accumulation_steps or 1} for f in found]
     return {"weights": [indices[id(weight)] for weight in model.weights], "averages": averages}
 
 

@@ -27,8 +27,11 @@ def opened(path: str) -> Iterator[Any]:
 
 def content(path: str) -> bytes:
     """The file's bytes, which are empty if there is no such file."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), opened(path) as file:
-        return bytes(file.read())
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if _paths.is_url(path):  # In one request, since the file may be replaced at any time.
+            return bytes(_urls.request("read", path, lambda system, at: system.cat_file(at)))
+        with opened(path) as file:
+            return bytes(file.read())
     return b""
 
 

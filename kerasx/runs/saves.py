@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import secrets
@@ -135,6 +136,50 @@ def read(store: Store, name: str, shared_files: Collection[str]) -> tuple[State,
         return _checked(encoding.decode(content["state"], read_array)), places
 
 
+@contextlib.contextmanager
+def browsing(store: Store, name: str) -> Iterator[State]:
+    """Yields a state whose arrays are `LazyArray`s, which can be read while the context lasts."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def archive(file: str) -> zipfile.ZipFile:
+            opened = stack.enter_context(reading.opened(store.join(file)))
+            return stack.enter_context(encoding.open_archive(opened))
+
+        @functools.cache
+        def spread() -> list[Any]:
+            return shards.read(store, content["state"], store.names())
+
+        def read_array(node: State) -> np.ndarray:
+            if shards.KEY in node:
+                return np.asarray(spread()[node[encoding.ARRAY]])
+            return encoding.read_array(archive(node.get("file", name)), node).copy()
+
+        content = _content(archive(name), store.join(name))
+        with _understanding(store.join(name)):
+            state = _checked(encoding.decode(content["state"], lambda n: Stored(n, read_array)))
+        yield state
+
+
+class Stored(LazyArray):
+    """An array in a checkpoint, whose type and shape are known without reading it."""
+
+    def __init__(self, node: State, read: Callable[[State], np.ndarray]) -> None:
+        super().__init__(lambda: read(node))
+        self.facts = str(node[encoding.ARRAY]), encoding.dtype_of(node), tuple(node["shape"])
+
+
+def summary(store: Store, name: str) -> State:
+    """A checkpoint's "epochs", "batches", "step" and "time"."""
+    keys = "epochs", "batches", "step", "time"
+    with _opened(store, name) as (_, content):
+        if content["state"].keys() >= set(keys):
+            return {key: content["state"][key] for key in keys}
+    with browsing(store, name) as state:
+        older = {"step": migrations.updates(state), "time": None}
+        return {key: (older | state)[key] for key in keys}
+
+
 def seeds(store: Store, name: str) -> dict[str, int]:
     """The default seeds that a checkpoint's run was given. It reads none of the arrays."""
     with _opened(store, name) as (_, content):
@@ -158,20 +203,31 @@ def _opened(store: Store, name: str) -> Iterator[tuple[zipfile.ZipFile, Any]]:
     """
     path = store.join(name)
     with reading.opened(path) as file, encoding.open_archive(file) as archive:
-        try:
-            content = json.loads(encoding.read_entry(archive, encoding.CONTENT))
-            if (version := content["version"]) <= VERSION:
-                yield archive, content
-                return
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"{hidden(path)} is undamaged, but kerasx cannot read it as a checkpoint: "
-                f"{type(error).__name__}: {error}"
-            ) from error
+        content = _content(archive, path)
+        with _understanding(path):
+            yield archive, content
+
+
+def _content(archive: zipfile.ZipFile, path: str) -> Any:
+    with _understanding(path):
+        content = json.loads(encoding.read_entry(archive, encoding.CONTENT))
+        if (version := content["version"]) <= VERSION:
+            return content
     raise ValueError(
         f"{hidden(path)} has format version {version}, and this kerasx reads up to version "
         f"{VERSION}. Upgrade kerasx."
     )
+
+
+@contextlib.contextmanager
+def _understanding(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{hidden(path)} is undamaged, but kerasx cannot read it as a checkpoint: "
+            f"{type(error).__name__}: {error}"
+        ) from error
 
 
 def _checked(state: Any) -> State:

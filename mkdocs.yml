@@ -26,6 +26,7 @@ nav:
       - Fine-tune: fine-tuning.md
       - Survive pre-emption: resume.md
       - Run for days: long-runs.md
+      - Changing your mind: changing.md
       - What happened last night?: reading.md
       - Choose an optimizer: which-optimizer.md
       - Write a trainer: trainer.md

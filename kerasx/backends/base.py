@@ -197,6 +197,10 @@ class Backend:
         """Whether the batches of a pass come split between the replicas of a strategy."""
         return False
 
+    def local_parts(self, model: keras.Model, batch: Nested) -> Sequence[Nested] | None:
+        """The part of each replica in this process, if the batch comes split between replicas."""
+        return None
+
     def iterator_state(self, iterator: Any) -> list[np.ndarray] | None:
         """The state of a `tf.data` iterator, or None if it cannot be saved."""
         return None

@@ -21,6 +21,7 @@ from kerasx.data import sources
 from kerasx.data.batching import Reading
 from kerasx.data.feed import Feed
 from kerasx.data.randomness import Randomness
+from kerasx.data.shortening import without_rows
 from kerasx.runs.encoding import Journal
 from kerasx.runs.migrations import KERAS_ORDER
 from kerasx.state import learned
@@ -241,17 +242,18 @@ class ResumableFeed(Feed):
         self._earlier = count - self.batches
 
     def _shorten_next_batch(self) -> None:
-        """Leaves out its first rows, unless it is sparse or split over replicas."""
+        """Leaves out its first rows. Where that cannot be done, they are trained on again."""
         rows, self._rows_done = self._rows_done, 0
-        if backend.distributes_data(self.model) or (batch := self._next_uncounted()) is None:
+        is_split = backend.distributes_data(self.model) and backend.workers(self.model).count > 1
+        # The workers of a strategy may each read other files of a pipeline.
+        if is_split and isinstance(self._source, sources.Pipeline):
             return
-        leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
-        if all(map(_can_be_sliced, leaves)):
-            if leaves[0].shape[0] <= rows:
-                self._in_pass, self._earlier = self._in_pass + 1, self._earlier + 1
-                return
-            batch = keras.tree.map_structure(lambda x: None if x is None else x[rows:], batch)
-        self._first_batch = [batch]
+        if (batch := self._next_uncounted()) is None:
+            return
+        if (rest := without_rows(self.model, batch, rows)) is None:
+            self._in_pass, self._earlier = self._in_pass + 1, self._earlier + 1
+        else:
+            self._first_batch = [rest]
 
     def _place_in_stream(self) -> tuple[int, int] | None:
         if not isinstance(self._source, sources.Stream):
@@ -299,11 +301,6 @@ class ResumableFeed(Feed):
         after = self._randomness.get_state()
         drawn = {n: state for n, state in before.items() if not learned.is_same(state, after[n])}
         self._hook_draws.append([name, drawn])
-
-
-def _can_be_sliced(array: Any) -> bool:
-    is_dense = hasattr(array, "__array__") and not getattr(array, "is_sparse", False)
-    return is_dense and len(array.shape) > 0
 
 
 _OTHER_BATCHES = (

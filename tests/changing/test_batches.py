@@ -86,6 +86,19 @@ def test_each_example_comes_once_in_each_epoch(kind, tmp_path):
     assert train(tmp_path, epochs=3, **FINITE[kind](7)) == [3] * 24
 
 
+@pytest.mark.only("tensorflow")
+@pytest.mark.parametrize("cls", [keras.Model, kerasx.Model])
+@pytest.mark.parametrize("kind", ["arrays", "PyDataset"])
+def test_more_replicas_may_take_larger_batches(kind, cls, mirrored, tmp_path):
+    def script(size, *listed):
+        return train(tmp_path, *listed, model=tally(24, cls=cls, loss=None), **FINITE[kind](size))
+
+    killed(lambda kill: script(2, kill), 3)
+    with mirrored.scope():
+        found = script(8)
+    assert sorted(found) == [1 / 8] * 16 + [1 / 2] * 8
+
+
 def test_data_that_does_not_tell_its_batch_size_goes_on_as_far_into_the_epoch(tmp_path):
     killed(lambda kill: train(tmp_path, kill, x=Slices(2, False), shuffle=False), 4)
     assert train(tmp_path, x=Slices(6, False), shuffle=False) == [1] * 6 + [2] * 2 + [1] * 16

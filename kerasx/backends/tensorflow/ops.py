@@ -137,6 +137,10 @@ class Adapter(Backend):
     def distributes_data(self, model: keras.Model) -> bool:
         return self._has_strategy(model)
 
+    def local_parts(self, model: keras.Model, batch: Nested) -> Sequence[Nested] | None:
+        is_split = compiling.is_distributed(batch)
+        return model.distribute_strategy.experimental_local_results(batch) if is_split else None
+
     def copy(self, value: Tensor) -> LazyArray:
         return saving.held(value) or super().copy(value)
 

@@ -8,10 +8,9 @@ from kerasx._util import _variables
 from kerasx._util._patching import setting
 from kerasx._util._types import State
 from kerasx.callbacks._revising import listed
-from kerasx.data.batching import FromArrays
+from kerasx.data import sources
 from kerasx.loop.evaluation import is_by_kerasx
 from kerasx.loop.run import Run
-from kerasx.runs import contents
 from kerasx.state import held
 
 # Other hardware gives a score that differs by less than the first, and a repeat by less than the
@@ -41,7 +40,7 @@ def validates_on_dataset(run: Run) -> bool:
     """Whether the validation data must be read to be known. Arrays are compared by checksum."""
     data = run.arguments["validation_data"]
     # The position in an iterator is not saved, so it would give other batches.
-    return contents.is_dataset(data) and not isinstance(data, FromArrays | Iterator)
+    return sources.is_loader(data) and not isinstance(data, Iterator)
 
 
 @contextlib.contextmanager

@@ -77,7 +77,7 @@ class Revision:
             saved, now = _arguments(about, state), self.run.configs.get(id(callback), {})
             changes = migrations.changes(saved, now)
             self.changes += [f"{prefix}{label} {change}" for change in changes]
-            names = {change.split()[0] for change in changes}
+            names = {change.partition(" was ")[0] for change in changes}
             if isinstance(callback, Resumable) and not callback._can_continue(names, self.epoch):
                 continue
             del new[label]

@@ -96,7 +96,7 @@ class Resume(order.BringsCallbacks, Callback):
     _only_watches = True
     _prepared: Run | None = None
     _restorer: Restorer | None = None
-    _origin: str | None = None  # The checkpoint of `start_from`, if this fit begins there.
+    _started_at: str | None = None  # The checkpoint of `start_from`, if this fit begins there.
     _validated: int | None = None  # A checksum of the weights that were last validated.
     _folder: Folder
     _progress: Progress
@@ -235,20 +235,22 @@ class Resume(order.BringsCallbacks, Callback):
                 )
         if saved:
             if epochs < run.arguments["initial_epoch"]:
-                rule = f"at most the {epochs} epochs saved in {self._origin or self._shown}"
+                rule = f"at most the {epochs} epochs saved in {self._started_at or self._shown}"
                 _checks.refuse("initial_epoch", rule, run.arguments["initial_epoch"])
-            self._restorer = Restorer(run, saved, self._origin or self._shown, self.reopen)
+            self._restorer = Restorer(run, saved, self._started_at or self._shown, self.reopen)
             run.epoch = max(epochs, run.arguments["epochs"]) if saved["stopped"] else epochs
             run.begun, run.must_restore = epochs + (batches is not None), True
 
     def _read(self, run: Run) -> State | None:
         """The folder's newest checkpoint, or else that of `start_from`."""
-        saved, self._origin = self._folder.read_newest(), None
+        saved, self._started_at = self._folder.read_newest(), None
         if saved is not None:
-            self._folder.milestones = saved["milestones"]
+            every = self.keep_every_epochs
+            due = [epochs for epochs in self._folder.whole_epochs() if every and not epochs % every]
+            self._folder.milestones = sorted({*saved["milestones"], *due})
         elif self.start_from is not None:
             _origin.refuse_writers(self.start_from, self.directory, run.given)
-            saved, self._origin = _origin.read(self.start_from)
+            saved, self._started_at = _origin.read(self.start_from)
         return saved
 
     def _let_go(self) -> None:
@@ -335,15 +337,15 @@ class Resume(order.BringsCallbacks, Callback):
         self._rates = rates = BaseRates(self.model, _paths.real(self.directory), saved)
         self._settings = settings.of_run(self.model, run.arguments.complete(), run.callbacks)
         self._settings |= rates.settings(self.model)
-        self._choose_owner(restorer.state if restorer and not self._origin else None)
+        self._choose_owner(restorer.state if restorer and not self._started_at else None)
         if restorer is None:
             self._saver.recorder.resume(None)
         else:
-            must_reset = self.reset_optimizer and self._origin is not None
+            must_reset = self.reset_optimizer and self._started_at is not None
             restorer.fit_optimizers(rates, self.reset_optimizer, must_reset)
             (self._continue if run.has_epochs_left else self._return_finished)(restorer)
             state = restorer.state
-            self._start = self._start if self._origin else state["start"]
+            self._start = self._start if self._started_at else state["start"]
             if self._talks():
                 place = f" and {state['batches']} batches" if state["batches"] else ""
                 left = "" if run.has_epochs_left else " Nothing is left to train."
@@ -360,7 +362,7 @@ class Resume(order.BringsCallbacks, Callback):
         restorer.changes[:0] = changed_settings(restorer.state, self._run, self._settings)
         restorer.restore(self._progress)
         warn_of_changes(restorer.shown, restorer.changes)
-        self._saver.recorder.resume(restorer.state, restorer.events(), self._origin)
+        self._saver.recorder.resume(restorer.state, restorer.events(), self._started_at)
 
     def _return_finished(self, restorer: Restorer) -> None:
         run, state = self._run, restorer.state

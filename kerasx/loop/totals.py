@@ -58,6 +58,8 @@ class Totals(Callback):
     def _check(self) -> None:
         run = self._run
         coming = lengths.coming_epochs(run.feed, run.arguments["epochs"] - run.epoch)
+        if run.must_restore:  # `Resume` makes them end with the run.
+            self._ending = [s for o in self._optimizers() for s in schedules(o) if s._set_by_fit]
         if coming is None or run.must_restore or not run.has_epochs_left:
             return
         counts = lengths.final_counts(run.model, coming)

@@ -44,7 +44,7 @@ class Resumable:
 
     def _can_continue(self, changed: Collection[str], epoch: int) -> bool:
         """Whether a state from after `epoch` epochs still counts, though these arguments differ."""
-        return not {"layer", "optimizer"} & {*changed}
+        return not {"layer", "layer place", "optimizer"} & {*changed}
 
     def _details(self) -> Arguments:
         """For one that only watches, what must be the same for a finished run to be returned."""

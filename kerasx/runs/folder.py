@@ -45,6 +45,10 @@ class Folder:
         """The file names of the checkpoints, newest first."""
         return _saves(self.store.names())
 
+    def whole_epochs(self) -> list[int]:
+        """The epochs after which there is a checkpoint."""
+        return [int(m[1]) for m in map(_SAVE.fullmatch, self.saves()) if m and not m[2]]
+
     def has_members(self) -> bool:
         return any(map(_MEMBER.fullmatch, self.store.names()))
 

@@ -160,11 +160,11 @@ class WarmupDecay(Schedule):
 
         If nothing is left, it becomes the curve of a run that had that length from the start.
         """
-        before = self.total_steps or 0
+        before, is_spent, self._is_spent = self.total_steps or 0, self._is_spent, False
         if total == before:
             return
         start, place, length = self._stretch or (0, 0.0, before)
-        if self._is_spent or not 0 < step < min(before, total):
+        if is_spent or not 0 < step < min(before, total):
             self._stretch = None
         elif step < start:  # A rollback has gone back past the last change.
             self._stretch = step, place * step / start, length
@@ -174,7 +174,7 @@ class WarmupDecay(Schedule):
                 place + (length - place) * (step - start) / (before - start),
                 length,
             )
-        self.total_steps, self._is_spent = total, False
+        self.total_steps = total
 
     def _stretched(self, step: Tensor, total: int, start: int, place: float, length: int) -> Tensor:
         done, left = _pieces.progress(step, start, total)

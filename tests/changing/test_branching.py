@@ -129,6 +129,7 @@ def test_a_start_that_is_no_run_is_refused(tmp_path):
 
 
 def test_milestones_are_kept_beside_the_last_and_for_good(tmp_path):
+    count(counter(), [Resume(tmp_path)], 4)
     count(counter(), [Resume(tmp_path, every_epochs=2, keep=2, keep_every_epochs=3)], 10)
     assert kept(tmp_path) == [3, 6, 9, 10]
     count(counter(), [Resume(tmp_path, keep=1, every_steps=1)], 12, steps=2)

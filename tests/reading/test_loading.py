@@ -228,7 +228,7 @@ def test_damage_is_passed_over_or_named(tmp_path):
         run = load(tmp_path)
     assert (run.history["epoch"], len(run.checkpoints), len(caught)) == ([0, 1], 1, 2)
     (tmp_path / "epoch-000002.zip").write_text("junk")
-    with pytest.raises(ValueError, match="No save in .* can be read"):
+    with pytest.raises(ValueError, match=r"No save in .* can be read"):
         load(tmp_path)
 
 

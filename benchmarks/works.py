@@ -92,7 +92,6 @@ def works(scale: float) -> dict[str, Work]:
             "long run": partial(text, long_run=True),
             "long run, Diagnose": partial(text, long_run=True, diagnose=True),
         },
-        "diagnose_bare": {"bare fit": text, "Diagnose": partial(text, diagnose=True)},
         "diagnose_small": {"bare fit": one, "Diagnose": partial(one, diagnose=True)},
         "growth_members": {
             f"{n} members, {name}": Placed(

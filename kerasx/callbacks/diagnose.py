@@ -97,8 +97,9 @@ class Diagnose(Callback):
     _TRANSIENT = (*Callback._TRANSIENT, "_watch", "_function", "_unbuilt")
     _watch: Watch | None = None
     _function: Function | None = None  # The train function for which `_watch` was checked.
+    _unbuilt: Sequence[keras.Optimizer] = ()
     _harmed_at: int | None = None  # `run.undone` when a step broke the weights.
-    _has_raised = False
+    _has_raised = _has_rollback = False
 
     def __init__(self, *, max_events: int = 10) -> None:
         super().__init__()
@@ -141,7 +142,7 @@ class Diagnose(Callback):
         run.cleanup.callback(self._drop_watch)
 
     def _drop_watch(self) -> None:
-        self._watch = self._function = None
+        self._watch, self._function, self._unbuilt = None, None, ()
 
     def _begin_steps(self) -> None:
         self._function = None
@@ -151,7 +152,7 @@ class Diagnose(Callback):
         return functools.partial(self._watched, train)
 
     def _waits_for_rollback(self) -> bool:
-        return self._harmed_at == self._run.undone
+        return self._has_rollback and self._harmed_at == self._run.undone
 
     # Each call of the train function.
 
@@ -218,33 +219,44 @@ class Diagnose(Callback):
     ) -> None:
         """Goes through the call's steps one by one. Unless it raises, the state stays as it is."""
         after, start, has_found = watch.snapshot(), before, False
+        count = len(portion.batches)
         try:
             for batch in portion.batches:
-                step = functools.partial(_step, watch, train, portion, batch)
-                symptoms, end = whole, after
-                if len(portion.batches) > 1:
-                    symptoms, end = step(start), watch.snapshot()
+                one, symptoms, end = portion.single(batch), whole, after
+                if count > 1:
+                    watch.restore(start)
+                    symptoms, end = watch.symptoms(start, train(one)), watch.snapshot()
                 if self._matters(symptoms) and not self._waits_for_rollback():
                     watch.restore(start)
-                    if symptoms.overflowed:
-                        watch.lower_loss_scales()
-                    calm = watch.snapshot() if symptoms.overflowed else start
-                    if symptoms.is_fault or step(calm).overflowed:
-                        watch.restore(calm)
-                        found = _examined(Replay(self._run, watch, train, batch), symptoms)
+                    if found := self._examined(watch, train, one, symptoms):
                         watch.restore(start)
                         self._report(*found, symptoms)
                         has_found = True
                 start = end
             if whole.is_fault and not has_found:
                 watch.restore(start := before)
-                how = (
-                    f"one of {len(portion.batches)} steps from there failed, but not a second time"
-                )
+                how = f"one of {count} steps from there failed, but not a second time"
                 self._report(_unexplained(self.model, whole, how), None, whole)
             start = after
         finally:
             watch.restore(start)
+
+    def _examined(
+        self, watch: Watch, train: Function, one: Portion, symptoms: Symptoms
+    ) -> tuple[Cause, Nested] | None:
+        """The cause of the coming step's symptoms, and its batch. None for a healthy overflow."""
+        if symptoms.overflowed:
+            watch.lower_loss_scales()
+            lowered = watch.snapshot()
+            if not (symptoms.is_fault or watch.symptoms(lowered, train(one)).overflowed):
+                return None
+            watch.restore(lowered)
+        replay = Replay(self._run, watch, train, one.batches[0])
+        try:
+            cause, how = Search(replay).cause(), "the step did not fail again when run uncompiled"
+        except Exception as error:  # Such as for an index out of range, of which XLA makes a NaN.
+            cause, how = None, f"uncompiled, the step raised {type(error).__name__}: {error!s:.500}"
+        return cause or _unexplained(self.model, symptoms, how), replay.batch
 
     def _report(self, cause: Cause, batch: Nested, symptoms: Symptoms) -> None:
         """Records the event or raises. The state must be that before the step."""
@@ -259,23 +271,8 @@ class Diagnose(Callback):
             raise FloatingPointError(f"{message} The model is as it was before that step.")
         self.report, self._events = self.report or report, self._events + 1
         self._harmed_at = self._run.undone if symptoms.broken else None
-        self.add_event("diagnosed", message)
-
-
-def _step(
-    watch: Watch, train: Function, portion: Portion, batch: Nested, start: Snapshot
-) -> Symptoms:
-    """Runs one batch of a portion from `start`, compiled as the call was."""
-    watch.restore(start)
-    return watch.symptoms(start, train(portion.single(batch)))
-
-
-def _examined(replay: Replay, symptoms: Symptoms) -> tuple[Cause, Nested]:
-    try:
-        cause, how = Search(replay).cause(), "the step did not fail again when it ran uncompiled"
-    except Exception as error:  # Such as for an index out of range, of which XLA makes a NaN.
-        cause, how = None, f"uncompiled, the step raised {type(error).__name__}: {error!s:.500}"
-    return cause or _unexplained(replay.model, symptoms, how), replay.batch
+        is_last = self._events == self.max_events
+        self.add_event("diagnosed", message + " Later bad steps are not recorded." * is_last)
 
 
 def _unexplained(model: keras.Model, symptoms: Symptoms, how: str) -> Cause:

@@ -12,6 +12,7 @@ import kerasx
 from kerasx import callbacks
 from kerasx.callbacks import Diagnose, Resume, Rollback
 from kerasx.optimizers import SAM, SkipNonFinite
+from tests import warm
 from tests.callbacks.test_diagnose_faults import apply, impute, masked_mse
 from tests.helpers import BACKEND, Terminate, in_jobs, mlp, outcome, regression, seeded, values
 
@@ -379,3 +380,9 @@ def test_a_train_function_that_reads_its_own_batches_is_refused():
 
     with pytest.raises(ValueError, match="its own `make_train_function`"):
         fit(noisy(cls=OwnFunction), X, Diagnose())
+
+
+@pytest.mark.only("torch", reason="tests a command, and torch compiles nothing")
+def test_the_command_prints_the_cost():
+    small = ["--rounds=2", "--round_steps=1", "--length=8", "--width=8", "--blocks=1"]
+    assert "CPU time with Diagnose: " in warm.python("-m", "benchmarks.diagnose", *small).stdout

@@ -59,6 +59,7 @@ MODELS = {
 # These work before or after a fit, and have nothing to resume. tests/cluster has `distribute`.
 OUTSIDE_A_FIT = [
     *(public(kerasx.distribute) | public(kerasx.flags) | public(kerasx.plots)).values(),
+    *public(kerasx.runs).values(),
     *(gan.choose_parzen_sigma, gan.frechet_distance, gan.kernel_distance),
     *(gan.parzen_log_likelihood, gan.precision_recall),
     *(ensemble.merge_models, kerasx.find_learning_rate),

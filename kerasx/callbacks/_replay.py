@@ -30,7 +30,10 @@ class Replay:
     Attributes:
         batch: As NumPy arrays, with the rows of all replicas.
         inputs: Those of its arrays that hold NaN or infinity, by their index among its leaves.
+        has_applied: False once the step has run, and has applied no Keras optimizer.
     """
+
+    has_applied = True
 
     def __init__(self, run: Run, watch: Watch, train: Function, batch: Nested) -> None:
         self.model, self._watch, self._train = run.model, watch, train
@@ -81,6 +84,7 @@ class Replay:
         ):
             logs = self._train(portion)
         symptoms = self._watch.symptoms(self._start, logs)
+        self.has_applied = probes.trace.has_applied
         probes.trace.losses = symptoms.losses
         probes.trace.broken = [variable.path for variable in symptoms.broken]
         if self._workers.count > 1:

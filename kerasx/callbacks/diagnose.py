@@ -221,7 +221,7 @@ class Diagnose(Callback):
         after, start, has_found = watch.snapshot(), before, False
         count = len(portion.batches)
         try:
-            for batch in portion.batches:
+            for index, batch in enumerate(portion.batches):
                 one, symptoms, end = portion.single(batch), whole, after
                 if count > 1:
                     watch.restore(start)
@@ -230,7 +230,10 @@ class Diagnose(Callback):
                     watch.restore(start)
                     if found := self._examined(watch, train, one, symptoms):
                         watch.restore(start)
-                        self._report(*found, symptoms)
+                        cause, replay = found
+                        # The framework's own optimizer has no count that Keras knows of.
+                        step = None if replay.has_applied else self._run.feed.total + index
+                        self._report(cause, replay.batch, symptoms, step)
                         has_found = True
                 start = end
             if whole.is_fault and not has_found:
@@ -243,8 +246,8 @@ class Diagnose(Callback):
 
     def _examined(
         self, watch: Watch, train: Function, one: Portion, symptoms: Symptoms
-    ) -> tuple[Cause, Nested] | None:
-        """The cause of the coming step's symptoms, and its batch. None for a healthy overflow."""
+    ) -> tuple[Cause, Replay] | None:
+        """The cause of the coming step's symptoms, or None if they are a healthy overflow."""
         if symptoms.overflowed:
             watch.lower_loss_scales()
             lowered = watch.snapshot()
@@ -256,11 +259,13 @@ class Diagnose(Callback):
             cause, how = Search(replay).cause(), "the step did not fail again when run uncompiled"
         except Exception as error:  # Such as for an index out of range, of which XLA makes a NaN.
             cause, how = None, f"uncompiled, the step raised {type(error).__name__}: {error!s:.500}"
-        return cause or _unexplained(self.model, symptoms, how), replay.batch
+        return cause or _unexplained(self.model, symptoms, how), replay
 
-    def _report(self, cause: Cause, batch: Nested, symptoms: Symptoms) -> None:
+    def _report(
+        self, cause: Cause, batch: Nested, symptoms: Symptoms, step: int | None = None
+    ) -> None:
         """Records the event or raises. The state must be that before the step."""
-        step, rows = self._run.count_updates(), sorted(cause.rows)
+        step, rows = self._run.count_updates() or step or 0, sorted(cause.rows)
         message = (
             f"Step {step}, in epoch {self._run.epoch + 1}, is not finite: {cause.facts}. "
             f"Stage: {cause.stage}.{_in_words(rows)}"

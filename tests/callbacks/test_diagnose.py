@@ -148,6 +148,26 @@ def test_slots_that_the_bad_step_has_made_get_their_first_values():
     np.testing.assert_equal(values(model.own.variables), values(fresh.variables))
 
 
+@pytest.mark.only("torch")
+def test_a_step_with_an_optimizer_of_torchs():
+    import torch
+
+    class WithTorch(keras.Sequential):
+        def train_step(self, data):
+            self.own.zero_grad()
+            (loss := self(data[0]).mean()).backward()
+            self.own.step()
+            return {"loss": loss}
+
+    size = apply(lambda x: ops.sqrt(x * x), "size")
+    (model := WithTorch([keras.Input((4,)), layers.Dense(3, use_bias=False), size])).compile()
+    model.own = torch.optim.Adam(model.parameters())
+    assert failure(model, spoilt(9, value=0)) == (2, "gradient", "size", [1])
+    (slots,) = model.own.state.values()
+    assert slots["step"] == 2
+    assert slots["exp_avg"].isfinite().all()
+
+
 @pytest.mark.compiled("None-True")
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("seed", [None, 1])

@@ -29,7 +29,7 @@ class Portion:
         self.read()
 
     def single(self, batch: Nested) -> "Portion":
-        """A portion that runs one of the batches that this one has read, in the same way."""
+        """A portion that runs one of the batches that this one has read. It serves one call."""
         one = type(self)(self.iterator, 1, self.full_count)
         one.batches, one.taken = [batch], 1
         return one

@@ -222,13 +222,14 @@ class Diagnose(Callback):
         count = len(portion.batches)
         try:
             for index, batch in enumerate(portion.batches):
-                one, symptoms, end = portion.single(batch), whole, after
+                symptoms, end = whole, after
                 if count > 1:
                     watch.restore(start)
-                    symptoms, end = watch.symptoms(start, train(one)), watch.snapshot()
+                    symptoms = watch.symptoms(start, train(portion.single(batch)))
+                    end = watch.snapshot()
                 if self._matters(symptoms) and not self._waits_for_rollback():
                     watch.restore(start)
-                    if found := self._examined(watch, train, one, symptoms):
+                    if found := self._examined(watch, train, portion.single(batch), symptoms):
                         watch.restore(start)
                         cause, replay = found
                         # The framework's own optimizer has no count that Keras knows of.

@@ -27,6 +27,7 @@ STEPS = 4
 NEEDED = {
     optimizers.SkipNonFinite: 1,  # Whether to run the inner optimizer.
     optimizers.LazyAdam: 1,  # How many rows of a table have a gradient.
+    callbacks.Diagnose: 1,  # Whether the call has left anything that is not finite.
     callbacks.LogSteps: 3,  # What it adds to each batch's logs, and those logs.
 }
 # These copy the weights between steps, as often as they are told to.

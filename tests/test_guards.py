@@ -68,6 +68,8 @@ def foreign_names(inside):
             "_kerasx_by_example",
             "_optimizer",
             "_loss",
+            "_from",
+            "_member_",
             "_inputs",
             "_batches",
             "_step",

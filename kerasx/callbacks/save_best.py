@@ -224,7 +224,10 @@ class SaveBest(Monitoring):
             advice = "Run again once it can be read. To do without it, pass `overwrite=True`."
             raise _retries.reworded(error, f"{error.strerror or error}. {advice}") from error
         # Its very score tells the file of a run that this one has started from.
-        if not (_holds(stamp, saved) and ("cost" in (stamp or {}) or self._files.is_of_model(stamp or {}))):
+        if not (
+            _holds(stamp, saved)
+            and ("cost" in (stamp or {}) or self._files.is_of_model(stamp or {}))
+        ):
             return False
         self._files.write(path, functools.partial(_copy, saved.path), **self._facts(saved))
         return True

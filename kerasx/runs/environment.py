@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.metadata
 import platform
-import sys
 import weakref
 from typing import Any
 
@@ -30,5 +29,6 @@ def _libraries() -> dict[str, str]:
     versions = {"kerasx": "unknown", "keras": keras.__version__, "numpy": np.__version__}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # A copy of the source.
         versions["kerasx"] = importlib.metadata.version("kerasx")
-    versions |= {backend: sys.modules[backend].__version__, "python": platform.python_version()}
+    versions[backend] = importlib.import_module(backend).__version__
+    versions["python"] = platform.python_version()
     return {"backend": backend} | {f"{name} version": text for name, text in versions.items()}

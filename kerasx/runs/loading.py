@@ -196,7 +196,7 @@ def _from_view(folder: Folder, name: str, view: viewing.View) -> SavedRun | None
         directory=folder.store.path,
         status=view.status(),
         history=history,
-        events=[Event._make(event) for event in view.items("events")],
+        events=[Event(*event) for event in view.items("events")],
         settings=described.settings(about),
         checkpoints=_checkpoints(folder, view.names),
         updated=_moment(max(times, default=None)),

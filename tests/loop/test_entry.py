@@ -150,13 +150,14 @@ def test_an_error_in_validation_releases_everything(tmp_path):
 def test_no_file_is_touched_before_the_checks(refusal, tmp_path):
     count(counter(), [Resume(tmp_path / "run")], 1)
     (tmp_path / "log.csv").write_text("earlier rows")
-    model, listed = counter(), [keras.callbacks.CSVLogger(tmp_path / "log.csv")]
+    model = counter("adam") if refusal == "folder" else counter()
+    listed = [keras.callbacks.CSVLogger(tmp_path / "log.csv")]
     if BACKEND == "tensorflow":
         listed.append(keras.callbacks.TensorBoard(tmp_path / "board"))
     if refusal == "weights":
         model.set_weights([np.full((1, 1), np.nan)])
     listed += {
-        "folder": [Resume(tmp_path / "run"), callbacks.PolyakAveraging()],
+        "folder": [Resume(tmp_path / "run")],
         "monitor": [callbacks.ReduceLROnPlateau()],
         "weights": control(),
         "optimizer name": [callbacks.ExponentialDecay(2.0, optimizer="none")],

@@ -23,6 +23,7 @@ from tests.ensemble.test_combining import Scaled
 from tests.helpers import (
     BACKEND,
     OLD_KERAS,
+    Terminate,
     assert_same_logs,
     assert_same_weights,
     counter,
@@ -388,6 +389,31 @@ def test_stored_configs_give_the_same_objects():
         assert json.dumps(ours) == json.dumps(theirs)
 
 
+def changed(folder, batch_size, stage, kill=None):
+    model = compiled(optimizers.Lookahead(Adam(schedules.WarmupDecay(0.05)), 3))
+    listed = [callbacks.Unfreeze({stage: "hidden"}), callbacks.PolyakAveraging(), Terminate(kill)]
+    listed.append(callbacks.Resume(folder, keep=1, keep_every_epochs=1))
+    with contextlib.suppress(SystemExit):
+        model.fit(kerasx.data.batches((X, Y), batch_size), epochs=4, callbacks=listed, verbose=0)
+    return model
+
+
+def store_changed(folder):
+    changed(folder, 4, 9, kill=11)
+    changed(folder, 8, 9, kill=1)
+
+
+@pytest.mark.filterwarnings("ignore:The run in")
+def test_a_stored_run_that_was_changed_is_read_and_changed_again(tmp_path):
+    folder = shutil.copytree(STORED / "resume_3_changed", tmp_path / "stored")
+    run = kerasx.runs.load(folder)
+    assert (run.status, [c.step for c in run.checkpoints]) == ("interrupted", [8, 12])
+    kinds = ["interrupted", "resumed", "settings_changed", "interrupted"]
+    assert [event.kind for event in run.events] == kinds
+    store_changed(tmp_path / "new")
+    assert_same_weights(changed(folder, 16, 1), changed(tmp_path / "new", 16, 1), 1e-4)
+
+
 if __name__ == "__main__":
     for make in [*MODELS, averaged]:
         if not (path := STORED / f"{make.__name__}.keras").exists():
@@ -399,6 +425,8 @@ if __name__ == "__main__":
             run(2, callbacks.Resume(path, keep=1))
     if not (path := STORED / "resume_2_in_epoch").exists():
         store_in_epoch(path)
+    if not (path := STORED / "resume_3_changed").exists():
+        store_changed(path)
     for lock in STORED.rglob("kerasx.lock"):
         lock.unlink()
     if not (path := STORED / "averages_2").exists():

@@ -3,9 +3,9 @@
 import weakref
 
 import keras
-import numpy as np
 
 from kerasx._util import _optimizers
+from kerasx._util._types import State
 from kerasx.loop.lengths import batches_seen
 from kerasx.runs.optimizers import Saved, float_rate
 from kerasx.state import optimizers
@@ -22,7 +22,9 @@ class BaseRates:
         began: How many batches each optimizer had had when the script gave it its rate.
     """
 
-    def __init__(self, model: keras.Model, folder: str, saved: dict[str, Saved]) -> None:
+    def __init__(self, model: keras.Model, folder: str, state: State | None) -> None:
+        """`state` is the run's checkpoint, if it has one."""
+        saved = {key: Saved(**record) for key, record in (state or {}).get("slots", {}).items()}
         self._folder, self.bases, self.began = folder, dict[str, float](), dict[str, int]()
         self._leaves = {k: o for k, o in optimizers.by_key(model).items() if _optimizers.is_leaf(o)}
         for key, leaf in self._leaves.items():
@@ -34,7 +36,7 @@ class BaseRates:
             if place == folder and rate == left:
                 self.bases[key] = base
                 self.began[key] = record.began if record else 0
-            elif rate == left and record and self.began[key] not in (0, record.began):
+            elif record and self.began[key] > record.began and _has_had(state, record, rate):
                 # The script has loaded a later state of this run, with its reductions.
                 self.bases[key], self.began[key] = record.base or rate, record.began
 
@@ -51,6 +53,13 @@ class BaseRates:
             _last_fits[self._leaves[key]] = self._folder, base, float_rate(self._leaves[key])
 
 
+def _has_had(state: State | None, record: Saved, rate: float) -> bool:
+    """Whether the run has trained at exactly this rate."""
+    logs = (logs for _, logs in (state or {}).get("history", ()))
+    rates = (x for own in logs for name, x in own.items() if name.startswith("learning_rate"))
+    return rate == record.rate or any(isinstance(x, float) and x == rate for x in rates)
+
+
 def rounded(rate: float) -> float:
     """To the digits that a float32 is sure to hold, as the settings show it."""
-    return float(f"{np.float64(rate):.6g}")
+    return float(f"{rate:.6g}")

@@ -32,7 +32,7 @@ def refuse_changes(directory: str, state: State, changes: list[str]) -> None:
         raise ValueError(
             f"{directory} holds a finished run of another experiment: {listed(changes)}. Give "
             f"each experiment, trial and fold a folder of its own. To train that run further, "
-            f"{further}."
+            f"{further}. To go on from an earlier checkpoint, use `start_from` in a new folder."
         )
 
 

@@ -2,21 +2,20 @@
 
 import os
 from collections.abc import Iterable
+from typing import Any
 
 import keras
 
 from kerasx._util import _checks, _paths
 from kerasx._util._secrets import hidden
 from kerasx._util._types import State
+from kerasx.runs import viewing
+from kerasx.runs.callbacks import ABOUT, Resumable
 from kerasx.runs.folder import MEMBER, Folder, name_of, split
+from kerasx.runs.viewing import View
 
 _ATTEMPTS = 3
-# Unlike kerasx's, these callbacks cannot tell whose files they replace.
-_STOCK_PATHS = {
-    keras.callbacks.CSVLogger: "filename",
-    keras.callbacks.ModelCheckpoint: "filepath",
-    keras.callbacks.TensorBoard: "log_dir",
-}
+_PATH_ARGUMENTS = ("directory", "filename", "filepath", "log_dir")
 
 
 def checked(start_from: object, directory: str) -> str:
@@ -58,14 +57,35 @@ def read(start_from: str) -> tuple[State, str]:
     )
 
 
-def refuse_writers(start_from: str, directory: str, callbacks: Iterable[object]) -> None:
-    source = split(start_from)[0]
+def refuse_writers(start_from: str, directory: str, state: State, callbacks: Iterable[Any]) -> None:
+    """Refuses callbacks that would write in the other run's folder, or replace its checkpoints."""
+    source, about = split(start_from)[0], state["callbacks"][ABOUT]
+    # Unlike kerasx's callbacks, this one cannot tell whose file it replaces.
+    stock = [own for label, own in about.items() if label.startswith("keras.ModelCheckpoint")]
+    taken = [own["settings"].get("filepath") for own in stock]
     for callback in callbacks:
-        for name in (name for cls, name in _STOCK_PATHS.items() if isinstance(callback, cls)):
-            path = os.fspath(getattr(callback, name))
-            if _is_inside(path, source) and not _is_inside(path, directory):
-                rule = f"outside the folder of `start_from`, for {type(callback).__name__}"
+        if isinstance(callback, Resumable):
+            refuse_writers(start_from, directory, state, callback._nested_callbacks())
+        for name in _PATH_ARGUMENTS if _is_writer(callback) else ():
+            if not isinstance(path := getattr(callback, name, None), str | os.PathLike):
+                continue
+            is_inside = _is_inside(path := os.fspath(path), source)
+            if repr(path) in taken or (is_inside and not _is_inside(path, directory)):
+                rule = f"no path of the run of `start_from`, for {type(callback).__name__}"
                 _checks.refuse(name, rule, path)
+
+
+def has_members_left(folder: str, index: int) -> bool:
+    """Whether a run of `fit_sequentially` has begun a later member, and not finished it."""
+    store = Folder(folder).store
+    numbers = [name.removeprefix(MEMBER) for name in store.names() if name.startswith(MEMBER)]
+    later = [Folder(store.join(MEMBER + n)) for n in numbers if n.isdigit() and int(n) > index]
+    return any(viewing.look(own, View.status) not in ("finished", "stopped") for own in later)
+
+
+def _is_writer(callback: object) -> bool:
+    stock = keras.callbacks.CSVLogger, keras.callbacks.ModelCheckpoint, keras.callbacks.TensorBoard
+    return isinstance(callback, (Resumable, *stock))
 
 
 def _is_inside(path: str, folder: str) -> bool:

@@ -104,6 +104,7 @@ class Progress:
         if state is not None:
             # The save has had this epoch's `on_epoch_begin`, so what its repeat did is undone.
             run.inventory.restore(state)
+            run.follow_hooks()  # An average may cover more weights than the saved one did.
             self._restore_sums(_constants.loaded(state["in_epoch"]))
             run.model.stop_training = state["in_epoch"].get("stops", False)
             self._feed.resume_at, run.is_irregular = state["batches"], True

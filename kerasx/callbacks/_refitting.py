@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import math
 from typing import Any
 
@@ -16,6 +17,7 @@ from kerasx.backends import backend
 from kerasx.callbacks._base_rates import BaseRates, rounded
 from kerasx.loop.run import Run
 from kerasx.runs import optimizers as stored
+from kerasx.runs.callbacks import others
 from kerasx.runs.optimizers import Saved, label
 from kerasx.state import optimizers, slots
 from kerasx.step.rates import RateReduction
@@ -53,6 +55,26 @@ def build_as_saved(model: keras.Model, saved: dict[str, Saved]) -> None:
         optimizers.build(model, key, part, places if places == trained else None)
 
 
+class Setter(enum.Enum):
+    """What is known of a callback that writes float learning rates."""
+
+    NONE = enum.auto()
+    SETS = enum.auto()  # A `LearningRateScheduler` that ignores the rate that it is given.
+    SCALES = enum.auto()  # One that does not.
+    REMOVED = enum.auto()  # A scheduler, or a callback of the user's, which may have done so.
+
+
+def _setter(run: Run, state: State, had_scheduler: bool) -> Setter:
+    for callback in run.callbacks if had_scheduler else ():
+        if isinstance(callback, keras.callbacks.LearningRateScheduler):
+            with contextlib.suppress(TypeError):  # As in Keras, it may take the epoch alone.
+                if callback.schedule(run.epoch, 1.0) != callback.schedule(run.epoch, 0.5):
+                    return Setter.SCALES
+            return Setter.SETS
+    gone = state["other_callbacks"].keys() - others(run.callbacks).keys()
+    return Setter.REMOVED if had_scheduler or gone else Setter.NONE
+
+
 @dataclasses.dataclass
 class _Start:
     """An optimizer whose state is partly new: see `slots.start_weights`."""
@@ -75,10 +97,10 @@ class Refit:
             were waiting for an update.
     """
 
-    def __init__(self, run: Run, state: State, rates: BaseRates, had_scheduler: bool) -> None:
-        """`had_scheduler` says that a callback which has been removed used to set the rates."""
+    def __init__(self, run: Run, state: State, rates: BaseRates) -> None:
         self._run, self._state, self._rates = run, state, rates
-        self._had_scheduler = had_scheduler
+        self._had_scheduler = state["settings"].get("LearningRateScheduler", "[]") != "[]"
+        self._setter = _setter(run, state, self._had_scheduler)
         self._saved = {key: Saved(**record) for key, record in state["slots"].items()}
         self._parts, self._places = optimizers.by_key(run.model), stored.places_in(run.model)
         self._arrays, self._values = stored.flat(state), dict[int, Any]()
@@ -209,19 +231,36 @@ class Refit:
 
     def _fit_rate(self, key: str, part: keras.Optimizer, record: Saved, saved: State) -> None:
         base, name = self._rates.bases.get(key), label(slots.LEARNING_RATE)
-        if record.rate is None:
-            factor = self._saved_for(record, "reductions", 1.0)
-        elif record.base and not self._had_scheduler:
-            factor = record.rate / record.base
-        else:
-            factor = record.cut or 1.0
+        factor, setter = self._factor(record), self._setter
         if base is None:
             self._reductions[part] = factor
             self.has_changed |= record.rate is not None
-        elif record.rate is None or self._had_scheduler or _differs(record.base, base):
+            return
+        is_new = record.rate is None or setter == Setter.REMOVED or _differs(record.base, base)
+        if not is_new or (setter == Setter.SETS and record.rate is not None):
+            saved.setdefault(name, record.rate)
+        elif record.rate is None or _differs(record.rate, base * factor):
             saved[name], self.has_changed = base * factor, True
+            if factor != 1 or not _differs(record.base, base):
+                self.changes.append(f"the learning rate in use is now {base * factor:.6g}")
         else:
             saved.setdefault(name, record.rate)
+
+    def _factor(self, record: Saved) -> float:
+        """The product of the reductions so far.
+
+        Callbacks other than kerasx's leave no account of theirs. What they have made of a float
+        counts as one if it is lower than the base, but above 0.
+        """
+        if record.rate is None:
+            return float(self._saved_for(record, "reductions", 1.0))
+        ratio = record.rate / record.base if record.base else 0.0
+        is_reduction = 0 < ratio <= 1 and not self._had_scheduler
+        return (
+            ratio
+            if is_reduction or (ratio and self._setter == Setter.SCALES)
+            else record.cut or 1.0
+        )
 
     def _saved_for(self, record: Saved, part: str, default: Any) -> Any:
         values = self._state.get(part, ())

@@ -1,7 +1,5 @@
 """Restores a checkpoint in a run whose script may have changed since, and says what has."""
 
-import keras
-
 from kerasx._util import _variables
 from kerasx._util._types import State
 from kerasx.callbacks import _refitting, _revising, _spans
@@ -13,6 +11,7 @@ from kerasx.runs.callbacks import Resumable
 from kerasx.runs.folder import name_of
 from kerasx.runs.optimizers import Saved
 
+_MOST_RECORDED = 100
 _NOT_UNDONE = (
     "The newest checkpoint in {folder} holds NaN or infinity that Rollback had yet to undo, which "
     "it cannot do with other settings. Delete {name}, or train one step with the former settings."
@@ -37,8 +36,8 @@ class Restorer:
         self.changes = self._revision.changes
         run.revised = self._revision.changed
 
-    def fit_model(self) -> dict[str, Saved]:
-        """Refuses other weights. Returns what the checkpoint says of the optimizers."""
+    def fit_model(self) -> None:
+        """Refuses other weights, and builds the optimizers that the saved run had built."""
         run, model, state = self._run, self._run.model, self.state
         migrations.add_combining_layers(state, model)
         tied = migrations.lists_tied_weights_twice(state, model)
@@ -54,22 +53,18 @@ class Restorer:
         )
         saved = {key: Saved(**record) for key, record in state["slots"].items()}
         _refitting.build_as_saved(model, saved)
-        return saved
 
     def fit_optimizers(self, rates: BaseRates, may_reset: bool, must_reset: bool) -> None:
         run, state = self._run, self.state
-        has_scheduler = any(
-            isinstance(callback, keras.callbacks.LearningRateScheduler)
-            for callback in run.callbacks
-        )
-        had_scheduler = state["settings"].get("LearningRateScheduler", "[]") != "[]"
-        self._refit = _refitting.Refit(run, state, rates, had_scheduler and not has_scheduler)
+        self._refit = _refitting.Refit(run, state, rates)
         self._refit.apply(self.shown, may_reset, must_reset)
         self.changes[:0] = self._refit.changes
         state["settings"] = layers.renumbered(state["settings"], "optimizer", self._refit.numbers())
 
     def restore(self, progress: Progress) -> None:
         run, state, refit = self._run, self.state, self._refit
+        if "in_epoch" in state and any(map(_is_of_metrics, self.changes)):
+            state["in_epoch"]["metrics"] = []  # The running sums are stored by position.
         progress.restore(state)
         refit.start_new_state()
         self.changes += _spans.restore(run, state, list(refit.waiting), bool(self.changes))
@@ -82,7 +77,9 @@ class Restorer:
 
     def events(self) -> list[tuple[str, str]]:
         """The kind and message of those that the changes make."""
-        found = [("settings_changed", f"{_revising.listed(self.changes)}.")] * bool(self.changes)
+        found = [("settings_changed", f"{_revising.listed(self.changes, _MOST_RECORDED)}.")] * bool(
+            self.changes
+        )
         if joined := self._refit.joined:
             found.append(
                 ("unfrozen", f"{len(joined)} more weights are trained, from {joined[0].path}.")
@@ -90,8 +87,12 @@ class Restorer:
         return found
 
     def begin_steps(self) -> None:
-        """Does what has had to wait for the raw weights, and for the hooks of the step."""
+        """Finishes the restoring, once the model holds the raw weights and the step is made."""
         self._refit.update_by_waiting_gradients()
         for callback in self._run.joined if self._refit.has_changed else ():
             if isinstance(callback, Resumable):
                 callback._forget_snapshots()
+
+
+def _is_of_metrics(change: str) -> bool:
+    return change.startswith(("metrics ", "weighted_metrics "))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from kerasx._util import _walk
@@ -10,7 +11,7 @@ from kerasx._util._types import State
 from kerasx.loop import order
 from kerasx.loop.run import Run
 from kerasx.runs import averages, direction, migrations, settings
-from kerasx.runs.callbacks import ABOUT, CallbackStates, Resumable, only_watches
+from kerasx.runs.callbacks import ABOUT, CallbackStates, Resumable, only_watches, others
 
 _MOST_CHANGES = 10
 
@@ -19,8 +20,15 @@ def revise(state: State, run: Run, reopen: bool) -> "Revision":
     """Fits the callbacks' saved states to the callbacks of `run`."""
     ended = state["stopped"] or state["epochs"] >= state.get("last_epoch", math.inf)
     changed = bool(migrations.changes(state["settings"], settings.of_loss(run.model)))
+    validation = settings.of_validation(run.arguments.complete())
     revision = Revision(run, changed, reopen and bool(ended), state["epochs"])
-    if revision.apply(CallbackStates(order.arrange(run.given)), state["callbacks"]):
+    revision.validation_changed = bool(migrations.changes(state["settings"], validation))
+    stateless, now = state["other_callbacks"], others(run.given)
+    for name in (name for name, stopped in stateless.items() if stopped and name not in now):
+        revision.changes.append(f"{name} was removed")
+        revision.has_lost_a_stop = True
+    stops = [name not in now for name, stopped in stateless.items() if stopped]
+    if revision.apply(CallbackStates(order.arrange(run.given)), state["callbacks"], None, stops):
         state["stopped"] = False
     if "in_epoch" in state and revision.has_lost_a_stop:
         state["in_epoch"]["stops"] = False
@@ -31,9 +39,11 @@ def changed_settings(state: State, run: Run, now: settings.Settings) -> list[str
     return migrations.changes(*migrations.comparable_settings(state, now, run.arguments.complete()))
 
 
-def listed(changes: list[str]) -> str:
-    more = [f"and {len(changes) - _MOST_CHANGES} more"] * (len(changes) > _MOST_CHANGES)
-    return "; ".join([*changes[:_MOST_CHANGES], *more])
+def listed(changes: list[str], most: int = _MOST_CHANGES) -> str:
+    """Those of the layers come last, since one change may concern them all."""
+    changes = sorted(changes, key=lambda change: change.startswith("layer "))
+    more = [f"and {len(changes) - most} more"] * (len(changes) > most)
+    return "; ".join([*changes[:most], *more])
 
 
 def warn_of_changes(directory: str, changes: list[str]) -> None:
@@ -57,7 +67,8 @@ class Revision:
         changes: The differences found so far, in words.
         changed: The callbacks that are new, or have other arguments.
         dropped: The states that no callback takes, each with the index of its member, if any.
-        has_lost_a_stop: Whether one of those had stopped the training.
+        has_lost_a_stop: Whether a callback that had stopped the training is gone.
+        validation_changed: As `loss_changed`, for values on the validation data.
     """
 
     run: Run
@@ -68,16 +79,32 @@ class Revision:
     changed: list[object] = dataclasses.field(default_factory=list)
     dropped: list[tuple[int | None, Any]] = dataclasses.field(default_factory=list)
     has_lost_a_stop: bool = False
+    validation_changed: bool = False
 
-    def apply(self, callbacks: CallbackStates, states: State, member: int | None = None) -> bool:
-        """Returns whether training goes on, if it had been stopped."""
+    def apply(
+        self,
+        callbacks: CallbackStates,
+        states: State,
+        member: int | None = None,
+        stops: Sequence[bool] = (),
+    ) -> bool:
+        """Returns whether training goes on, if it had been stopped.
+
+        Args:
+            callbacks: The present ones.
+            states: The saved ones.
+            member: The index of the member that they belong to, if any.
+            stops: For each further callback that had stopped it, whether that stop is undone.
+        """
         prefix = "" if member is None else f"member {member}'s "
-        stoppers, new, kept = [], dict(callbacks), {ABOUT}
+        stoppers, new, kept = [*stops], dict(callbacks), {ABOUT}
         for label, saved_label, callback, state, about in callbacks.match(states):
             saved, now = _arguments(about, state), self.run.configs.get(id(callback), {})
             changes = migrations.changes(saved, now)
             self.changes += [f"{prefix}{label} {change}" for change in changes]
-            names = {change.partition(" was ")[0] for change in changes}
+            names = {
+                n for n, text in migrations.renamed(saved, now).items() if now.get(n, text) != text
+            }
             if isinstance(callback, Resumable) and not callback._can_continue(names, self.epoch):
                 continue
             del new[label]
@@ -119,6 +146,8 @@ class Revision:
         if not isinstance(monitor, str) or "monitor" not in saved:
             return False
         if saved["monitor"] != now.get("monitor") or (self.loss_changed and "loss" in monitor):
+            return True
+        if self.validation_changed and monitor.startswith("val_"):
             return True
         modes = {str(each.get("mode")).strip("'") for each in (saved, now)}
         if len(modes) > 1 and "auto" in modes:

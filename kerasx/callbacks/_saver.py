@@ -15,6 +15,7 @@ from kerasx.callbacks._recorder import Recorder
 from kerasx.data import sources
 from kerasx.loop import order, signals
 from kerasx.loop.run import Run
+from kerasx.runs import latest
 from kerasx.runs.folder import Folder, name_of
 from kerasx.runs.saves import Draft
 from kerasx.state.inventory import RANDOM
@@ -116,6 +117,13 @@ class Saver:
                 self._wait()
                 self.notice.exit()
 
+    def save_finished(self, place: State) -> None:
+        """Saves a run that has had nothing to train, since its folder does not say that yet."""
+        self._save({"epochs": place["epochs"], "batches": None, "stopped": place["stopped"]})
+        self._wait()
+        if self._run.is_chief and latest.NAME in self._folder.store.names():
+            self._folder.store.delete(latest.NAME)
+
     def save_now(self) -> None:
         self._save_in_epoch()
         self._wait()
@@ -193,7 +201,7 @@ class Saver:
         run = self._run
         for callback in run.joined:
             callback._check_before_saving()
-        place = {"epochs": run.epoch, "batches": run.feed.batches, "stopped": False}
+        place = {"epochs": run.epoch, "batches": run.feed.batches + run.feed.lead, "stopped": False}
         return place | {"in_epoch": self._progress.in_epoch()}
 
     def _save_in_epoch(self) -> None:

@@ -35,7 +35,7 @@ def restore(run: Run, state: State, waiting: list[keras.Optimizer], has_changes:
     is_same = saved["length"] == _length(run) and not (
         has_changes and isinstance(run.model, Planned)
     )
-    ends = _final_counts(run, state) if leaves and run.has_epochs_left else {}
+    ends = _final_counts(run, state) if (leaves or not is_same) and run.has_epochs_left else {}
     changes = []
     for key, leaf in leaves.items():
         own, curves = totals.schedules(leaf), saved["curves"].get(key, [])
@@ -58,13 +58,16 @@ def restore(run: Run, state: State, waiting: list[keras.Optimizer], has_changes:
                         )
                     schedule._end_at(end, step)
         functions.set_train_function(run.model, None)
+    for leaf, count in ends.items() if saved["length"] not in (None, _length(run)) else ():
+        totals.refuse_zero(leaf, count)
     return list(dict.fromkeys(changes))
 
 
 def _final_counts(run: Run, state: State) -> dict[keras.Optimizer, int]:
-    feed, done = run.feed, state["batches"] or 0
+    feed, done, read = run.feed, state["batches"] or 0, 0
     assert isinstance(feed, ResumableFeed)
-    read = feed.batches_read(state["data"], done) if "data" in state else 0
+    if "data" in state:
+        *_, read, done = feed.place(state["data"], done)
     coming = lengths.coming_epochs(feed, run.arguments["epochs"] - run.epoch, done, read)
     return {} if coming is None else lengths.final_counts(run.model, coming)
 

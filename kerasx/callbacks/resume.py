@@ -20,13 +20,13 @@ from kerasx.callbacks import _finished, _origin, _refitting, _spans
 from kerasx.callbacks._base_rates import BaseRates
 from kerasx.callbacks._progress import Progress
 from kerasx.callbacks._restoring import Restorer
-from kerasx.callbacks._revising import changed_settings, warn_of_changes
+from kerasx.callbacks._revising import changed_settings, listed, warn_of_changes
 from kerasx.callbacks._saver import Plan, Saver
 from kerasx.loop import order
 from kerasx.loop.callback import Callback
 from kerasx.loop.run import Run
 from kerasx.runs import experiment, identity, migrations, owners, settings, shards
-from kerasx.runs.callbacks import can_keep, configs_of
+from kerasx.runs.callbacks import can_keep, configs_of, others
 from kerasx.runs.encoding import storable
 from kerasx.runs.folder import MEMBER, Folder, choose_directory
 
@@ -97,6 +97,7 @@ class Resume(order.BringsCallbacks, Callback):
     _prepared: Run | None = None
     _restorer: Restorer | None = None
     _started_at: str | None = None  # The checkpoint of `start_from`, if this fit begins there.
+    _has_members_left = False  # Whether it is a member's, and the ensemble's run is unfinished.
     _validated: int | None = None  # A checksum of the weights that were last validated.
     _folder: Folder
     _progress: Progress
@@ -191,6 +192,8 @@ class Resume(order.BringsCallbacks, Callback):
             same["start_from"] = None if has_begun else _origin.of_member(self.start_from, index)
         made = Resume(**same)
         made._of_ensemble = {"the ensemble's seed": seed}  # The member's config does not show it.
+        sources = self.directory, *filter(None, [same["start_from"] and self.start_from])
+        made._has_members_left = any(_origin.has_members_left(x, index) for x in sources)
         return made
 
     def _brought_callbacks(self) -> order.Callbacks:
@@ -249,8 +252,8 @@ class Resume(order.BringsCallbacks, Callback):
             due = [epochs for epochs in self._folder.whole_epochs() if every and not epochs % every]
             self._folder.milestones = sorted({*saved["milestones"], *due})
         elif self.start_from is not None:
-            _origin.refuse_writers(self.start_from, self.directory, run.given)
             saved, self._started_at = _origin.read(self.start_from)
+            _origin.refuse_writers(self.start_from, self.directory, saved, run.given)
         return saved
 
     def _let_go(self) -> None:
@@ -320,6 +323,7 @@ class Resume(order.BringsCallbacks, Callback):
             "settings": self._settings | settings.frozen(model),
             "slots": _refitting.describe(run, self._rates),
             "spans": _spans.describe(run),
+            "other_callbacks": others(run.callbacks, run.stoppers),
             "last_epoch": run.arguments["epochs"],
             "milestones": self._folder.milestones,
             "start": self._start,
@@ -331,47 +335,56 @@ class Resume(order.BringsCallbacks, Callback):
         }
 
     def _restore(self) -> None:
-        run, restorer = self._run, self._restorer
-        self._start, self._validated = self._first_state(), None
-        saved = restorer.fit_model() if restorer else {}
-        self._rates = rates = BaseRates(self.model, _paths.real(self.directory), saved)
-        self._settings = settings.of_run(self.model, run.arguments.complete(), run.callbacks)
-        self._settings |= rates.settings(self.model)
-        self._choose_owner(restorer.state if restorer and not self._started_at else None)
-        if restorer is None:
-            self._saver.recorder.resume(None)
-        else:
-            must_reset = self.reset_optimizer and self._started_at is not None
-            restorer.fit_optimizers(rates, self.reset_optimizer, must_reset)
-            (self._continue if run.has_epochs_left else self._return_finished)(restorer)
+        run, restorer, saver = self._run, self._restorer, self._saver
+        self._start, self._validated, state = self._first_state(), None, None
+        if restorer is not None:
+            restorer.fit_model()
             state = restorer.state
-            self._start = self._start if self._started_at else state["start"]
-            if self._talks():
-                place = f" and {state['batches']} batches" if state["batches"] else ""
-                left = "" if run.has_epochs_left else " Nothing is left to train."
-                run.say(
-                    f"Resuming from {restorer.shown} after epoch {state['epochs']}{place}.{left}"
-                )
-        run.cleanup.callback(rates.note_end_of_fit)
-        self._saver.start(self._progress, self._about)
+        self._rates = BaseRates(self.model, _paths.real(self.directory), state)
+        self._settings = settings.of_run(self.model, run.arguments.complete(), run.callbacks)
+        self._settings |= self._rates.settings(self.model)
+        self._choose_owner(None if self._started_at else state)
+        if restorer is None:
+            saver.recorder.resume(None)
+        else:
+            self._take_up(restorer)
+        run.cleanup.callback(self._rates.note_end_of_fit)
+        saver.start(self._progress, self._about)
         if run.is_chief:  # Once no callback can refuse the run any more.
             run.defer(self._folder.claim, order.Later.SAVE)
-            run.defer(lambda: self._saver.recorder.start(self._about()), order.Later.SAVE)
+            run.defer(lambda: saver.recorder.start(self._about()), order.Later.SAVE)
+        if restorer is not None and not run.has_epochs_left:
+            saved = restorer.state
+            has_ended = saved["stopped"] or saved["epochs"] >= saved.get("last_epoch", 0)
+            if restorer.changes or self._started_at or not has_ended:
+                self._validated = saved["validated"]
+                run.defer(lambda: saver.save_finished(saved), order.Later.SAVE)
 
-    def _continue(self, restorer: Restorer) -> None:
-        restorer.changes[:0] = changed_settings(restorer.state, self._run, self._settings)
-        restorer.restore(self._progress)
-        warn_of_changes(restorer.shown, restorer.changes)
-        self._saver.recorder.resume(restorer.state, restorer.events(), self._started_at)
-
-    def _return_finished(self, restorer: Restorer) -> None:
-        run, state = self._run, restorer.state
-        changes = [*changed_settings(state, run, self._settings), *restorer.changes]
-        changes += _finished.other_length(state, run)
-        changes += settings.changes(state["start"] | state["details"], self._start | self._compared)
-        _finished.refuse_changes(restorer.shown, state, changes)
-        with _finished.checking_score(run, restorer.shown, state):
+    def _take_up(self, restorer: Restorer) -> None:
+        run, state, changes = self._run, restorer.state, restorer.changes
+        must_reset = self.reset_optimizer and self._started_at is not None
+        restorer.fit_optimizers(self._rates, self.reset_optimizer, must_reset)
+        changes[:0] = changed_settings(state, run, self._settings)
+        longer = _finished.other_length(state, run)
+        if run.has_epochs_left:
             restorer.restore(self._progress)
+            warn_of_changes(restorer.shown, changes)
+            self._saver.recorder.resume(state, restorer.events(), self._started_at)
+        elif self._has_members_left and changes and not longer:
+            restorer.restore(self._progress)
+            run.record("settings_changed", f"This member was trained before: {listed(changes)}.")
+        else:
+            first = settings.changes(
+                state["start"] | state["details"], self._start | self._compared
+            )
+            _finished.refuse_changes(restorer.shown, state, [*changes, *longer, *first])
+            with _finished.checking_score(run, restorer.shown, state):
+                restorer.restore(self._progress)
+        self._start = self._start if self._started_at else state["start"]
+        if self._talks():
+            place = f" and {state['batches']} batches" if state["batches"] else ""
+            left = "" if run.has_epochs_left else " Nothing is left to train."
+            run.say(f"Resuming from {restorer.shown} after epoch {state['epochs']}{place}.{left}")
 
 
 def _warn_of_noise(operations: list[str]) -> None:

@@ -42,6 +42,8 @@ class Feed:
         pass_length: The batches in a pass, if the data tells.
         current_pass: The backend's iterator over the pass in progress.
         batches: How many this epoch has given, or else the last one.
+        lead: How many more it had had before the batch size changed. With them, the count in the
+            names of checkpoints never goes back.
         total: How many all epochs have given.
         seed: If kerasx chooses the order of shuffled arrays, the seed of that.
         may_wait: Whether `Resume` must allow for a read that never returns.
@@ -61,7 +63,7 @@ class Feed:
         asked = self._asked = iterators.steps_per_epoch(self.iterator) or 0
         self.epoch_length = math.ceil(asked / self.unit) * self.unit if asked > 0 else None
         self.pass_length: int | None = None
-        self.batches = self.total = 0
+        self.batches = self.lead = self.total = 0
         self.is_in_epoch = self._ran_out = self._has_ended_a_pass = False
         self.current_pass: Iterator[Nested] | None = None
         self._in_pass = 0  # The batches that `current_pass` has given.
@@ -105,11 +107,6 @@ class Feed:
     def announced_steps(self) -> int | None:
         """The length of an epoch that callbacks are told, as in Keras."""
         return self._asked or self.pass_length
-
-    @property
-    def index(self) -> int:
-        """The next batch's number for callbacks. It allows for a change of the batch size."""
-        return self.batches if self.epoch_length else self._in_pass
 
     @property
     def left(self) -> float:

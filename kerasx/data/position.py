@@ -17,11 +17,10 @@ import keras
 from kerasx._keras import iterators
 from kerasx._util._types import Arguments, State
 from kerasx.backends import backend
-from kerasx.data import sources
+from kerasx.data import rebatching, sources
 from kerasx.data.batching import Reading
 from kerasx.data.feed import Feed
 from kerasx.data.randomness import Randomness
-from kerasx.data.shortening import without_rows
 from kerasx.runs.encoding import Journal
 from kerasx.runs.migrations import KERAS_ORDER
 from kerasx.state import learned
@@ -74,11 +73,15 @@ class ResumableFeed(Feed):
         if self._saved is not None:  # No epoch has begun since.
             return self._saved
         count = self._trained()
+        examples = self._source.examples(count)
         return {
             "passes": self._passes,
             "epochs": self._epochs,
             "count": self._earlier,
             "rows": self._rows_done,
+            "examples": None if examples is None else examples + self._rows_done,
+            "lead": self.lead * self.is_in_epoch,
+            "steps": rebatching.steps_per_epoch(self, self._source),
             "batch_size": self._source.batch_size(self),
             "pass_length": self.pass_length,
             "stream": self._place_in_stream(),
@@ -105,7 +108,7 @@ class ResumableFeed(Feed):
         self._saved = state
 
     def begin_epoch(self, epoch: int) -> None:
-        saved, self._saved = self._saved, None
+        saved, self._saved, self.lead = self._saved, None, 0
         with contextlib.suppress(TypeError):  # Not all data can be weakly referred to.
             _already_read[id(self._original)] = self._original
         if saved is not None:
@@ -118,12 +121,8 @@ class ResumableFeed(Feed):
         if self._rows_done and self.left:
             self._shorten_next_batch()
 
-    def batches_read(self, saved: State, batches: int) -> int:
-        """How far into its pass a saved position is, after `batches` of its epoch."""
-        count, length = self._converted(saved, batches)[0], self.pass_length
-        if self._source.restarts or not (count and length):
-            return count
-        return count % length or length * bool(batches)
+    def place(self, saved: State, batches: int) -> rebatching.Place:
+        return rebatching.place(self, self._source, saved, batches)
 
     def advance(self, portion: Any) -> None:
         super().advance(portion)
@@ -152,7 +151,8 @@ class ResumableFeed(Feed):
     def _go_to(self, saved: State, epoch: int) -> None:
         """Begins `epoch` at a saved position, and leaves the generators as the save has them."""
         source, now = self._source, self._randomness.get_state()
-        count, self._rows_done = self._converted(saved, self.resume_at)
+        count, self._rows_done, _, done = self.place(saved, self.resume_at)
+        self.lead, self.resume_at = self.resume_at - done, done
         if isinstance(source, sources.Stream) and saved["stream"]:
             self._rows_done = source.move(self, epoch, self.resume_at, saved["stream"])
         shuffles = iterators.shuffles(self.iterator)
@@ -186,25 +186,11 @@ class ResumableFeed(Feed):
                 {name: now[name] for name in now if learned.is_same(first[name], last[name])}
             )
 
-    def _converted(self, saved: State, batches: int) -> tuple[int, int]:
-        """A saved position in batches of the present size: the whole ones, and the further rows."""
-        count, length = saved["count"] + batches, saved["pass_length"]
-        before, now = saved["batch_size"], self._source.batch_size(self)
-        if isinstance(self._source, sources.Stream):
-            return count, 0
-        # The count runs on through the passes of data that does not restart.
-        passes, count = divmod(count, length) if length and self.pass_length else (0, count)
-        earlier = passes * (self.pass_length or 0)
-        if before and now:
-            whole, rows = divmod(count * before + saved["rows"], now)
-            return earlier + whole, rows
-        if length and self.pass_length:  # As far into the pass as before, or a little less.
-            count = count * self.pass_length // length
-        return earlier + count, 0
-
     def _return_to_start(self, saved: State, now: State, opens_early: bool) -> None:
         """Brings the data, and what it draws from, to the start of the saved pass."""
         self._passes, self._epochs, self._earlier = saved["passes"], saved["epochs"], saved["count"]
+        if self._source.restarts and not self.epoch_length:  # `steps_per_epoch` may be gone.
+            self._epochs = 0
         self._has_ended_a_pass = self._passes > 0
         if None not in (self.seed, saved["seed"]):
             self.seed = saved["seed"]
@@ -248,12 +234,13 @@ class ResumableFeed(Feed):
         # The workers of a strategy may each read other files of a pipeline.
         if is_split and isinstance(self._source, sources.Pipeline):
             return
-        if (batch := self._next_uncounted()) is None:
-            return
-        if (rest := without_rows(self.model, batch, rows)) is None:
-            self._in_pass, self._earlier = self._in_pass + 1, self._earlier + 1
-        else:
-            self._first_batch = [rest]
+        while rows and (batch := self._next_uncounted()) is not None:
+            rest, rows = rebatching.without_rows(self.model, batch, rows)
+            if rest is None:
+                self._in_pass, self._earlier = self._in_pass + 1, self._earlier + 1
+                self.on_skip()
+            else:
+                self._first_batch = [rest]
 
     def _place_in_stream(self) -> tuple[int, int] | None:
         if not isinstance(self._source, sources.Stream):

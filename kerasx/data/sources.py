@@ -112,6 +112,10 @@ class Source:
         size = getattr(self.data, "batch_size", None)
         return int(size) if isinstance(size, int | np.integer) else None
 
+    def examples(self, count: int) -> int | None:
+        """Those in the first `count` batches of this pass, if it counts them."""
+        return None
+
     def mark(self, feed: Feed, count: int) -> Any:
         """The source's own state after `count` batches of this pass, or None."""
         return None
@@ -254,7 +258,7 @@ class _Watched(Source):
         self._notes = notes = {}
         for number, batch in enumerate(batches, count + 1):
             if number == 1 and self._first_rows is None:
-                self._first_rows = next(iter(np.shape(keras.tree.flatten(batch)[0])), None)
+                self._first_rows = _rows(batch)
             notes[number] = _checksum(batch), state()
             notes.pop(number - _MOST_AHEAD, None)  # Nobody calls `forget` during a long skip.
             yield batch
@@ -267,7 +271,19 @@ class Generator(_Watched):
 
     def __init__(self, data: Data) -> None:
         super().__init__(data)
-        self.data = self._watching(data, lambda: None)
+        self._examples = 0
+        self.data = self._watching(self._counting(data), lambda: self._examples)
+
+    def examples(self, count: int) -> int | None:
+        return self._notes.get(count, (None, None))[1] if count else 0
+
+    def mark(self, feed: Feed, count: int) -> Any:
+        return None
+
+    def _counting(self, batches: Iterable[Nested]) -> Iterator[Nested]:
+        for batch in batches:
+            self._examples += _rows(batch) or 0
+            yield batch
 
 
 class Grain(_Watched):
@@ -321,6 +337,11 @@ class StatefulLoader(Loader):
         parts = self.data, self.data.sampler, self.data.batch_sampler
         names = {f"{type(x).__module__.partition('.')[0]}.{type(x).__name__}" for x in parts}
         return not self.data.num_workers and names <= _HAVE_COMPLETE_STATE
+
+
+def _rows(batch: Nested) -> int | None:
+    shapes: Iterator[Any] = (getattr(leaf, "shape", ()) for leaf in keras.tree.flatten(batch))
+    return next((int(shape[0]) for shape in shapes if len(shape)), None)
 
 
 def _checksum(batch: Nested) -> int:

@@ -48,7 +48,7 @@ def train(run: Run, callbacks: CallbackList, validation: Validation) -> None:
 
 def _train_steps(run: Run, call: Function, callbacks: CallbackList, steps: int) -> bool:
     """Makes one call of the train function. Returns False if the data had no batch left."""
-    first, portion = run.feed.index, run.feed.take(steps, run.has_periods)
+    first, portion = run.feed.batches, run.feed.take(steps, run.has_periods)
     if portion.taken != 0:
         callbacks.on_train_batch_begin(first)
         logs = call(portion)

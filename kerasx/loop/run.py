@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import keras
 
-from kerasx._keras import models
+from kerasx._keras import functions, models
 from kerasx._keras.optimizers import batches_given
 from kerasx._util import _checks, _optimizers, _paths, _variables
 from kerasx._util._secrets import hidden
@@ -365,6 +365,17 @@ class Run:
         if stale and self.started:
             self._join_hooks()
             self.steering.has_run = True
+
+    def follow_hooks(self) -> None:
+        """Remakes the step if a callback's hooks have other variables than it was made with."""
+        old, new = (
+            [id(v) for h in hooks for v in h.variables]
+            for hooks in (self.steering.hooks, self.hooks)
+        )
+        if old != new:
+            self._join_hooks()
+            self.steering.rates.note_bases()
+            functions.set_train_function(self.model, None)
 
     def _join_hooks(self) -> None:
         """Joins the callbacks' hooks, in the steering of an earlier run if they are the same."""

@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Sequence
 
 import keras
+from keras.optimizers.schedules import LearningRateSchedule
 
-from kerasx._keras import functions
+from kerasx._keras import clocks, functions
 from kerasx._keras.optimizers import schedule_of
 from kerasx._util import _checks, _optimizers, _variables
 from kerasx._util._patching import patched, together
@@ -69,21 +70,8 @@ class Totals(Callback):
                     schedule._end_at(end, now)
                     functions.set_train_function(run.model, None)
                 self._ending += [schedule] * (end >= (schedule.total_steps or 0))
-            self._refuse_zero(optimizer, counts[optimizer])
+            refuse_zero(optimizer, counts[optimizer])
         self._warn_if_past(counts)
-
-    def _refuse_zero(self, optimizer: keras.Optimizer, count: int) -> None:
-        first = _variables.to_numpy(optimizer.iterations).item()
-        for schedule, now, end in spans(optimizer, count):
-            is_past = end > now >= (schedule.total_steps or 0)
-            if is_past and not any(
-                float(evaluate(schedule_of(optimizer), n)) for n in (first, count)
-            ):
-                raise ValueError(
-                    f"This fit would train at a learning rate of 0: '{optimizer.name}' is at step "
-                    f"{now} of a WarmupDecay with total_steps={schedule.total_steps}. Compile with "
-                    "a new optimizer and schedule, or give `total_steps` for all fits together."
-                )
 
     def _optimizers(self) -> list[keras.Optimizer]:
         return list(filter(schedules, self._run.optimizers().values()))
@@ -152,8 +140,24 @@ class Totals(Callback):
                     )
 
 
+def refuse_zero(optimizer: keras.Optimizer, count: int) -> None:
+    """Raises if its schedule has run out, and is 0 from now until it has made `count` updates."""
+    source, first = schedule_of(optimizer), _variables.to_numpy(optimizer.iterations).item()
+    if not (isinstance(source, LearningRateSchedule) and 0 < first < count):
+        return
+    each = clocks.counts_per_update(optimizer)
+    steps = first, (first + count) // 2, count - 1, 0, 1, first // 2
+    rates = [float(evaluate(source, step * each + each - 1)) for step in steps]
+    if not any(rates[:3]) and any(rates):
+        raise ValueError(
+            f"This fit would train at a learning rate of 0: the schedule of '{optimizer.name}' has "
+            f"ended by step {first}, and the fit goes on to step {count}. Give the schedule that "
+            "length, or compile with a new optimizer and schedule for a new run."
+        )
+
+
 def spans(optimizer: keras.Optimizer, count: int) -> list[tuple[WarmupDecay, int, int]]:
-    """Each of its `WarmupDecay`s, with that's own step now and after `count` updates in all."""
+    """Each of its `WarmupDecay`s, with its own step now and after `count` updates in all."""
     source = schedule_of(optimizer)
     now = spanning(source, _variables.to_numpy(optimizer.iterations).item())
     return [

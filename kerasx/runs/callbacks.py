@@ -76,6 +76,16 @@ def can_keep(callback: object) -> bool:
     return isinstance(callback, Stateful) or bool(_stock_attributes(callback))
 
 
+def others(callbacks: Iterable[object], stoppers: Sequence[object] = ()) -> dict[str, bool]:
+    """The classes of the user's callbacks that keep no state, and whether one stopped the run."""
+    found = collections.defaultdict[str, bool](bool)
+    for callback in callbacks:
+        is_users = _walk.is_users(callback) or isinstance(callback, keras.callbacks.LambdaCallback)
+        if is_users and not can_keep(callback):
+            found[type(callback).__name__] |= _variables.overlap([callback], stoppers)
+    return dict(found)
+
+
 def only_watches(callback: object) -> bool:
     return isinstance(callback, Resumable) and callback._only_watches
 

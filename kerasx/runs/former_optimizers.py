@@ -46,6 +46,12 @@ def describe(state: State, model: keras.Model, now: Callable[[], State]) -> None
         if id(source) in values and record.rate is not None:
             record.rate = float(np.asarray(values[id(source)]))
     _add_reductions(state, found)
+    for record in found.values():
+        if record.rate and record.base is None:  # The optimizer had been trained with before.
+            record.base = record.rate / (record.cut or 1.0)
+            state["settings"][f"optimizer {record.index} learning_rate"] = repr(
+                float(f"{record.base:.6g}")
+            )
     state["slots"] = {key: vars(record) for key, record in found.items()}
 
 

@@ -1,6 +1,8 @@
 """Whether a saved run has the weights of the one that is about to be resumed."""
 
+import collections
 import itertools
+import re
 
 import keras
 
@@ -9,13 +11,48 @@ from kerasx._util import _variables
 from kerasx._util._types import Data, Variables
 
 Identity = dict[str, list[str]]
+ORDER = "order of layers"
+_NUMBERED = re.compile(r"(.*?)(?:_(\d{1,9}))?", re.DOTALL)
 
 
 def identity(model: keras.Model, data: Data) -> Identity:
     """What must be the same for a saved state to fit. It leaves out names that Keras numbers."""
     # With other folds, restored members would be validated on what they have trained on.
     folds = getattr(data, "folds_left_out", None)
-    return ({"choice of folds": folds} if folds else {}) | {"model": of_model(model)}
+    found = {"choice of folds": folds} if folds else {}
+    return found | {ORDER: order(model), "model": of_model(model)}
+
+
+def order(model: keras.Model) -> list[str]:
+    """The layers with weights in each functional model, which Keras lists by their depth.
+
+    A layer is told by its name. The number at the end of that only ranks it among its like.
+    """
+    graphs = [x for x in models.all_layers(model) if isinstance(x, models.Functional)]
+    found = []
+    for index, graph in enumerate(graphs):
+        names = [_NUMBERED.fullmatch(layer.name) for layer in graph.layers if layer.weights]
+        pairs = [(match[1], int(match[2] or 0)) for match in names if match]
+        ranks, seen = {}, collections.Counter[str]()
+        for stem, number in sorted(pairs):
+            ranks[stem, number], seen[stem] = seen[stem], seen[stem] + 1
+        found += [
+            f"{index} {stem}{f'_{ranks[stem, n]}' * bool(ranks[stem, n])}" for stem, n in pairs
+        ]
+    return found
+
+
+def swapped(saved: Identity, now: list[str]) -> str | None:
+    """The first two layers that have changed places. Renamed ones are taken to have kept theirs."""
+    theirs = saved.get(ORDER, [])
+    pairs = zip(theirs, now, strict=True) if sorted(theirs) == sorted(now) else ()
+    for before, after in (pair for pair in pairs if pair[0] != pair[1]):
+        return (
+            f"{ORDER}: it has '{before.partition(' ')[2]}' where this one has "
+            f"'{after.partition(' ')[2]}', so their weights would change places. Keras lists "
+            "parallel layers by their distance from the output, so keep that as it was"
+        )
+    return None
 
 
 def of_model(model: keras.Model, absent: Variables = ()) -> list[str]:
@@ -31,7 +68,9 @@ def difference(saved: Identity, now: Identity, model: keras.Model, tied: bool) -
         model: The model that `now` is of.
         tied: Whether `saved` may list a weight once more for a model that shares it with a layer.
     """
-    for part, ours in now.items():
+    if found := swapped(saved, now.get(ORDER, [])):
+        return found
+    for part, ours in (item for item in now.items() if item[0] != ORDER):
         theirs = saved.get(part, [])
         remaining = iter(theirs)
         if theirs == ours or (part == "model" and tied and all(x in remaining for x in ours)):

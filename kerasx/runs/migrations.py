@@ -44,6 +44,7 @@ _BEFORE_FORMAT_3: State = {
     "details": {},
     "validated": None,
     "milestones": [],
+    "other_callbacks": {},
 }
 
 
@@ -107,7 +108,9 @@ def checkpoint(state: State) -> State:
     weights = state["identity"].get("model", [])
     state["identity"]["model"] = [text for text in weights if not text.endswith("seed generators")]
     if "data" in state and "batch_size" not in state["data"]:
+        steps = state["settings"].get("steps_per_epoch", "")
         state["data"]["batch_size"] = _batch_size(state["settings"])
+        state["data"]["steps"] = int(steps) if steps.isdigit() else None
     return _BEFORE_FORMAT_3 | {"batches": None} | worker(state)
 
 
@@ -116,10 +119,10 @@ def worker(state: State) -> State:
     if "data" not in state:
         return state
     data = state["data"]
-    lacking: State = {"seed": KERAS_ORDER, "is_cut_short": False, "rows": 0}
-    lacking |= dict.fromkeys(("batch_size", "pass_length", "stream"))
+    lacking: State = {"seed": KERAS_ORDER, "is_cut_short": False, "rows": 0, "lead": 0}
+    lacking |= dict.fromkeys(("batch_size", "pass_length", "steps", "stream"))
     lacking["last_batch"] = data["mark"] if data["source"] == "Generator" else None
-    return state | {"data": lacking | data}
+    return state | {"data": lacking | data | ({} if "lead" in data else {"examples": None})}
 
 
 def _batch_size(settings: Settings) -> int | None:

@@ -62,6 +62,12 @@ def of_loss(model: keras.Model) -> Settings:
     return described(found) | {"loss": repr(loss_names(model))}
 
 
+def of_validation(fit: Arguments) -> Settings:
+    """The examples in the validation data, as far as they can be told, in whatever batches."""
+    found = _data("validation_data", fit["validation_data"])
+    return described({"validation_data": found["validation_data"]})
+
+
 def of_scored_data(fit: Arguments, monitor: str) -> Settings:
     """The data that a logged value comes from."""
     names = ["validation_data"] if monitor.startswith("val_") else ["x", "y", "sample_weight"]

@@ -4,7 +4,7 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kerasx._util import _constants
 from kerasx._util._secrets import hidden
@@ -34,7 +34,7 @@ class View(NamedTuple):
         """What the latest job says of the run, under the keys of a checkpoint."""
         return self.state | (self.notes["about"] if self._is_ahead() and self.notes else {})
 
-    def items(self, key: str) -> list[list[object]]:
+    def items(self, key: str) -> list[Any]:
         """All of the "history" or the "events"."""
         later = latest.beyond(self.notes, key, self.state) if self.notes else []
         return [*_constants.loaded(self.state.get(key, [])), *later]

@@ -13,7 +13,7 @@ from kerasx._util import _constants
 from kerasx._util._secrets import hidden
 from kerasx._util._text import printable
 from kerasx._util._types import State
-from kerasx.runs import averages, best, described, locating, migrations, viewing
+from kerasx.runs import averages, best, described, identity, locating, migrations, viewing
 from kerasx.runs.folder import Folder
 from kerasx.state import optimizers
 from kerasx.state.inventory import Inventory
@@ -69,6 +69,8 @@ def _plan(
         else:
             arrays = migrations.weights_in(state, model)
         shapes = list(map(migrations.shape_of, arrays))
+    if found_order := identity.swapped(view.state.get("identity", {}), identity.order(model)):
+        raise ValueError(f"{run} has a different {found_order}.")
     _check_shapes(run, shapes, model)
     if which == "best":
         if not (changes := list(_best(directory, model, view, files))):

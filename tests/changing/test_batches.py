@@ -112,9 +112,9 @@ def test_a_stream_goes_on_with_its_next_example(kind, tmp_path):
         return train(tmp_path, *listed, x=ENDLESS[kind](size), **how)
 
     killed(lambda kill: script(2, 5, kill), 7)  # 14 examples.
-    killed(lambda kill: script(6, 4, kill), 3)  # 4 + 6 in that epoch, and 6 in the next.
-    killed(lambda kill: script(6, 4, kill), 3)  # 48, at the end of the third epoch.
-    assert script(4, 3) == [3] * 24
+    killed(lambda kill: script(6, 4, kill), 3)  # 4 + 6 + 6 end that epoch.
+    killed(lambda kill: script(6, 4, kill), 3)  # 48, in the third.
+    assert script(8, 1) == [3] * 24
 
 
 @pytest.mark.compiled("None-stock", "3-Model")
@@ -170,3 +170,32 @@ def test_the_coming_epochs_are_those_that_the_feed_would_deal(data):
             left - batches or feed.pass_length,
         )
     assert [sum(e.number * e.batches for e in found if e.odd == odd) for odd in (0, 1)] == expected
+
+
+@pytest.mark.compiled("arrays")
+@pytest.mark.parametrize("kind", ["arrays", *ENDLESS])
+def test_steps_per_epoch_may_follow_the_batch_size(kind, tmp_path):
+    def script(size, *listed):
+        data = (
+            FINITE[kind](size) if kind == "arrays" else {"x": ENDLESS[kind](size), "shuffle": False}
+        )
+        return train(tmp_path, *listed, **data, steps_per_epoch=24 // size, epochs=3)
+
+    for size, after in (2, 12 + 7), (6, 1), (3, 1):
+        killed(lambda kill, size=size: script(size, kill), after)
+    assert script(8) == [3] * 24
+
+
+def test_a_generator_may_have_short_batches(tmp_path):
+    def script(size, *listed):
+        passes = (
+            range(start, min(start + size, 10)) for _ in range(9) for start in range(0, 10, size)
+        )
+        data = ((X[list(rows)], Y[list(rows)]) for rows in passes)
+        return train(
+            tmp_path, *listed, x=data, steps_per_epoch=-(-10 // size), epochs=3, shuffle=False
+        )
+
+    killed(lambda kill: script(4, kill), 4)
+    killed(lambda kill: script(5, kill), 1)
+    assert script(5)[:10] == [3] * 10

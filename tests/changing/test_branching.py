@@ -90,9 +90,9 @@ def test_a_branch_copies_the_best_model_and_leaves_the_sources_files_alone(tmp_p
     source = tmp_path / "a"
     assert script("a", "a/best.keras", 2) == (1, 1)
     before = files(source)
-    with pytest.raises(ValueError, match="would overwrite"):
+    with pytest.raises(ValueError, match="`filepath` must be no path of the run of `start_from`"):
         script("b", "a/best.keras", 4, start_from=source)
-    with pytest.raises(ValueError, match="`filename` must be outside the folder of `start_from`"):
+    with pytest.raises(ValueError, match="`filename` must be no path of the run of `start_from`"):
         logger = keras.callbacks.CSVLogger(source / "log.csv")
         count(counter(), [logger, Resume(tmp_path / "b", start_from=source)], 4)
     assert script("b", "b/best.keras", 3, start_from=source) == (1, 1)
@@ -136,3 +136,40 @@ def test_milestones_are_kept_beside_the_last_and_for_good(tmp_path):
     assert kept(tmp_path) == [3, 6, 9, 12]
     count(counter(), [Resume(tmp_path / "b", keep=1, start_from=tmp_path / "epoch-000003.zip")], 7)
     assert kept(tmp_path / "b") == [7]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [(SaveBest, "would overwrite"), (keras.callbacks.ModelCheckpoint, "no path of the run")],
+)
+def test_a_branch_does_not_replace_the_sources_file_outside_its_folder(make, message, tmp_path):
+    count(counter(), [make(tmp_path / "best.keras", "loss"), Resume(tmp_path / "a")], 1)
+    branch = Resume(tmp_path / "b", start_from=tmp_path / "a")
+    with pytest.raises(ValueError, match=message):
+        count(counter(), [make(tmp_path / "best.keras", "loss"), branch], 2)
+
+
+def test_a_branch_with_nothing_to_train_is_a_run_of_its_own(tmp_path):
+    count(counter(), [Resume(tmp_path / "a")], 2)
+    for _ in range(2):
+        count(model := counter(), [Resume(tmp_path / "b", start_from=tmp_path / "a")], 2)
+        assert (w(model), runs.load(tmp_path / "b").status) == (2, "finished")
+        shutil.rmtree(tmp_path / "a", ignore_errors=True)
+
+
+@pytest.mark.compiled("False")
+@pytest.mark.parametrize("branches", [False, True])
+def test_changes_are_for_the_members_that_have_yet_to_finish(branches, tmp_path):
+    def script(name, rate, *listed, **arguments):
+        model = kerasx.ensemble.Ensemble([counter(), counter()])
+        model.compile(lambda: SGD(rate), downhill)
+        model.fit_sequentially(*ones(), 1, 2, 0, [Resume(tmp_path / name, **arguments), *listed])
+        return [w(member) for member in model.members]
+
+    killed(lambda kill: script("a", 1.0, kill), 3)
+    name, arguments = ("b", {"start_from": tmp_path / "a"}) if branches else ("a", {})
+    assert script(name, 4.0, **arguments) == [2, 5]
+    shutil.rmtree(tmp_path / "a" if branches else tmp_path / "none", ignore_errors=True)
+    assert script(name, 4.0, **arguments) == [2, 5]
+    with pytest.raises(ValueError, match="finished run of another experiment"):
+        script(name, 8.0, **arguments)

@@ -13,12 +13,14 @@ from tests.changing.scripts import killed
 from tests.helpers import (
     Scores,
     assert_same_weights,
+    both,
     count,
     counter,
     downhill,
     mlp,
     ones,
     regression,
+    two_counters,
     w,
 )
 
@@ -159,3 +161,74 @@ def test_only_other_weights_are_refused(tmp_path):
         ValueError, match=r"different model: .*\(4, 8\) .*\(4, 9\) \('hidden/kernel'\)"
     ):
         model.fit(X, Y, epochs=2, callbacks=[callbacks.PolyakAveraging(), Resume(tmp_path)])
+
+
+@pytest.mark.parametrize("names", [("a", "b"), (None, None)])
+def test_parallel_layers_that_have_changed_places_are_refused(names, tmp_path):
+    def network(dropout):
+        inputs = keras.Input((4,))
+        left, right = (keras.layers.Dense(1, name=name)(inputs) for name in names)
+        model = keras.Model(inputs, keras.layers.Concatenate()([left, dropout(right)]))
+        model.compile("sgd", "mse")
+        return model
+
+    for epochs in (1, 2):
+        network(lambda x: x).fit(X, Y, epochs=epochs, callbacks=[Resume(tmp_path)], verbose=0)
+    with pytest.raises(ValueError, match="different order of layers"):
+        network(Dropout(0.1)).fit(X, Y, epochs=3, callbacks=[Resume(tmp_path)], verbose=0)
+    with pytest.raises(ValueError, match="different order of layers"):
+        runs.load(tmp_path).load_weights(network(Dropout(0.1)))
+
+
+def test_without_a_plain_callback_that_stopped_it_a_run_goes_on(tmp_path):
+    class Stop(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.stop_training = True
+
+    for _ in range(2):
+        assert len(count(counter(), [Stop(), Resume(tmp_path)], 3)["loss"]) == 1
+    with pytest.warns(UserWarning, match="Stop was removed"):
+        assert len(count(counter(), [Resume(tmp_path)], 3)["loss"]) == 3
+
+
+def test_a_metric_does_not_take_over_the_sums_of_another(tmp_path):
+    def script(metrics, *listed):
+        model = counter(keras.optimizers.SGD(0.0), metrics=metrics)
+        x, y = ones(4)
+        return model.fit(x, y + 3, 1, 1, 0, [Resume(tmp_path), *listed]).history
+
+    killed(lambda kill: script(["mae", "mse"], kill), 2)
+    with pytest.warns(UserWarning, match="only its remaining batches"):
+        history = script(["mse", "mae"])
+    assert (history["mae"], history["mse"]) == ([3], [9])
+
+
+def test_other_validation_data_has_a_best_of_its_own(tmp_path):
+    def script(scale, epochs):
+        data = scale * ones()[0], ones()[1]
+        listed = [EarlyStopping(patience=1), Resume(tmp_path)]
+        return len(count(counter(), listed, epochs, validation_data=data)["loss"])
+
+    assert [script(100, 2), script(1, 5)] == [2, 5]
+
+
+@pytest.mark.parametrize("post_hoc", [False, True])
+def test_an_average_covers_a_layer_that_is_unfrozen_inside_an_epoch(post_hoc, tmp_path):
+    def script(trains, *listed):
+        model = two_counters()
+        model.get_layer("late").trainable = trains
+        model.compile(keras.optimizers.SGD(1.0), downhill)
+        average = (
+            callbacks.PostHocAveraging(tmp_path / "p") if post_hoc else callbacks.PolyakAveraging()
+        )
+        count(model, [average, Resume(tmp_path), *listed], 2, steps=2)
+        return model, average
+
+    killed(lambda kill: script(False, kill), 1)
+    model, average = script(True)
+    if post_hoc:  # It begins anew, so both weights have the same three steps.
+        average.rebuild(model, average.widths[0])
+        assert both(model)[0] - 1 == pytest.approx(both(model)[1])
+        assert 2 < both(model)[1] <= 3
+    else:
+        assert both(model) == [2.5, 1.5]

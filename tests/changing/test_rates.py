@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from keras.callbacks import LearningRateScheduler
 from keras.optimizers import SGD, LossScaleOptimizer
+from keras.optimizers.schedules import CosineDecay
 
 import kerasx
 from kerasx import callbacks, runs, schedules
@@ -193,3 +194,66 @@ def test_accumulation_may_change(batch_size, micro_batches, after, cls, tmp_path
     killed(lambda kill: decaying(tmp_path, 2, kill, micro_batches=4, cls=cls), after)
     model, _ = decaying(tmp_path, batch_size, micro_batches=micro_batches, cls=cls)
     assert (runs.load(tmp_path).checkpoints[-1].step, w(model)) == (12, pytest.approx(6.5))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        (lambda epoch: 4.0, 16),
+        (lambda epoch, rate: 4.0, 16),
+        (lambda epoch, rate: 2 * rate, 2 + 1 + 4),
+    ],
+)
+def test_a_scheduler_decides_what_a_changed_float_means(schedule, expected, tmp_path):
+    def script(rate, *listed):
+        listed = [LearningRateScheduler(schedule), Resume(tmp_path), *listed]
+        count(model := counter(SGD(rate)), listed, 2, steps=2)
+        return w(model)
+
+    killed(lambda kill: script(1.0, kill), 1)
+    assert script(0.5) == expected
+
+
+@pytest.mark.parametrize(("left", "rate"), [(0.0, 1), (8.0, 1), (0.5, 0.5)])
+def test_of_what_a_removed_callback_has_set_only_a_reduction_stays(left, rate, tmp_path):
+    class Set(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.optimizer.learning_rate = left
+
+    count(counter(), [Set(), Resume(tmp_path)], 1)
+    assert count(counter(), [Resume(tmp_path)], 2)["learning_rate"] == [1, rate]
+
+
+def test_a_rate_that_is_set_on_the_runs_own_loaded_model_is_the_base(tmp_path):
+    count(model := counter(), [Resume(tmp_path)], 2)
+    model.save(tmp_path / "last.keras")
+    model = keras.saving.load_model(tmp_path / "last.keras")
+    model.optimizer.learning_rate = 0.25
+    assert count(model, [Resume(tmp_path)], 3)["learning_rate"] == [1, 1, 0.25]
+
+
+def test_the_warning_names_the_rate_in_use(tmp_path):
+    count(counter(), [*halving(), Resume(tmp_path)], 3)
+    with pytest.warns(UserWarning, match="was 1.0 and is 8.0; the learning rate in use is now 4"):
+        count(counter(SGD(8.0)), [*halving(), Resume(tmp_path)], 4)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda n: WarmupDecay(1.0, total_steps=n), lambda n: CosineDecay(1.0, n)]
+)
+def test_larger_batches_are_refused_if_the_given_schedule_has_then_ended(make, tmp_path):
+    def script(batch_size, *listed):
+        model = counter(SGD(make(96 // batch_size)))
+        model.fit(*ones(24), batch_size, 4, 0, [Resume(tmp_path), *listed])
+
+    with pytest.raises(KeyboardInterrupt):
+        script(2, Interrupt(2))
+    with pytest.raises(ValueError, match=r"rate of 0.*ended by step 24.*to step 30"):
+        script(8)
+
+
+def test_a_run_whose_epochs_are_lowered_to_those_done_is_finished(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        count(counter(), [Resume(tmp_path), Interrupt(2)], 4)
+    count(counter(), [Resume(tmp_path)], 2)
+    assert runs.load(tmp_path).status == "finished"

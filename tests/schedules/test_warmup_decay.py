@@ -114,7 +114,7 @@ def test_a_loaded_model_goes_on_and_is_refused_past_the_end(tmp_path):
     assert model.optimizer.get_config()["learning_rate"]["config"]["total_steps"] == 12
     history = count(model, [], epochs=3, steps=4, initial_epoch=1)
     assert history["learning_rate"] == pytest.approx(by_hand(12)[[7, 11]], rel=1e-5)
-    with pytest.raises(ValueError, match=r"learning rate of 0.*step 12.*total_steps=12"):
+    with pytest.raises(ValueError, match=r"learning rate of 0.*step 12.*step 16"):
         count(model, [], epochs=2, steps=2)
     assert w(model) == pytest.approx(by_hand(12).sum())
 

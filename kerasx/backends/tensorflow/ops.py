@@ -62,7 +62,12 @@ class Adapter(Backend):
     ) -> None:
         strategy, apply = model.distribute_strategy, super().apply_outside_step
         shares = [grad / strategy.num_replicas_in_sync for grad in grads]  # Keras sums them.
-        tf.function(lambda: strategy.run(lambda: apply(model, optimizer, shares, variables)))()
+
+        @tf.autograph.experimental.do_not_convert
+        def update() -> None:
+            apply(model, optimizer, shares, variables)
+
+        tf.function(lambda: strategy.run(update), autograph=False)()
 
     def outside_step(self) -> Context:
         return tf.init_scope()

@@ -39,6 +39,9 @@ def find(search: Search, states: State) -> str | list[Any] | None:
     with the same `monitor` can stand in for it.
     """
     arguments = dict(described.arguments(states))
+    for label, own in states.items():
+        if label in arguments and isinstance(own, dict):
+            arguments[label] = arguments[label] | {"saved_best": own.get("best")}
     writers = [a for a in arguments.values() if {"filepath", "monitor"} <= a.keys()]
     writers = [a for a in writers if a.get("save_best_only", True)]
     writers.sort(key=lambda a: "save_best_only" in a)  # SaveBest's files can be verified.
@@ -70,12 +73,14 @@ def _best_files(search: Search, writer: State) -> Iterator[str]:
             # The files may be ahead of the checkpoint, and their stamps tell.
             found = [(stamps.read(path) or {}, path) for path in stores.existing(template)]
             own = [
-                (stamp["cost"], stamp["epoch"], path)
+                (stamp["cost"], stamp["epoch"], path, stamp["measure"])
                 for stamp, path in found
                 if stamp.get("fit") in (owner.token, *owner.earlier)
                 and stamp.get("measure", [None])[0] == writer["monitor"]
             ]
-            yield from (path for *_, path in sorted(own)[:1])
+            # Costs from before a change of the loss or the data cannot be compared.
+            measure = max(own, key=lambda file: file[1])[3] if own else None
+            yield from [file[2] for file in sorted(own) if file[3] == measure][:1]
         if is_stock or owner.unstamped is not None:
             with contextlib.suppress(ValueError):  # No epoch has the values for its fields.
                 path = _paths.filled("filepath", template, _best_logs(search, writer))
@@ -89,6 +94,9 @@ def _best_logs(search: Search, writer: State) -> State:
     higher = told.get(monitor, direction.is_better_when_higher(monitor, None))
     sign = -1 if {"max": True, "min": False}.get(writer.get("mode", ""), higher) else 1
     rows = [row for row in search.rows if math.isfinite(row[1].get(monitor, math.nan))]
+    values = [row[1][monitor] for row in rows]
+    if writer.get("saved_best") in values:  # Earlier values may be those of another loss.
+        rows = rows[values.index(writer["saved_best"]) :]
     epoch, logs = min(rows, key=lambda row: sign * row[1][monitor], default=(None, {}))
     return {} if epoch is None else logs | {"epoch": epoch + 1}
 

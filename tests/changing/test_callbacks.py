@@ -232,3 +232,15 @@ def test_an_average_covers_a_layer_that_is_unfrozen_inside_an_epoch(post_hoc, tm
         assert 2 < both(model)[1] <= 3
     else:
         assert both(model) == [2.5, 1.5]
+
+
+@pytest.mark.compiled("SaveBest")
+@pytest.mark.parametrize("saver", [callbacks.SaveBest, keras.callbacks.ModelCheckpoint])
+def test_the_best_weights_are_those_of_the_present_loss(saver, tmp_path):
+    only = {} if saver is callbacks.SaveBest else {"save_best_only": True}
+    for weight, epochs in (1.0, 2), (2.0, 4):
+        best = saver(f"{tmp_path}/{{epoch}}.keras", **only)
+        model = counter(keras.optimizers.SGD(1 / weight), loss_weights=[weight])
+        count(model, [Scores([0, 1, 5, 6]), best, Resume(tmp_path)], epochs)
+    runs.load(tmp_path).load_weights(model, "best")
+    assert w(model) == 3

@@ -20,6 +20,7 @@ from kerasx.callbacks._trace import Key, Kind, Site, Trace, bad_values
 
 _FORWARD = (Kind.INPUT, Kind.OUTPUT)
 _BACKWARD = (Kind.OUTPUT_GRADIENT, Kind.INPUT_GRADIENT)
+_MOST_PATTERNS = 4  # Rows are told apart by where their bad values are, if there are few such ways.
 _MOST_TESTED = 32  # Each site costs a replay or two.
 
 
@@ -64,7 +65,7 @@ class Search:
         return {*trace.gradients} if self._plain.gradients else {*trace.updated, *trace.broken}
 
     def _fresh_after(self, time: int) -> set[Key]:
-        """The sites that fail by themselves. They can spoil only the loss once they are clean."""
+        """The later sites that fail by themselves, which a replay cleans to test one alone."""
         sites = self._plain.of(*_FORWARD) if self._plain.losses else []
         return {site.key for site in sites if site.is_fresh and site.time > time}
 
@@ -96,8 +97,11 @@ class Search:
         """The rows of an input that are not finite, without those whose values the model masks."""
         array, rows = self._replay.inputs[index], self._replay.rows_of(index)
         failing, groups = self._failing(rows), collections.defaultdict(list)
+        places = {row: np.isfinite(array[row]).tobytes() for row in rows}
+        places = places if len({*places.values()}) <= _MOST_PATTERNS else {}
         for row in sorted(rows):  # To test each row alone would take too many replays.
-            groups[row in failing, *sorted(bad_values(array[row : row + 1]))].append(row)
+            values = sorted(bad_values(array[row : row + 1]))
+            groups[row in failing, places.get(row), *values].append(row)
         harmful = [
             group
             for group in (groups.values() if len(groups) > 1 else ())

@@ -71,7 +71,7 @@ def changing_variables(run: Run) -> list[keras.Variable]:
 
 
 class Watch:
-    """Works outside the compiled step, which therefore computes what it would without it.
+    """Looks at the state between calls, so the compiled step computes what it would without it.
 
     Args:
         run: The run.
@@ -84,7 +84,7 @@ class Watch:
         self.variables, self._workers = variables, run.workers
         self._places = {id(variable): index for index, variable in enumerate(variables)}
         self._losses = {id(mean.total): mean.name for mean in _changing.loss_means(model)}
-        self._reads_logs = _optimizers.has_users_step(model)
+        self._model, self._reads_logs = model, _optimizers.has_users_step(model)
         state = [*model.weights, *(v for optimizer in optimizers for v in optimizer.variables)]
         totals = [v for v in variables if id(v) in self._losses]
         self._screened = [
@@ -135,7 +135,7 @@ class Watch:
             new = [variable for variable in new if self._is_broken(variable, now)]
         losses = [self._losses[id(variable)] for variable in new if id(variable) in self._losses]
         if self._reads_logs and not any(id(variable) in self._losses for variable in suspects):
-            losses = _bad_losses(logs)
+            losses = _bad_losses(logs, self._model)
         own = [
             losses,
             [self._places[id(variable)] for variable in new if id(variable) not in self._losses],
@@ -170,12 +170,16 @@ class Watch:
         return change < 0 or (change == 0 and self._change(scaler.step_counter, before) < 0)
 
 
-def _bad_losses(logs: Any) -> list[str]:
+def _bad_losses(logs: Any, model: keras.Model) -> list[str]:
     """The losses that are not finite in the logs of a `train_step` that keeps no mean of them."""
-    return [
+    found = [
         name
         for name, value in (logs.items() if isinstance(logs, Mapping) else ())
         if name.endswith("loss")
         and not isinstance(value, Mapping)
         and not np.isfinite(_variables.as_array(value)).all()
     ]
+    # A metric such as `log_loss` is not trained on.
+    inner = (x for metric in model.metrics for x in getattr(metric, "metrics", ())) if found else ()
+    metrics = {metric.name for metric in inner}
+    return [name for name in found if name not in metrics]

@@ -63,7 +63,8 @@ class Diagnose(Callback):
 
     Attributes:
         report: None until a step has failed. Then it describes the step that raised the error, or
-            else the first that was recorded. `step` is the number of optimizer updates before it.
+            else the first that this process has recorded.
+            `step` is the number of optimizer updates before it.
             `stage` is "input", "layer", "loss", "gradient" or "update". `layer` is the name of the
             first layer at fault, or None. `rows` lists the positions in the batch, and is empty if
             the fault belongs to none. `batch` is `(x,)`, `(x, y)` or `(x, y, sample_weight)`, as
@@ -93,7 +94,7 @@ class Diagnose(Callback):
     """
 
     _stage = Stage.GUARD
-    _only_watches = True
+    _only_watches = _keeps_stock_order = True
     _TRANSIENT = (*Callback._TRANSIENT, "_watch", "_function", "_unbuilt")
     _watch: Watch | None = None
     _function: Function | None = None  # The train function for which `_watch` was checked.
@@ -171,7 +172,7 @@ class Diagnose(Callback):
             logs = train(portion)
         if is_first or built:
             watch, before = self._with_new_variables(watch, before, built)
-        if self._matters(symptoms := watch.symptoms(before, logs)):
+        if self._needs_examining(symptoms := watch.symptoms(before, logs)):
             self._investigate(watch, train, portion, before, symptoms)
         return logs
 
@@ -203,14 +204,14 @@ class Diagnose(Callback):
         watch.restore(after)
         return watch, before
 
-    def _goes_on(self, symptoms: Symptoms) -> bool:
+    def _run_survives(self, symptoms: Symptoms) -> bool:
         skips = any(map(skipping.may_skip, _optimizers.applied(self.model)))
         return self._has_rollback or (skips and not symptoms.broken)
 
-    def _matters(self, symptoms: Symptoms) -> bool:
+    def _needs_examining(self, symptoms: Symptoms) -> bool:
         if not (symptoms.is_fault or symptoms.overflowed):
             return False
-        return self._events < self.max_events or not self._goes_on(symptoms)
+        return self._events < self.max_events or not self._run_survives(symptoms)
 
     # After a call that has failed.
 
@@ -227,7 +228,7 @@ class Diagnose(Callback):
                     watch.restore(start)
                     symptoms = watch.symptoms(start, train(portion.single(batch)))
                     end = watch.snapshot()
-                if self._matters(symptoms) and not self._waits_for_rollback():
+                if self._needs_examining(symptoms) and not self._waits_for_rollback():
                     watch.restore(start)
                     if found := self._examined(watch, train, portion.single(batch), symptoms):
                         watch.restore(start)
@@ -272,7 +273,7 @@ class Diagnose(Callback):
             f"Stage: {cause.stage}.{_in_words(rows)}"
         )
         report = Report(step, cause.stage, cause.layer, rows, batch, message)
-        if not self._goes_on(symptoms):
+        if not self._run_survives(symptoms):
             self.report, self._has_raised = report, True
             raise FloatingPointError(f"{message} The model is as it was before that step.")
         self.report, self._events = self.report or report, self._events + 1

@@ -68,6 +68,9 @@ class Callback(Participant, Resumable, Configurable, keras.callbacks.Callback):
 
     # What belongs to one model in one process, and so is left out of a pickle.
     _TRANSIENT: tuple[str, ...] = ("_joined", "_host", "_bound", "_hooks", "_added")
+    _keeps_stock_order = (
+        False  # Whether, as a fit's only piece of kerasx, it leaves Keras to shuffle.
+    )
     _joined: Run | None = None
     _host: keras.Model | None = None
     _bound: Sequence[object] = ()

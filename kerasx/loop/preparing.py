@@ -53,6 +53,9 @@ def fit(
         enter(setting(current_reading, reading := Reading(trains=True, epoch=run.epoch)))
         with run.waiting(), signals.reading():
             validation = _open_data(run, reading)
+        has_more = shared is not None or isinstance(model, Driven) or updates.uses_kerasx(model)
+        if ours and not has_more and all(callback._keeps_stock_order for callback in ours):
+            run.feed.seed = None
         is_silent = bool(shared or isinstance(model, Driven)) and not run.is_chief
         if shared is not None:
             listed = [*listed, shared, WorkerChecks(run)]

@@ -406,3 +406,41 @@ def test_a_train_function_that_reads_its_own_batches_is_refused():
 def test_the_command_prints_the_cost():
     small = ["--rounds=2", "--round_steps=1", "--length=8", "--width=8", "--blocks=1"]
     assert "CPU time with Diagnose: " in warm.python("-m", "benchmarks.diagnose", *small).stdout
+
+
+def test_alone_it_leaves_the_order_of_the_batches_to_keras():
+    def trained(*listed):
+        keras.utils.set_random_seed(0)
+        model = mlp()
+        model.compile("sgd", "mse")
+        model.fit(X, Y, 8, 2, 0, list(listed))
+        return state(model)
+
+    assert trained(Diagnose()) == trained()
+
+
+def test_a_metric_that_is_named_like_a_loss_is_no_fault():
+    class Own(keras.Model):
+        def train_step(self, *args):
+            return super().train_step(*args)
+
+    def log_loss(y, output):
+        return ops.log(-ops.abs(y))
+
+    model = mlp(Own)
+    model.compile("sgd", "mse", metrics=[log_loss])
+    history = model.fit(X, Y, 8, 1, 0, [diagnose := Diagnose()]).history
+    assert (diagnose.report, np.isnan(history["log_loss"][0])) == (None, True)
+
+
+def test_rows_that_the_model_fills_in_are_not_blamed_though_batch_norm_spreads_the_fault():
+    x = X.copy()
+    x[[0, 3], 0] = x[2, 2] = np.nan
+    fill = layers.Lambda(lambda x: ops.concatenate([ops.nan_to_num(x[:, :1]), x[:, 1:]], 1))
+    model = keras.Sequential(
+        [keras.Input((4,)), fill, layers.BatchNormalization(), layers.Dense(2)]
+    )
+    model.compile("sgd", "mse")
+    with pytest.raises(FloatingPointError):
+        fit(model, x, diagnose := Diagnose())
+    assert (diagnose.report.stage, diagnose.report.rows) == ("input", [2])

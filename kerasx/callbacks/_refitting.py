@@ -15,9 +15,9 @@ from kerasx._util._patching import together
 from kerasx._util._types import State, Variables
 from kerasx.backends import backend
 from kerasx.callbacks._base_rates import BaseRates, rounded
+from kerasx.loop import order
 from kerasx.loop.run import Run
 from kerasx.runs import optimizers as stored
-from kerasx.runs.callbacks import others
 from kerasx.runs.optimizers import Saved, label
 from kerasx.state import optimizers, slots
 from kerasx.step.rates import RateReduction
@@ -71,8 +71,10 @@ def _setter(run: Run, state: State, had_scheduler: bool) -> Setter:
                 if callback.schedule(run.epoch, 1.0) != callback.schedule(run.epoch, 0.5):
                     return Setter.SCALES
             return Setter.SETS
-    gone = state["other_callbacks"].keys() - others(run.callbacks).keys()
-    return Setter.REMOVED if had_scheduler or gone else Setter.NONE
+    # While any code of the user's is left, the rate may be its work.
+    has_code = any(map(order.is_users, run.given)) or _optimizers.has_users_step(run.model)
+    is_gone = had_scheduler or (state["other_callbacks"] and not has_code)
+    return Setter.REMOVED if is_gone else Setter.NONE
 
 
 @dataclasses.dataclass
@@ -239,7 +241,7 @@ class Refit:
         is_new = record.rate is None or setter == Setter.REMOVED or _differs(record.base, base)
         if not is_new or (setter == Setter.SETS and record.rate is not None):
             saved.setdefault(name, record.rate)
-        elif record.rate is None or _differs(record.rate, base * factor):
+        elif record.rate is None or not math.isclose(record.rate, base * factor, rel_tol=1e-5):
             saved[name], self.has_changed = base * factor, True
             if factor != 1 or not _differs(record.base, base):
                 self.changes.append(f"the learning rate in use is now {base * factor:.6g}")

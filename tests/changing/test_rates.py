@@ -257,3 +257,13 @@ def test_a_run_whose_epochs_are_lowered_to_those_done_is_finished(tmp_path):
         count(counter(), [Resume(tmp_path), Interrupt(2)], 4)
     count(counter(), [Resume(tmp_path)], 2)
     assert runs.load(tmp_path).status == "finished"
+
+
+def test_a_rate_that_a_remaining_callback_has_raised_stays(tmp_path):
+    class Raise(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.model.optimizer.learning_rate = 8.0
+
+    killed(lambda kill: count(counter(), [Raise(), Resume(tmp_path), kill], 1, steps=2), 1)
+    count(model := counter(), [Raise(), Resume(tmp_path)], 1, steps=2)
+    assert w(model) == 16

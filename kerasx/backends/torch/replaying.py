@@ -7,19 +7,25 @@ import keras
 import numpy as np
 import torch
 
-from kerasx._util._types import Context, Function, Nested, Tensor
+from kerasx._util._types import Context, Function, Nested, Tensor, Variables
+from kerasx._util._variables import values_of
 from kerasx.backends import cluster, replaying
 from kerasx.backends.torch import replicas
 
 
 class Keeper(replaying.Keeper):
+    def __init__(self, variables: Variables, screened: Variables) -> None:
+        super().__init__(variables, screened)
+        # Keras assigns to them in place, and asking for one takes as long as copying it.
+        self._tensors, self._summed = values_of(variables), values_of(screened)
+
     def copy(self) -> list[Nested]:
         with torch.no_grad():
-            return [variable.value.clone() for variable in self._variables]
+            return [tensor.clone() for tensor in self._tensors]
 
     def sums(self) -> np.ndarray:
         with torch.no_grad():
-            sums = [variable.value.sum(dtype=torch.float32) for variable in self._screened]
+            sums = [tensor.sum(dtype=torch.float32) for tensor in self._summed]
         if len({x.device for x in sums}) != 1:
             return np.array([x.item() for x in sums])
         return np.asarray(torch.stack(sums).cpu().numpy())

@@ -7,7 +7,9 @@ import keras
 from kerasx._util import _optimizers
 from kerasx._util._types import State
 from kerasx.loop.lengths import batches_seen
+from kerasx.runs import optimizers as stored
 from kerasx.runs.optimizers import Saved, float_rate
+from kerasx.runs.settings import rounded
 from kerasx.state import optimizers
 
 # Of each optimizer's last fit: the folder, the base rate, and the rate that the fit left in it.
@@ -24,7 +26,7 @@ class BaseRates:
 
     def __init__(self, model: keras.Model, folder: str, state: State | None) -> None:
         """`state` is the run's checkpoint, if it has one."""
-        saved = {key: Saved(**record) for key, record in (state or {}).get("slots", {}).items()}
+        saved = stored.read(state) if state else {}
         self._folder, self.bases, self.began = folder, dict[str, float](), dict[str, int]()
         self._leaves = {k: o for k, o in optimizers.by_key(model).items() if _optimizers.is_leaf(o)}
         for key, leaf in self._leaves.items():
@@ -41,7 +43,7 @@ class BaseRates:
                 self.bases[key], self.began[key] = record.base or rate, record.began
 
     def settings(self, model: keras.Model) -> dict[str, str]:
-        numbers = {part: index for index, part in enumerate(_optimizers.all_optimizers(model))}
+        numbers = stored.numbers_in(model)
         return {
             f"optimizer {numbers[self._leaves[key]]} learning_rate": repr(rounded(base))
             for key, base in self.bases.items()
@@ -58,8 +60,3 @@ def _has_had(state: State | None, record: Saved, rate: float) -> bool:
     logs = (logs for _, logs in (state or {}).get("history", ()))
     rates = (x for own in logs for name, x in own.items() if name.startswith("learning_rate"))
     return rate == record.rate or any(isinstance(x, float) and x == rate for x in rates)
-
-
-def rounded(rate: float) -> float:
-    """To the digits that a float32 is sure to hold, as the settings show it."""
-    return float(f"{rate:.6g}")

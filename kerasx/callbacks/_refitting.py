@@ -14,11 +14,12 @@ from kerasx._util import _optimizers, _variables
 from kerasx._util._patching import together
 from kerasx._util._types import State, Variables
 from kerasx.backends import backend
-from kerasx.callbacks._base_rates import BaseRates, rounded
+from kerasx.callbacks._base_rates import BaseRates
 from kerasx.loop import order
 from kerasx.loop.run import Run
 from kerasx.runs import optimizers as stored
 from kerasx.runs.optimizers import Saved, label
+from kerasx.runs.settings import rounded
 from kerasx.state import optimizers, slots
 from kerasx.step.rates import RateReduction
 
@@ -103,7 +104,7 @@ class Refit:
         self._run, self._state, self._rates = run, state, rates
         self._had_scheduler = state["settings"].get("LearningRateScheduler", "[]") != "[]"
         self._setter = _setter(run, state, self._had_scheduler)
-        self._saved = {key: Saved(**record) for key, record in state["slots"].items()}
+        self._saved = stored.read(state)
         self._parts, self._places = optimizers.by_key(run.model), stored.places_in(run.model)
         self._arrays, self._values = stored.flat(state), dict[int, Any]()
         self._reductions: dict[keras.Optimizer, float] = {}
@@ -115,7 +116,7 @@ class Refit:
 
     def numbers(self) -> dict[int, int]:
         """For the number that each saved optimizer has in the settings, its present one."""
-        now = {part: i for i, part in enumerate(_optimizers.all_optimizers(self._run.model))}
+        now = stored.numbers_in(self._run.model)
         return {
             record.index: now[self._parts[key]]
             for key, record in self._saved.items()
@@ -238,15 +239,17 @@ class Refit:
             self._reductions[part] = factor
             self.has_changed |= record.rate is not None
             return
-        is_new = record.rate is None or setter == Setter.REMOVED or _differs(record.base, base)
-        if not is_new or (setter == Setter.SETS and record.rate is not None):
+        is_other_base = _differs(record.base, base)
+        if record.rate is not None and (
+            setter == Setter.SETS
+            or not (is_other_base or setter == Setter.REMOVED)
+            or math.isclose(record.rate, base * factor, rel_tol=1e-5)
+        ):
             saved.setdefault(name, record.rate)
-        elif record.rate is None or not math.isclose(record.rate, base * factor, rel_tol=1e-5):
-            saved[name], self.has_changed = base * factor, True
-            if factor != 1 or not _differs(record.base, base):
-                self.changes.append(f"the learning rate in use is now {base * factor:.6g}")
-        else:
-            saved.setdefault(name, record.rate)
+            return
+        saved[name], self.has_changed = base * factor, True
+        if factor != 1 or not is_other_base:
+            self.changes.append(f"the learning rate in use is now {base * factor:.6g}")
 
     def _factor(self, record: Saved) -> float:
         """The product of the reductions so far.

@@ -7,9 +7,9 @@ from kerasx.callbacks._base_rates import BaseRates
 from kerasx.callbacks._progress import Progress
 from kerasx.loop.run import Run
 from kerasx.runs import former_optimizers, identity, layers, migrations
+from kerasx.runs import optimizers as stored
 from kerasx.runs.callbacks import Resumable
 from kerasx.runs.folder import name_of
-from kerasx.runs.optimizers import Saved
 
 _MOST_RECORDED = 100
 _NOT_UNDONE = (
@@ -51,8 +51,7 @@ class Restorer:
         former_optimizers.describe(
             state, model, lambda: run.inventory.save("optimizers", "more_optimizers")
         )
-        saved = {key: Saved(**record) for key, record in state["slots"].items()}
-        _refitting.build_as_saved(model, saved)
+        _refitting.build_as_saved(model, stored.read(state))
 
     def fit_optimizers(self, rates: BaseRates, may_reset: bool, must_reset: bool) -> None:
         run, state = self._run, self.state

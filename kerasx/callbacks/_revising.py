@@ -134,7 +134,7 @@ class Revision:
         """Puts the raw weights in `state` wherever it holds those of a dropped average."""
         model, raw = self.run.model, dict[int, Any]()
         for member, own in self.dropped:
-            if isinstance(own, dict) and own.keys() >= {"variables", "swapped"}:
+            if averages.is_average(own):
                 owner = model if member is None else model.members[member]
                 pairs = averages.raw(migrations.places_of_averaged(own, owner), owner)
                 raw |= {id(weight): value for weight, value in pairs}

@@ -44,6 +44,7 @@ class Resume(order.BringsCallbacks, Callback):
     data, the History, and the state of the other callbacks: those of kerasx, Keras's
     `EarlyStopping`, `ReduceLROnPlateau` and `ModelCheckpoint`, and any that has `get_state()` and
     `set_state(state)`.
+
     To change your mind about an unfinished run, edit the script and run it again. It goes on with
     the new learning rate, batch size, callbacks or frozen layers, and a warning names each change.
 
@@ -97,7 +98,7 @@ class Resume(order.BringsCallbacks, Callback):
     _prepared: Run | None = None
     _restorer: Restorer | None = None
     _started_at: str | None = None  # The checkpoint of `start_from`, if this fit begins there.
-    _has_members_left = False  # Whether it is a member's, and the ensemble's run is unfinished.
+    _member: tuple[int, list[str]] = (0, [])  # A member's index, and its ensemble's folders.
     _validated: int | None = None  # A checksum of the weights that were last validated.
     _folder: Folder
     _progress: Progress
@@ -192,8 +193,9 @@ class Resume(order.BringsCallbacks, Callback):
             same["start_from"] = None if has_begun else _origin.of_member(self.start_from, index)
         made = Resume(**same)
         made._of_ensemble = {"the ensemble's seed": seed}  # The member's config does not show it.
-        sources = self.directory, *filter(None, [same["start_from"] and self.start_from])
-        made._has_members_left = any(_origin.has_members_left(x, index) for x in sources)
+        made._member = index, [self.directory]
+        if made.start_from and self.start_from:
+            made._member[1].append(self.start_from)
         return made
 
     def _brought_callbacks(self) -> order.Callbacks:
@@ -360,6 +362,11 @@ class Resume(order.BringsCallbacks, Callback):
                 self._validated = saved["validated"]
                 run.defer(lambda: saver.save_finished(saved), order.Later.SAVE)
 
+    def _has_members_left(self) -> bool:
+        """Whether it is a member's, and the ensemble's run is unfinished."""
+        index, folders = self._member
+        return any(_origin.has_members_left(folder, index) for folder in folders)
+
     def _take_up(self, restorer: Restorer) -> None:
         run, state, changes = self._run, restorer.state, restorer.changes
         must_reset = self.reset_optimizer and self._started_at is not None
@@ -370,7 +377,7 @@ class Resume(order.BringsCallbacks, Callback):
             restorer.restore(self._progress)
             warn_of_changes(restorer.shown, changes)
             self._saver.recorder.resume(state, restorer.events(), self._started_at)
-        elif self._has_members_left and changes and not longer:
+        elif changes and not longer and self._has_members_left():
             restorer.restore(self._progress)
             run.record("settings_changed", f"This member was trained before: {listed(changes)}.")
         else:

@@ -213,17 +213,17 @@ class ResumableFeed(Feed):
     def _read_again(self, epoch: int, count: int) -> None:
         """Reads `count` batches: the earlier epochs of this pass, and the beginning of `epoch`."""
         is_spent = isinstance(self._source, sources.Generator) and not self._is_fresh
-        advance, todo = self._showing_progress(count), count
+        advance, unread = self._showing_progress(count), count
         # Earlier epochs may have had another length, but did not end the pass if it restarts.
         most = self.pass_length - 1 if self.pass_length and self._source.restarts else math.inf
         for earlier in range(epoch if is_spent else epoch - self._epochs, epoch):
             Feed.begin_epoch(self, earlier)
-            self._skip_batches(min(todo, most - self._in_pass), advance)
-            todo -= self.batches
+            self._skip_batches(min(unread, most - self._in_pass), advance)
+            unread -= self.batches
             Feed.end_epoch(self)
         Feed.begin_epoch(self, epoch)
         steps, self.epoch_length = self.epoch_length, None
-        self._skip_batches(self.resume_at if is_spent else todo, advance)
+        self._skip_batches(self.resume_at if is_spent else unread, advance)
         self.epoch_length, self.batches = steps, self.resume_at
         self._earlier = count - self.batches
 

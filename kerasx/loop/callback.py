@@ -68,15 +68,14 @@ class Callback(Participant, Resumable, Configurable, keras.callbacks.Callback):
 
     # What belongs to one model in one process, and so is left out of a pickle.
     _TRANSIENT: tuple[str, ...] = ("_joined", "_host", "_bound", "_hooks", "_added")
-    _keeps_stock_order = (
-        False  # Whether, as a fit's only piece of kerasx, it leaves Keras to shuffle.
-    )
     _joined: Run | None = None
     _host: keras.Model | None = None
     _bound: Sequence[object] = ()
     _first_values: Sequence[np.ndarray] = ()
     _final_weights: Sequence[int] = ()
     _pickled: State | None = None
+    # Whether, as a fit's only piece of kerasx, it leaves the shuffling to Keras.
+    _keeps_stock_order = False
 
     def create_variables(self) -> None:
         """Override this to make the callback's variables with `add_variable`.

@@ -7,6 +7,11 @@ import keras
 from kerasx._util._types import State
 
 
+def is_average(state: object) -> bool:
+    """Whether a callback's saved state is that of an averaging callback."""
+    return isinstance(state, dict) and state.keys() >= {"variables", "swapped"}
+
+
 def raw(state: State, model: keras.Model) -> list[tuple[keras.Variable, Any]]:
     """Each weight whose saved value is an average, with its raw value. See `Average`."""
     if not state["swapped"]:

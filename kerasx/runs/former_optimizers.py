@@ -17,6 +17,7 @@ from kerasx._util import _optimizers, _variables
 from kerasx._util._types import State
 from kerasx.runs import optimizers as stored
 from kerasx.runs.optimizers import Saved
+from kerasx.runs.settings import rounded
 from kerasx.state import optimizers
 
 _SHAPE = "state of shape "
@@ -50,7 +51,7 @@ def describe(state: State, model: keras.Model, now: Callable[[], State]) -> None
         if record.rate and record.base is None:  # The optimizer had been trained with before.
             record.base = record.rate / (record.cut or 1.0)
             state["settings"][f"optimizer {record.index} learning_rate"] = repr(
-                float(f"{record.base:.6g}")
+                rounded(record.base)
             )
     state["slots"] = {key: vars(record) for key, record in found.items()}
 

@@ -8,6 +8,7 @@ import keras
 from kerasx._keras import optimizers as private
 from kerasx._util import _optimizers
 from kerasx._util._types import State
+from kerasx.runs.optimizers import places_in
 
 # The keys and indices that lead from a state to one of its arrays.
 Place = list[str | int]
@@ -19,7 +20,7 @@ def describe(model: keras.Model, state: State) -> State:
     lists += [(["more_optimizers", path], own) for path, own in state["more_optimizers"].items()]
     places = {id(v): [*start, i] for start, own in lists for i, v in enumerate(own)}
     indices = {id(variable): index for index, variable in enumerate(state["model"])}
-    numbers = {id(weight): index for index, weight in enumerate(model.weights)}
+    numbers = places_in(model)
 
     def located(weights: Iterable[object], **groups: Iterable[object]) -> list[State]:
         found: State = {key: [places.get(id(v)) for v in group] for key, group in groups.items()}

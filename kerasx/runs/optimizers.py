@@ -52,7 +52,7 @@ def flat(state: State) -> list[Any]:
 def describe(model: keras.Model, state: State) -> dict[str, Saved]:
     """The model's optimizers, whose variables are those in `state`."""
     indices = {id(variable): index for index, variable in enumerate(flat(state))}
-    numbers = {part: index for index, part in enumerate(_optimizers.all_optimizers(model))}
+    numbers = numbers_in(model)
     places, found = places_in(model), {}
     for key, part in optimizers.by_key(model).items():
         is_leaf, own = _optimizers.is_leaf(part), labelled(part, places).items()
@@ -67,6 +67,16 @@ def describe(model: keras.Model, state: State) -> dict[str, Saved]:
             rate=float_rate(part),
         )
     return found
+
+
+def read(state: State) -> dict[str, Saved]:
+    """What a checkpoint says of its optimizers, by their keys."""
+    return {key: Saved(**record) for key, record in state["slots"].items()}
+
+
+def numbers_in(model: keras.Model) -> dict[keras.Optimizer, int]:
+    """The number that each optimizer has in the settings."""
+    return {part: index for index, part in enumerate(_optimizers.all_optimizers(model))}
 
 
 def places_in(model: keras.Model) -> dict[int, int]:

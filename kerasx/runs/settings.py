@@ -85,6 +85,11 @@ def frozen(model: keras.Model) -> Settings:
     return described(found)
 
 
+def rounded(rate: float) -> float:
+    """A learning rate as the settings show it: to the digits that a float32 is sure to hold."""
+    return float(f"{rate:.6g}")
+
+
 def loss_names(model: keras.Model) -> str:
     losses = keras.tree.flatten(getattr(model, "loss", None))
     return ", ".join(
@@ -262,7 +267,7 @@ def _optimizer(optimizer: keras.Optimizer) -> Arguments:
     if _optimizers.is_leaf(optimizer):
         rate = reduced.base_of(optimizers.rate_source(optimizer))
         is_float = isinstance(rate, keras.Variable)
-        config["learning_rate"] = float(f"{_variables.to_numpy(rate):.6g}") if is_float else rate
+        config["learning_rate"] = rounded(_variables.to_numpy(rate).item()) if is_float else rate
     # Inner optimizers are described by themselves. Multipliers are compared by `frozen`, as
     # factors, since their patterns hold names that Keras numbers.
     skipped = (

@@ -64,10 +64,7 @@ def _plan(
     if not state:
         arrays, shapes = [], list[object](map(tuple, view.about["shapes"]))
     else:
-        if "places" in state:
-            arrays = [state["model"][index] for index in state["places"]["weights"]]
-        else:
-            arrays = migrations.weights_in(state, model)
+        arrays = migrations.weights_in(state, model)
         shapes = list(map(migrations.shape_of, arrays))
     if found_order := identity.swapped(view.state.get("identity", {}), identity.order(model)):
         raise ValueError(f"{run} has a different {found_order}.")
@@ -112,7 +109,7 @@ def _averages_of_callbacks(
     states: State, model: keras.Model
 ) -> Iterator[tuple[State, keras.Model]]:
     for own in states.values():
-        if isinstance(own, dict) and own.keys() >= {"variables", "swapped"}:
+        if averages.is_average(own):
             own = migrations.places_of_averaged(own, model)
             saved = list(map(migrations.shape_of, own["variables"][2:]))
             shapes = [tuple(model.weights[index].shape) for index in own["weights"]]

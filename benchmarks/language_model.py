@@ -8,12 +8,16 @@ import keras
 from absl import flags
 
 import kerasx
+from benchmarks.control import pieces
 from benchmarks.race import Clock
 from benchmarks.with_keras import fit
 from kerasx import callbacks
 
 
-def race(clock: Clock, steps: int, long_run: bool = False, diagnose: bool = False) -> None:
+def race(
+    clock: Clock, steps: int, long_run: bool = False, diagnose: bool = False, control: bool = False
+) -> None:
+    """`control` gives it the README's pieces, and `long_run` those of the example."""
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     import train_language_model as example
 
@@ -24,7 +28,7 @@ def race(clock: Clock, steps: int, long_run: bool = False, diagnose: bool = Fals
     model = example.transformer()
     if not long_run:
         model = keras.Model(model.input, model.output)
-    rate = kerasx.schedules.WarmupDecay(0.005) if long_run else 0.005
+    rate = kerasx.schedules.WarmupDecay(0.005) if long_run or control else 0.005
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.AdamW(rate, global_clipnorm=1.0), loss)
     with tempfile.TemporaryDirectory(dir=".") as name:
@@ -37,4 +41,5 @@ def race(clock: Clock, steps: int, long_run: bool = False, diagnose: bool = Fals
         ]
         data = {"steps_per_epoch": steps, "validation_data": validation, "shuffle": False}
         listed = listed * long_run + [callbacks.Diagnose()] * diagnose
+        listed += pieces(name, 100) if control else []
         fit(clock, model, example.stream(text), listed=listed, **data)

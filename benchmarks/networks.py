@@ -10,6 +10,7 @@ from keras import layers
 
 Widths = tuple[int, ...]
 IMAGE = (28, 28, 1)
+RATE = 0.001
 
 
 def examples(network: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -20,11 +21,21 @@ def examples(network: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
     return x, x.reshape(count, -1)[:, :10].argmax(axis=1)
 
 
-def build(network: Any, activation: str = "relu", last: str | None = None) -> keras.Model:
+def split_examples(network: Any, count: int) -> tuple[Any, Any]:
+    """`count` examples to train on, and as in the README a quarter as many to validate on."""
+    x, y = examples(network, count + count // 4)
+    return (x[:count], y[:count]), (x[count:], y[count:])
+
+
+def build(
+    network: Any, activation: str = "relu", last: str | None = None, dropout: float = 0.0
+) -> keras.Model:
     """A model from its widths, or from the function that builds it."""
     if callable(network):
         return network()
-    hidden = [layers.Dense(width, activation) for width in network[1:-1]]
+    hidden = []
+    for width in network[1:-1]:
+        hidden += [layers.Dense(width, activation), *([layers.Dropout(dropout)] if dropout else [])]
     return keras.Sequential([keras.Input(network[:1]), *hidden, layers.Dense(network[-1], last)])
 
 

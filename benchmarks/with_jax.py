@@ -14,6 +14,49 @@ from benchmarks.networks import Widths
 from benchmarks.race import Clock
 
 
+def controlled(clock: Clock, network: Widths, batch: int, steps: int) -> None:
+    """The README's schedule, plateau, average and validation with optax. It saves nothing."""
+    import jax
+    import jax.numpy as jnp
+    import optax
+
+    data, held_out = networks.split_examples(network, batch * steps)
+    clock.start(steps)
+    schedule = optax.warmup_cosine_decay_schedule(0, networks.RATE, 10**6, 10**8)
+    optimizer = optax.adamw(schedule, eps=1e-7, weight_decay=0.004)
+
+    def loss(weights: Any, x: Any, y: Any) -> Any:
+        logits = _forward(weights, x, jax.nn.relu)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+    def epoch(state: Any, data: Any, held_out: Any, order: Any, factor: Any) -> Any:
+        def step(state: Any, rows: Any) -> Any:
+            weights, slots, mean, count = state
+            value, grads = jax.value_and_grad(loss)(weights, *(array[rows] for array in data))
+            updates, slots = optimizer.update(grads, slots, weights)
+            weights = jax.tree.map(lambda w, u: w + factor * u, weights, updates)
+            mean = optax.incremental_update(weights, mean, 1 / (count + 1))
+            return (weights, slots, mean, count + 1), value
+
+        state, losses = jax.lax.scan(step, state, order)
+        scores = jax.lax.map(lambda both: loss(state[2], *both), held_out)
+        return state, losses.mean(), scores.mean()
+
+    whole = len(held_out[0]) // batch * batch
+    held_out = tuple(array[:whole].reshape(-1, batch, *array.shape[1:]) for array in held_out)
+    weights, mean = (jax.device_put(_weights(network, 0)) for _ in range(2))
+    state = weights, optimizer.init(weights), mean, jnp.zeros(())
+    data, held_out = jax.device_put((data, held_out))
+    compiled, random = jax.jit(epoch, donate_argnums=0), np.random.default_rng(0)
+    factor, best, waited = 1.0, np.inf, 0
+    while True:
+        clock.tick()
+        order = random.permutation(batch * steps).reshape(-1, batch)
+        state, _, score = compiled(state, data, held_out, order, factor)
+        best, waited = (float(score), 0) if score < best else (best, waited + 1)
+        factor, waited = (factor / 10, 0) if waited == 2 else (factor, waited)
+
+
 def ensemble(
     clock: Clock, network: Widths, batch: int, steps: int, members: int, design: str = "vmap"
 ) -> None:

@@ -45,7 +45,7 @@ def classifier(
     listed += [callbacks.Rollback(100, spike=1e9)] * rollback + [callbacks.Diagnose()] * diagnose
     sgd = keras.optimizers.SGD(rate, momentum=0.9, use_ema=use_ema)
     chosen = kerasx.flags.parse_optimizer(optimizer)() if optimizer else sgd
-    model.compile(chosen, _loss(), **settings)
+    model.compile(chosen, cross_entropy(), **settings)
     if batches:
         fit(clock, model, kerasx.data.batches(data, batch), listed=listed)
     else:
@@ -57,7 +57,7 @@ def many_fits(clock: Clock, network: Any, batch: int, steps: int, epochs: int) -
     data = kerasx.data.batches(networks.examples(network, batch * steps), batch)
     clock.start(steps * epochs)
     model, (rate, listed) = networks.build(network), _control()
-    model.compile(keras.optimizers.SGD(rate, momentum=0.9), _loss(), **TUNED)
+    model.compile(keras.optimizers.SGD(rate, momentum=0.9), cross_entropy(), **TUNED)
     for first in itertools.count(0, epochs):
         clock.tick()
         model.fit(data, initial_epoch=first, epochs=first + epochs, callbacks=listed, verbose=0)
@@ -69,14 +69,23 @@ def ensemble(
     batch: int,
     steps: int,
     members: int,
+    *,
     own_order: bool = False,
+    dropout: float = 0.0,
+    average: bool = False,
+    every_steps: int | None = None,
     **settings: Any,
 ) -> None:
+    """With `every_steps`, it has a `Resume`."""
     data = networks.examples(network, batch * steps)
     clock.start(steps)
-    model = kerasx.ensemble.Ensemble(lambda: networks.build(network), members, own_order=own_order)
-    model.compile(lambda: keras.optimizers.SGD(0.05, momentum=0.9), _loss(), **settings)
-    fit(clock, model, *data, batch)
+    member = functools.partial(networks.build, network, dropout=dropout)
+    model = kerasx.ensemble.Ensemble(lambda: member(), members, own_order=own_order)
+    model.compile(lambda: keras.optimizers.SGD(0.05, momentum=0.9), cross_entropy(), **settings)
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        listed = [callbacks.PolyakAveraging()] if average else []
+        listed += [callbacks.Resume(folder, every_steps=every_steps)] if every_steps else []
+        fit(clock, model, *data, batch, listed=listed)
 
 
 def gan(
@@ -133,7 +142,7 @@ def _control() -> tuple[Any, list[Any]]:
     ]
 
 
-def _loss() -> keras.Loss:
+def cross_entropy() -> keras.Loss:
     return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 

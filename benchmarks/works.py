@@ -6,6 +6,7 @@ from typing import Any
 
 import kerasx
 from benchmarks import (
+    control,
     cycle_gan,
     language_model,
     networks,
@@ -19,9 +20,10 @@ from benchmarks.with_keras import TUNED
 
 Work = dict[str, Contender | Placed]
 MAIN = (
-    *("small_ensemble", "ensemble", "gan", "conv_ensemble", "conv_gan", "cycle_gan"),
-    *("growth_members", "control", "control_tuned", "batches", "language_model", "resume"),
-    "torch_compile",
+    *("small_jax", "small_tensorflow", "small_torch", "large_jax", "large_tensorflow"),
+    *("large_torch", "conv_jax", "conv_tensorflow", "conv_torch", "language_model_jax"),
+    *("language_model_tensorflow", "language_model_torch", "members_jax", "members_tensorflow"),
+    *("small_ensemble", "ensemble", "gan", "conv_ensemble", "conv_gan", "cycle_gan", "resume"),
 )
 BACKENDS = {"TensorFlow": "tensorflow", "JAX": "jax", "torch": "torch"}
 CLASSIFIER, SMALL = (784, 256, 128, 10), (64, 64, 64, 10)
@@ -35,23 +37,32 @@ def works(scale: float) -> dict[str, Work]:
         return {"network": network, "batch": batch, "steps": max(round(steps * scale), 1)}
 
     one = partial(with_keras.classifier, **size(CLASSIFIER, 128, 450))
-    torch = partial(with_torch.classifier, **size(CLASSIFIER, 128, 450))
     small, large = size(SMALL, 32, 640), size(CLASSIFIER, 128, 100)
+    members = partial(with_keras.ensemble, **small, members=10)
     text = partial(language_model.race, steps=size(None, 32, 100)["steps"])
     conv = partial(with_keras.classifier, **size(networks.conv_classifier, 64, 150))
     found = {
-        "control": {
-            "kerasx control": partial(one, control=True),
-            "bare fit": one,
-            "kerasx.Model": partial(one, cls=kerasx.Model),
-            "use_ema alone": partial(one, use_ema=True),
+        **_control("small", size(SMALL, 32, 1600)),
+        **_control("large", size(CLASSIFIER, 128, 400)),
+        **_control("conv", size(networks.conv_classifier, 64, 400)),
+        **{
+            f"language_model_{own}": {
+                "bare fit": Placed(text, own),
+                "kerasx": Placed(partial(text, control=True), own),
+                "long run": Placed(partial(text, long_run=True), own),
+            }
+            for own in BACKENDS.values()
         },
-        "control_tuned": {
-            "kerasx control, tuned": partial(one, control=True, **TUNED),
-            "bare fit, tuned": partial(one, **TUNED),
-            "PyTorch control": Placed(partial(torch, control=True), "torch"),
-            "PyTorch bare": Placed(partial(torch, control=False), "torch"),
-        },
+        "members_torch": _variants(
+            "torch", partial(with_keras.classifier, **size(SMALL, 32, 100), fits=10), "stock fits"
+        )
+        | {"kerasx": Placed(partial(members, **size(SMALL, 32, 100)), "torch")},
+        "members_tensorflow": _variants(
+            "tensorflow", members, Dropout={"dropout": 0.1}, average={"average": True}
+        ),
+        "members_jax": _variants(
+            "jax", members, Resume={"every_steps": 100}, average={"average": True}
+        ),
         "model": {
             "kerasx.Model": partial(one, cls=kerasx.Model),
             "kerasx.Model, control": partial(one, cls=kerasx.Model, control=True),
@@ -69,7 +80,6 @@ def works(scale: float) -> dict[str, Work]:
         "small_designs": _designs(small, 10),
         "designs": _designs(large, 5),
         "torch_compile": _torch_compile(small, 10),
-        "language_model": {"bare fit": text, "long run": partial(text, long_run=True)},
         "gan": _gan(size(GAN, 128, 64)),
         "conv_classifier": {
             "kerasx.Model": partial(conv, cls=kerasx.Model),
@@ -114,6 +124,29 @@ def works(scale: float) -> dict[str, Work]:
 
 def _across(name: str, contender: Contender, backends: Any = BACKENDS) -> Work:
     return {f"{name}, {own}": Placed(contender, BACKENDS[own]) for own in backends}
+
+
+def _variants(backend: str, contender: Contender, name: str = "plain", **changes: Any) -> Work:
+    others = {row: partial(contender, **own) for row, own in changes.items()}
+    return {row: Placed(own, backend) for row, own in ({name: contender} | others).items()}
+
+
+def _control(name: str, size: dict[str, Any]) -> dict[str, Work]:
+    """The README's script on each backend, after the peer that it is measured against."""
+    ours, bare = partial(control.controlled, **size), partial(control.bare, **size)
+    works = {}
+    for backend in BACKENDS.values():
+        work = {"bare fit": bare, "kerasx": ours}
+        work["kerasx, every 100 steps"] = partial(ours, every_steps=100)
+        if backend != "torch" and not callable(size["network"]):
+            work = {"50 steps a call": partial(bare, steps_per_execution=50)} | work
+            work["kerasx, arrays"] = partial(ours, arrays=True)
+            if backend == "jax":
+                work = {"optax": partial(with_jax.controlled, **size)} | work
+            else:
+                work["tuned"] = partial(bare, **TUNED)
+        works[f"{name}_{backend}"] = {row: Placed(own, backend) for row, own in work.items()}
+    return works
 
 
 def _against_stock(ours: partial, stock: partial, name: str) -> Work:

@@ -57,10 +57,8 @@ def controlled(clock: Clock, network: Widths, batch: int, steps: int) -> None:
         factor, waited = (factor / 10, 0) if waited == 2 else (factor, waited)
 
 
-def ensemble(
-    clock: Clock, network: Widths, batch: int, steps: int, members: int, design: str = "vmap"
-) -> None:
-    """`design` is "vmap" or "map" over stacked members, or "unrolled" over separate ones."""
+def ensemble(clock: Clock, network: Widths, batch: int, steps: int, members: int) -> None:
+    """Separate members, which on a CPU are faster than stacked ones under `vmap`."""
     import jax
     import jax.numpy as jnp
 
@@ -77,17 +75,11 @@ def ensemble(
         return (jax.tree.map(jnp.add, state[0], speeds), speeds), value
 
     def step(states: Any, batch: Any) -> Any:
-        if design == "vmap":
-            return jax.vmap(member, (0, None, None))(states, *batch)
-        if design == "map":
-            return jax.lax.map(lambda state: member(state, *batch), states)
         states, values = zip(*(member(state, *batch) for state in states), strict=True)
         return list(states), sum(values)
 
     each = [_weights(network, seed) for seed in range(members)]
     states = [(weights, jax.tree.map(np.zeros_like, weights)) for weights in each]
-    if design != "unrolled":
-        states = jax.tree.map(lambda *same: np.stack(same), *states)
     _run(clock, step, states, data, batch)
 
 

@@ -9,34 +9,6 @@ from benchmarks.networks import Widths
 from benchmarks.race import Clock
 
 
-def classifier(clock: Clock, network: Widths, batch: int, steps: int, control: bool) -> None:
-    import torch
-    from torch.optim import lr_scheduler
-
-    epochs = _epochs(clock, network, batch, steps)
-    model = _build(network, torch.nn.ReLU)
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
-    if control:
-        parts = [
-            lr_scheduler.LinearLR(optimizer, 1e-3, total_iters=200),
-            lr_scheduler.CosineAnnealingLR(optimizer, 40_000),
-            lr_scheduler.ExponentialLR(optimizer, 1 / 1.000004),
-        ]
-        schedule = lr_scheduler.ChainedScheduler(parts, optimizer)
-        plateau = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=2)
-        average = torch.optim.swa_utils.AveragedModel(model)
-    for epoch in epochs:
-        total = 0
-        for x, y in epoch:
-            total += _descend(optimizer, torch.nn.functional.cross_entropy(model(x), y))
-            if control:
-                schedule.step()
-                average.update_parameters(model)
-        total = float(total)
-        if control:
-            plateau.step(total)
-
-
 def ensemble(clock: Clock, network: Widths, batch: int, steps: int, members: int) -> None:
     import torch
 

@@ -77,8 +77,6 @@ def works(scale: float) -> dict[str, Work]:
         **optimizers.works(partial(with_keras.classifier, **size(CLASSIFIER, 128, 150)), scale),
         "ensemble": _ensemble(large, 5),
         "small_ensemble": _ensemble(small, 10),
-        "small_designs": _designs(small, 10),
-        "designs": _designs(large, 5),
         "torch_compile": _torch_compile(small, 10),
         "gan": _gan(size(GAN, 128, 64)),
         "conv_classifier": {
@@ -178,15 +176,6 @@ def _ensemble(size: dict[str, Any], members: int) -> Work:
         "PyTorch vmap": Placed(partial(with_torch.ensemble, **size, members=members), "torch"),
         **_limit(members * size["batch"] * networks.classifier_flops(size["network"])),
     }
-
-
-def _designs(size: dict[str, Any], members: int) -> Work:
-    """The ways to run many members on JAX. With a number of steps a call, kerasx stacks none."""
-    ours = partial(with_keras.ensemble, **size, members=members)
-    plain = partial(with_jax.ensemble, **size, members=members)
-    work = {"kerasx": ours, "kerasx, Keras's loop": partial(ours, steps_per_execution=32)}
-    work |= {f"plain {how}": partial(plain, design=how) for how in ("vmap", "map", "unrolled")}
-    return {name: Placed(contender, "jax") for name, contender in work.items()}
 
 
 def _torch_compile(size: dict[str, Any], members: int) -> Work:

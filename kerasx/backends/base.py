@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import keras
 import numpy as np
@@ -37,21 +37,6 @@ class Driven(Protocol):
     _most_steps: int | None
     # Whether it was compiled with `jit_compile=True`, which Keras drops on several replicas.
     _asks_for_xla: bool
-
-
-class Stacks(NamedTuple):
-    """How a step reaches networks whose variables are stacked.
-
-    Attributes:
-        rows: Each network's variables.
-        each: `each(function, arguments)` returns the tensor `function(argument)` of each network.
-            During that, the first network's variables hold that network's values.
-        apart: Gives a context in which all variables hold their own values.
-    """
-
-    rows: list[Variables]
-    each: Function
-    apart: Function
 
 
 class StepHook:
@@ -274,20 +259,6 @@ class Backend:
     def make_function(self, model: keras.Model, kind: str) -> Function:
         """The "train" or "test" function of `model`, right on any number of replicas."""
         return functions.made_by_keras(model, getattr(model, f"{kind}_step"), kind)
-
-    def stacked_function(
-        self, model: keras.Model, rows: Function, step: Function, plain: Function
-    ) -> Function:
-        """A train function that traces identical networks only once, or `plain` if that is no gain.
-
-        Args:
-            model: The model that holds the networks.
-            rows: Returns each network's variables, in one order, or None if they are not alike.
-            step: `step(data, stacks)` is the training step. It may reach the networks only through
-                those `Stacks`.
-            plain: The ordinary train function.
-        """
-        return plain
 
     def run_step(self, model: keras.Model, step: Function, args: Sequence[Any]) -> Nested:
         """Runs `step(data)`, which assigns to variables, as `train_step(*args)` or `test_step`."""

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import keras
 from keras import ops
@@ -11,8 +10,8 @@ from kerasx._keras import models
 from kerasx._util import _variables
 from kerasx._util._types import Function, Nested, Tensor, Variables
 from kerasx.backends import backend
-from kerasx.backends.base import Stacks, StepHook
-from kerasx.ensemble import alike, bagging, member_batches
+from kerasx.backends.base import StepHook
+from kerasx.ensemble import bagging, member_batches
 from kerasx.ensemble.scoring import compute_metrics
 from kerasx.step.updates import examples_in, train_on
 
@@ -37,19 +36,6 @@ def train(ensemble: keras.Model, data: Nested, gate: StepHook | None) -> dict[st
         return outputs
 
     return _train(ensemble, data, train_members)
-
-
-def train_alike(ensemble: keras.Model, data: Nested, stacks: Stacks) -> dict[str, Tensor]:
-    """`train`, as the `step` of `Backend.stacked_function`."""
-    # A new shape of batch is traced anew, and a member may have been changed since the last.
-    rows = alike.rows(ensemble) or [()]
-    if set(map(id, rows[0])) != set(map(id, stacks.rows[0])):
-        with stacks.apart():
-            return train(ensemble, data, None)
-    first = ensemble.members[0]
-    return _train(
-        ensemble, data, partial(stacks.each, lambda batch: _train_one(first, batch, None))
-    )
 
 
 def _train(ensemble: keras.Model, data: Nested, train_members: Function) -> dict[str, Tensor]:

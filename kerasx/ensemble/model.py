@@ -20,7 +20,7 @@ from kerasx.backends import backend
 from kerasx.callbacks.resume import Resume
 from kerasx.callbacks.time_limit import TimeLimit
 from kerasx.data.arrays import is_arrays
-from kerasx.ensemble import alike, combiner_fit, joint, member_callbacks, merge, scoring
+from kerasx.ensemble import combiner_fit, joint, member_callbacks, merge, scoring
 from kerasx.ensemble import members as making
 from kerasx.ensemble.combine import Combiner
 from kerasx.ensemble.feeding import Feeder
@@ -362,20 +362,6 @@ class Ensemble(SoupMaker):
         super().reset_metrics()
         for member in self.members:
             member.reset_metrics()
-
-    def make_train_function(self, force: bool = False) -> None:
-        """Builds the compiled training step. `fit` calls it.
-
-        Args:
-            force: Whether to build it again if there is one already.
-        """
-        before = self.train_function
-        super().make_train_function(force)
-        if self.train_function is not before and self._most_steps and not alike.has_own_step(self):
-            rows = functools.partial(alike.rows, self)
-            step = functools.partial(joint.train_alike, self)
-            stacked = backend.stacked_function(self, rows, step, self.train_function)
-            functions.set_train_function(self, stacked)
 
     def get_config(self) -> dict[str, Any]:
         """Returns the constructor's arguments, with the members, in serialized form."""

@@ -16,7 +16,7 @@ from kerasx._util._patching import setting
 from kerasx._util._types import Context, Function, Nested, Tensor, Variables
 from kerasx._util._variables import values_of
 from kerasx.backends.base import CHUNK_BYTES, Backend
-from kerasx.backends.jax import cluster, compiling, looping, replaying, shards, stacks
+from kerasx.backends.jax import cluster, compiling, looping, replaying, shards
 from kerasx.backends.jax.compiling import flat, state_variables
 
 _ROWS = 256  # How many rows `update_rows` updates at once.
@@ -68,7 +68,6 @@ class Adapter(Backend):
     keeping_state = staticmethod(compiling.keeping_state)
     hooked_function = staticmethod(compiling.hooked_function)
     make_function = staticmethod(compiling.make_function)
-    stacked_function = staticmethod(stacks.stacked_function)
 
     def run_step(self, model: keras.Model, step: Function, args: Sequence[Any]) -> Nested:
         state, data = args

@@ -1,6 +1,5 @@
 """The adapter for TensorFlow and tf.distribute."""
 
-import functools
 import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -27,7 +26,6 @@ from kerasx.backends.tensorflow import (
     replaying,
     replicas,
     saving,
-    stacks,
     xla,
 )
 
@@ -203,17 +201,6 @@ class Adapter(Backend):
         if _has_replicas(model.distribute_strategy):
             return replicas.make_function(model, step, kind == "train")
         return compiling.on_one_device(model, step)
-
-    def stacked_function(
-        self, model: keras.Model, rows: Function, step: Function, plain: Function
-    ) -> Function:
-        @functools.cache
-        def chosen() -> Function:
-            suits = model.jit_compile and self.prefers_xla(model)
-            found = rows() if suits and not tf.config.get_visible_devices("GPU") else None
-            return stacks.make_function(model, found, step) if found else plain
-
-        return lambda data: (plain if compiling.is_eager(model) else chosen())(data)
 
     def gradients(
         self, model: keras.Model, forward: Function, groups: Sequence[Variables]

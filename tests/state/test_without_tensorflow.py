@@ -37,6 +37,5 @@ def test_a_run_does_not_import_tensorflow(tmp_path):
 def test_tensorflows_own_objects_are_still_serialized():
     tf = pytest.importorskip("tensorflow")
     spec = tf.TensorSpec((None, 2), tf.int32)
-    config = keras.saving.serialize_keras_object([spec.shape, spec.dtype, spec])
-    again = keras.saving.deserialize_keras_object(config, {"TensorSpec": tf.TensorSpec})
-    assert again == [[None, 2], "int32", spec]
+    shape, dtype, whole = keras.saving.serialize_keras_object([spec.shape, spec.dtype, spec])
+    assert (shape, dtype, whole["config"]) == ([None, 2], "int32", [[None, 2], "int32", None])

@@ -7,7 +7,16 @@ from keras import ops
 from kerasx._util import _checks
 from kerasx._util._config import register
 from kerasx._util._types import Tensor
-from kerasx.optimizers.rule import Move, Numbers, Rule, Slots, bias_correction, check_decay
+from kerasx.optimizers.rule import (
+    Move,
+    Numbers,
+    Rule,
+    Slots,
+    bias_correction,
+    check_decay,
+    quotient,
+    toward,
+)
 
 
 @register
@@ -81,8 +90,12 @@ class AdaBelief(Rule):
         }
 
     def _move(self, grad: Tensor, weight: Tensor, slots: Slots, n: Numbers) -> Move:
-        m, s = slots
-        m = m + (grad - m) * n.new_1
-        surprise = grad - m
-        s = s + ((surprise * surprise - s) * n.new_2 + n.added)
-        return m * (n.rate * n.size) / (ops.sqrt(s) + n.floor), (m, s)
+        m, s = toward(slots[0], grad, n.new_1), slots[1]
+        gap = grad - m
+        gap *= gap
+        gap -= s
+        gap *= n.new_2
+        gap += n.added
+        s += gap
+        del gap  # Its memory then serves the next tensor.
+        return quotient(m, n.rate * n.size, ops.sqrt(s), n.floor), (m, s)

@@ -102,6 +102,7 @@ class LARS(OwnDecay, Rule):
             size, slope = norm(weight), norm(grad)
             trust = n.trust * size / (slope + n.epsilon)
             rate = rate * ops.where((size == 0) | (slope == 0), 1.0, trust)
-        step = grad * rate
-        m = slots[0] * n.momentum + step
+        (m,), step = slots, grad * rate
+        m *= n.momentum
+        m += step
         return m * n.momentum + step if self.nesterov else m, (m,)

@@ -19,6 +19,9 @@ from kerasx.optimizers.rule import (
     Slots,
     bias_correction,
     check_decay,
+    quotient,
+    toward,
+    toward_square,
     wide_dtype,
 )
 
@@ -104,9 +107,8 @@ class LazyAdam(OwnDecay, Rule):
         }
 
     def _move(self, grad: Tensor, weight: Tensor, slots: Slots, n: Numbers) -> Move:
-        m, v = slots
-        m, v = m + (grad - m) * n.new_1, v + (grad * grad - v) * n.new_2
-        change = m * (n.rate * n.size) / (ops.sqrt(v) + n.epsilon)
+        m, v = toward(slots[0], grad, n.new_1), toward_square(slots[1], grad, n.new_2)
+        change = quotient(m, n.rate * n.size, ops.sqrt(v), n.epsilon)
         return change if n.decay is None else change + weight * (n.rate * n.decay), (m, v)
 
     def _update_one(self, grad: Tensor, variable: keras.Variable, n: Numbers) -> None:
@@ -116,6 +118,7 @@ class LazyAdam(OwnDecay, Rule):
 
         def moved(*rows: Tensor) -> list[Tensor]:
             grad, *before = (backend.dense(x, wide_dtype(variable)) for x in rows)
+            # On torch this overwrites the slots in `before`, but there only used rows come here.
             change, slots = self._move(grad, before[0], before[1:], n)
             used = ops.any(grad != 0, tuple(range(1, len(grad.shape))), keepdims=True)
             pairs = zip((before[0] - change, *slots), before, strict=True)

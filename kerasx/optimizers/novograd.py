@@ -77,6 +77,8 @@ class NovoGrad(OwnDecay, Rule):
     def _move(self, grad: Tensor, weight: Tensor, slots: Slots, n: Numbers) -> Move:
         (m, v), square = slots, ops.sum(grad * grad)
         v = ops.where(v < 0, square, v + (square - v) * n.new_2)
-        m = m * n.beta_1 + grad / (ops.sqrt(v) + n.epsilon)
-        m = m if n.decay is None else m + weight * n.decay
+        m *= n.beta_1
+        m += grad / (ops.sqrt(v) + n.epsilon)
+        if n.decay is not None:
+            m += weight * n.decay
         return m * n.rate, (m, v)

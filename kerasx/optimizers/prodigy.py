@@ -18,6 +18,8 @@ from kerasx.optimizers.rule import (
     check_decay,
     in_dtype,
     scalar_dtype,
+    toward,
+    toward_square,
     wide_dtype,
 )
 
@@ -177,11 +179,14 @@ class Prodigy(OwnDecay, OwnRates, _optimizers.FollowsWeights, Rule):
         by_dtype = {t: Numbers(**in_dtype(given, t)) for t in by_dtype}
         for variable, (_, _, m, v) in zip(variables, found, strict=True):
             n = by_dtype[wide_dtype(variable)]
-            change = m / (ops.sqrt(v) + n.floor)
+            change = ops.sqrt(v)
+            change += n.floor
+            change = m / change
             if (decay := self._decay(variable)) is not None:
-                change = change + backend.dense(variable, wide_dtype(variable)) * decay
+                change += backend.dense(variable, wide_dtype(variable)) * decay
             factor = self._rate_factors.get(id(variable), 1.0)
-            self._subtract(variable, change * (n.size if factor == 1 else n.size * factor))
+            change *= n.size if factor == 1 else n.size * factor
+            self._subtract(variable, change)
 
     def _subtract(self, variable: keras.Variable, change: Tensor) -> None:
         if (remainder := self._remainder_of(variable)) is None:
@@ -216,16 +221,19 @@ class Prodigy(OwnDecay, OwnRates, _optimizers.FollowsWeights, Rule):
         slots, dtype = self._slots_of(variable)[:-1], wide_dtype(variable)
         grad, weight, m, v, s, start = (backend.dense(x, dtype) for x in (grad, variable, *slots))
         scaled = grad * n.d
-        m, v = m + (scaled - m) * n.new_1, v + (scaled * scaled - v) * n.new_2
+        m, v = toward(m, scaled, n.new_1), toward_square(v, scaled, n.new_2)
+        del scaled  # Its memory then serves the next tensor.
         factor, moved = self._rate_factors.get(id(variable), 1.0), start - weight
         # A multiplier is a part of the learning rate, which `safeguard_warmup` leaves out of `s`.
         share = float(factor > 0) if self.safeguard_warmup else factor
-        s = s * n.beta_3 + grad * (n.weight if share == 1 else n.weight * share)
+        s *= n.beta_3
+        s += grad * (n.weight if share == 1 else n.weight * share)
         if (remainder := self._remainder_of(variable)) is not None:
-            moved = moved - backend.read(remainder)
+            moved -= backend.read(remainder)
+        moved *= grad
         for slot, value in zip(slots, (m, v, s), strict=False):
             self.assign(slot, value)
-        return ops.sum(grad * moved) * factor, ops.sum(abs(s)), m, v
+        return ops.sum(moved) * factor, ops.sum(abs(s)), m, v
 
     def _estimate(self, d: Tensor, progress: Tensor, length: Tensor, is_known: Tensor) -> Tensor:
         guess = ops.where(is_known, progress / length * self.d_coef, 0.0)

@@ -7,7 +7,17 @@ from keras import ops
 from kerasx._util import _checks
 from kerasx._util._config import register
 from kerasx._util._types import Tensor
-from kerasx.optimizers.rule import Move, Numbers, Rule, Slots, bias_correction, check_decay
+from kerasx.optimizers.rule import (
+    Move,
+    Numbers,
+    Rule,
+    Slots,
+    bias_correction,
+    check_decay,
+    quotient,
+    toward,
+    toward_square,
+)
 
 
 @register
@@ -87,6 +97,7 @@ class RAdam(Rule):
         }
 
     def _move(self, grad: Tensor, weight: Tensor, slots: Slots, n: Numbers) -> Move:
-        m, v = slots
-        m, v = m + (grad - m) * n.new_1, v + (grad * grad - v) * n.new_2
-        return m * (n.rate * n.size) / (ops.sqrt(v) * n.adapts + n.floor), (m, v)
+        m, v = toward(slots[0], grad, n.new_1), toward_square(slots[1], grad, n.new_2)
+        root = ops.sqrt(v)
+        root *= n.adapts
+        return quotient(m, n.rate * n.size, root, n.floor), (m, v)

@@ -26,7 +26,9 @@ Numbers = SimpleNamespace
 class Rule(WholeUpdate):
     """The base of update rules. A subclass names its `_slots`, and writes `_numbers` and `_move`.
 
-    Rules use Python's operators where they can. On torch, those cost a fraction of `keras.ops`.
+    Rules use Python's operators where they can. On torch, those cost a fraction of `keras.ops`, and
+    `+=` works in place, which saves allocating a tensor. So `_move` may overwrite its slots, as
+    Keras's optimizers do there, but never the gradient or the weight.
     """
 
     _slots: tuple[str, ...] = ()
@@ -59,6 +61,12 @@ class Rule(WholeUpdate):
         names = inspect.signature(ours).parameters.keys() - config.keys() - {"kwargs"}
         own = {name: getattr(self, name) for name in sorted(names)}
         return config | keras.saving.serialize_keras_object(own)
+
+    def assign_sub(self, variable: keras.Variable, value: Tensor) -> None:
+        if keras.backend.backend() == "torch":  # Keras would make a new tensor, and copy that.
+            variable.value.detach().sub_(value)
+        else:
+            super().assign_sub(variable, value)
 
     def _make_slots(self, variable: keras.Variable) -> list[keras.Variable]:
         return [self.add_variable_from_reference(variable, name) for name in self._slots]
@@ -130,6 +138,31 @@ def in_dtype(scalars: Mapping[str, Any], dtype: str) -> dict[str, Any]:
 def bias_correction(decay: Any, step: Tensor) -> Tensor:
     """`1 - decay ** step`, which float32 would get wrong in its fifth digit for a decay near 1."""
     return -ops.expm1(step * ops.log1p(ops.convert_to_tensor(decay - 1, scalar_dtype())))
+
+
+def toward(mean: Tensor, target: Tensor, fraction: Tensor) -> Tensor:
+    """`mean + (target - mean) * fraction`, which may overwrite `mean`."""
+    gap = target - mean
+    gap *= fraction
+    mean += gap
+    return mean
+
+
+def toward_square(mean: Tensor, x: Tensor, fraction: Tensor) -> Tensor:
+    """`toward(mean, x * x, fraction)`, with one tensor fewer."""
+    gap = x * x
+    gap -= mean
+    gap *= fraction
+    mean += gap
+    return mean
+
+
+def quotient(m: Tensor, size: Tensor, root: Tensor, floor: Tensor) -> Tensor:
+    """`m * size / (root + floor)`, which may overwrite `root`."""
+    root += floor
+    change = m * size
+    change /= root
+    return change
 
 
 def norm(x: Tensor) -> Tensor:

@@ -8,7 +8,16 @@ from keras import ops
 from kerasx._util import _checks
 from kerasx._util._config import register
 from kerasx._util._types import Tensor
-from kerasx.optimizers.rule import Move, Numbers, Rule, Slots, bias_correction, check_decay
+from kerasx.optimizers.rule import (
+    Move,
+    Numbers,
+    Rule,
+    Slots,
+    bias_correction,
+    check_decay,
+    quotient,
+    toward,
+)
 
 
 @register
@@ -86,6 +95,9 @@ class Yogi(Rule):
         }
 
     def _move(self, grad: Tensor, weight: Tensor, slots: Slots, n: Numbers) -> Move:
-        (m, v), square = slots, grad * grad
-        m, v = m + (grad - m) * n.new_1, v - ops.sign(v - square) * square * n.new_2
-        return m * (n.rate * n.size) / (ops.sqrt(v) + n.floor), (m, v)
+        m, v, gap = toward(slots[0], grad, n.new_1), slots[1], grad * grad
+        gap *= ops.sign(v - gap)
+        gap *= n.new_2
+        v -= gap
+        del gap  # Its memory then serves the next tensor.
+        return quotient(m, n.rate * n.size, ops.sqrt(v), n.floor), (m, v)

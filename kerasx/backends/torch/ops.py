@@ -156,7 +156,7 @@ class Adapter(Backend):
         return [*generators.in_use().values(), *buffers]
 
     def dense(self, x: Tensor, dtype: str) -> Tensor:
-        x = x.value if isinstance(x, keras.Variable) else x
+        x = x.value.detach() if isinstance(x, keras.Variable) else x
         return (x.to_dense() if x.is_sparse else x).to(getattr(torch, dtype))
 
     def update_rows(self, grad: Tensor, variables: Variables, compute: Function) -> None:

@@ -45,7 +45,8 @@ def power(base: float, exponent: Tensor) -> Tensor:
 
 def half_cosine(fraction: Tensor) -> Tensor:
     """Returns `(1 - cos(pi * fraction)) / 2`, in a form that stays accurate near 0."""
-    return ops.square(ops.sin(fraction * (math.pi / 2)))
+    sine = ops.sin(fraction * (math.pi / 2))
+    return sine * sine
 
 
 def progress(step: Tensor, start: float, end: float) -> tuple[Tensor, Tensor]:
@@ -53,10 +54,8 @@ def progress(step: Tensor, start: float, end: float) -> tuple[Tensor, Tensor]:
 
     Neither is computed as 1 minus the other, so each is accurate near its own zero.
     """
-    step = _steps.at_most(_steps.at_least(step, 0), math.ceil(end))
-    done = as_float(step - math.floor(start)) - start % 1
-    left = as_float(math.floor(end) - step) + end % 1
-    return ops.clip(done / (end - start), 0.0, 1.0), ops.clip(left / (end - start), 0.0, 1.0)
+    step = _steps.between(step, 0, math.ceil(end))
+    return _done(step, start, end), _left(step, start, end)
 
 
 def ramp(
@@ -65,7 +64,23 @@ def ramp(
     """Goes from `first` at step `start` to `last` at step `end`, and is flat outside."""
     if start == end:
         return ops.where(step < start, as_float(first), as_float(last))
-    done, left = progress(step, start, end)
-    if cos:
-        done, left = half_cosine(done), half_cosine(left)
-    return first * left + last * done
+    step = _steps.between(step, 0, math.ceil(end))
+
+    def term(value: float, fraction: Callable[[Tensor, float, float], Tensor]) -> Tensor:
+        share = fraction(step, start, end)
+        return value * (half_cosine(share) if cos else share)
+
+    # Most ramps have one end at 0. Leaving that out halves the operations of each step.
+    if first and last:
+        return term(first, _left) + term(last, _done)
+    return term(first, _left) if first else term(last, _done)
+
+
+def _done(step: Tensor, start: float, end: float) -> Tensor:
+    steps = as_float(step - math.floor(start) if start else step)
+    return _steps.between((steps - start % 1 if start % 1 else steps) / (end - start), 0.0, 1.0)
+
+
+def _left(step: Tensor, start: float, end: float) -> Tensor:
+    steps = as_float(math.floor(end) - step)
+    return _steps.between((steps + end % 1 if end % 1 else steps) / (end - start), 0.0, 1.0)

@@ -27,10 +27,10 @@ def as_step(step: Any) -> Tensor:
         return ops.convert_to_tensor(_as_array(step).astype(dtype), dtype)
     if _BACKEND == "tensorflow" or ops.dtype(step) not in ("int32", "uint32"):
         return ops.cast(step, dtype)
-    step = ops.cast(step, "int32")
     # Keras counts in int32 here, so a negative step is one past 2**31 that has wrapped around.
     if dtype == "int64":
         return ops.cast(step, dtype) % 2**32
+    step = ops.cast(step, "int32")
     return select(step < 0, LAST_INT32, step)
 
 
@@ -71,12 +71,17 @@ def take(table: Tensor, index: Tensor) -> Tensor:
 
 def at_least(step: Tensor, bound: Any) -> Tensor:
     """Returns the larger of the two."""
-    return select(step < bound, bound, step)
+    return ops.maximum(step, bound) if _BACKEND == "tensorflow" else step.clip(bound, None)
 
 
 def at_most(step: Tensor, bound: Any) -> Tensor:
     """Returns the smaller of the two."""
-    return select(step > bound, bound, step)
+    return ops.minimum(step, bound) if _BACKEND == "tensorflow" else step.clip(None, bound)
+
+
+def between(x: Tensor, low: float, high: float) -> Tensor:
+    """`ops.clip`, which keeps the type of `x`, and on torch takes a fraction of the time."""
+    return ops.clip(x, low, high) if _BACKEND == "tensorflow" else x.clip(low, high)
 
 
 def add(step: Tensor, count: Any) -> Tensor:

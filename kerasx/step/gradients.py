@@ -16,8 +16,9 @@ from kerasx._util._types import Context, Function, Tensor, Variables
 from kerasx._util._variables import new_variable, to_numpy
 from kerasx.backends import backend
 from kerasx.backends.base import StepHook
+from kerasx.schedules.base import float_dtype
 from kerasx.step.average import update_count
-from kerasx.step.rates import coming_rate, rate_dtype
+from kerasx.step.rates import coming_rate
 
 _EXACT = 2**24  # float32 holds every integer below it.
 _MOST_ROWS = 2**17  # Each update rewrites them all.
@@ -41,7 +42,7 @@ class Ring:
     def __init__(self, optimizer: keras.Optimizer, at_least: int) -> None:
         # A power of two, so that the rows stay in turn when a 32-bit counter wraps around.
         self.optimizer, self._size = optimizer, min(2 ** at_least.bit_length(), _MOST_ROWS)
-        self._rows = new_variable(np.full((self._size, 3), -1.0), rate_dtype())
+        self._rows = new_variable(np.full((self._size, 3), -1.0), float_dtype())
         # The optimizer's count, and one of its own that no rewind or resume moves.
         self._counts = new_variable(np.zeros(2, "int32"), "int")
         self.variables, self._taken = [self._rows, self._counts], 0
@@ -173,7 +174,7 @@ class Recorder(_Onlooker):
         rings = [ring for ring in self.rings.values() if ring.optimizer in leaves]
         pairs = list(zip(variables or private.trained_variables(optimizer), grads, strict=False))
         with _showing(optimizer, state):
-            scale = optimizer.scale_loss(ops.ones((), rate_dtype()))
+            scale = optimizer.scale_loss(ops.ones((), float_dtype()))
             rows = [
                 (update_count(leaf), coming_rate(leaf), _norm(leaf, pairs, scale))
                 for leaf in (ring.optimizer for ring in rings)
@@ -192,7 +193,7 @@ def _norm(
     optimizer: keras.Optimizer, pairs: Sequence[tuple[keras.Variable, Tensor]], scale: Tensor
 ) -> Tensor:
     """The norm of what the optimizer would clip, if these gradients complete an update."""
-    dtype, batches = rate_dtype(), optimizer.gradient_accumulation_steps
+    dtype, batches = float_dtype(), optimizer.gradient_accumulation_steps
     trained = private.trained_variables(optimizer) if optimizer.built else []
     places = {id(variable): index for index, variable in enumerate(trained)}
     if not all(isinstance(variable, keras.Variable) for variable, _ in pairs):

@@ -22,7 +22,8 @@ from kerasx._util._types import Context, Tensor
 from kerasx._util._variables import assign, new_variable, to_numpy
 from kerasx.backends.base import StepHook
 from kerasx.schedules import _steps, reduced
-from kerasx.step.average import stepping
+from kerasx.schedules.base import float_dtype
+from kerasx.step.average import update_count
 
 _is_onlooker = PerThread(False)
 # The rates of the step that this replica is in, if each is needed only once.
@@ -47,11 +48,7 @@ def coming_rate(optimizer: keras.Optimizer) -> Tensor:
 
 def _as_rate(value: Tensor) -> Tensor:
     # Adding reads a variable, which a conversion alone may hand back as it is.
-    return ops.convert_to_tensor(value, rate_dtype()) + 0.0
-
-
-def rate_dtype() -> str:
-    return keras.backend.result_type(keras.config.floatx(), "float32")
+    return ops.convert_to_tensor(value, float_dtype()) + 0.0
 
 
 class RateTerm(StepHook):
@@ -96,11 +93,11 @@ class Rates(StepHook):
         for term in terms:
             private.check_takes_rate(term.optimizer)
             self._terms.setdefault(term.optimizer, []).append(term)
-        self._used = {o: new_variable(0.0, rate_dtype()) for o in optimizers}
+        self._used = {o: new_variable(0.0, float_dtype()) for o in optimizers}
         self.variables, self._once = list(self._used.values()), once
         # The factor of each `Reduced`, as a variable, so that a cut needs no new trace.
         cut = [term.optimizer for term in terms if isinstance(term, RateReduction)]
-        self.factors = {o: new_variable(1.0, rate_dtype()) for o in cut}
+        self.factors = {o: new_variable(1.0, float_dtype()) for o in cut}
         self._asked: set[keras.Optimizer] = set()
         self._watched: Iterable[keras.Optimizer] = self._terms
         self.forget_used()
@@ -119,16 +116,12 @@ class Rates(StepHook):
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        def record(used: keras.Variable, rate: Tensor, stepped: Tensor) -> None:
-            used.assign(ops.where(stepped, rate, used.value))
-
         with setting(_known, {} if self._once else None):
-            rates = {o: coming_rate(o) for o in self._used}
-            with together(
-                stepping([o], functools.partial(record, self._used[o], rate))
-                for o, rate in rates.items()
-            ):
-                yield
+            before = [(o, update_count(o), coming_rate(o)) for o in self._used]
+            yield
+        for optimizer, count, rate in before:
+            used = self._used[optimizer]
+            used.assign(ops.where(update_count(optimizer) != count, rate, used.value))
 
     def rate(self, optimizer: keras.Optimizer, step: Tensor = None) -> Tensor:
         """The rate at `step`, by default the coming one."""

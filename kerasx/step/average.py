@@ -1,6 +1,7 @@
 """The one mechanism behind every weight average."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
@@ -15,6 +16,8 @@ from kerasx.backends import backend
 Weighting = Callable[[Tensor], Tensor]
 # A float32 mean of this many samples is within 4e-6 of the true one, however they round.
 _BLOCK = 128
+# Up to this size, NumPy folds a weight sooner than a backend can start the operations.
+_SMALL = 2**16
 
 
 def uniform(count: Tensor) -> Tensor:
@@ -35,7 +38,8 @@ def exponential(decay: float, warmup: bool) -> Weighting:
 
 def update_count(optimizer: keras.Optimizer) -> Tensor:
     """The optimizer's `iterations` as they are at this point of the step."""
-    return ops.convert_to_tensor(optimizer.iterations) + 0  # Adding reads the variable now.
+    count = optimizer.iterations
+    return backend.read(count) if isinstance(count, keras.Variable) else count
 
 
 @contextlib.contextmanager
@@ -48,11 +52,12 @@ def stepping(
     """
 
     def count() -> Tensor:
-        return sum(map(update_count, optimizers))
+        first, *rest = list(map(update_count, optimizers)) or [ops.zeros((), "int32")]
+        return sum(rest, first)
 
     before = count()
     yield
-    then(ops.not_equal(count(), before))  # A 32-bit counter may wrap around.
+    then(count() != before)  # A 32-bit counter may wrap around.
 
 
 def _buffer(weight: keras.Variable, dtype: str) -> keras.Variable:
@@ -66,6 +71,18 @@ def _buffer(weight: keras.Variable, dtype: str) -> keras.Variable:
 def _copy(source: keras.Variable, targets: Variables) -> None:
     for target in targets:
         target.assign(ops.cast(ops.copy(source.value), target.dtype))
+
+
+def _folded(start: Tensor, recent: Tensor, share: Tensor, left: Tensor) -> tuple[Tensor, Tensor]:
+    """The average as a mean, and a recent that holds its rounding error at the share `left`."""
+    move = share * (recent - start)
+    moved = start + move
+    return moved, moved + (move - (moved - start)) / left
+
+
+def _read_for_fold(buffer: keras.Variable) -> Tensor:
+    is_small = math.prod(buffer.shape) <= _SMALL and not _variables.is_sharded(buffer)
+    return _variables.to_numpy(buffer) if is_small else backend.read(buffer)
 
 
 class Average:
@@ -176,8 +193,8 @@ class Average:
             _variables.release_memory(self.weights)
         for weight, mean, spare in zip(self.weights, self._means, self._spares, strict=True):
             # Always an exchange: JAX refuses a step whose variables share an array.
-            leaving = backend.read(weight)
-            weight.assign(ops.cast(backend.read(mean if averaged else spare), weight.dtype))
+            leaving, coming = backend.read(weight), backend.read(mean if averaged else spare)
+            weight.assign(coming if mean is spare else ops.cast(coming, weight.dtype))
             spare.assign(leaving)
         self.swapped = averaged
         _variables.release_memory(self.weights)
@@ -215,40 +232,42 @@ class Average:
         return self.weighting(ops.cast(self._blocks.value, "float32") * _BLOCK + samples)
 
     def _after_block(self) -> list[Tensor]:
-        # More than one block only in a state of the first release.
-        blocks = self.steps.value // self.period // _BLOCK
-        steps = self.steps.value - blocks * _BLOCK * self.period
-        left, folded = self._folded()
-        means, recents = zip(*folded(), strict=True) if self._means else ((), ())
-        return [steps, self._blocks.value + blocks, left, *means, *recents]
-
-    def _fold(self) -> None:
-        left, folded = self._folded()
-        # Only if a mean would change, so that swapping back and forth changes no bit.
-        if any(
-            ops.any(new != old.value) for old, (new, _) in zip(self._means, folded(), strict=True)
-        ):
-            self._share.assign(left)
-            # One weight at a time, or the memory would hold two more copies of them all.
-            for *buffers, values in zip(self._means, self._recents, folded(), strict=True):
-                _variables.assign(buffers, values)
-
-    def _folded(self) -> tuple[Tensor, Callable[[], Iterator[tuple[Tensor, Tensor]]]]:
-        """The share, and each mean and recent, such that the means alone are the average."""
-        fraction = ops.convert_to_tensor(self._fraction(self.steps.value), "float32")
+        """The state after a fold in the step."""
+        steps, share = backend.read(self.steps), backend.read(self._share)
+        blocks = steps // self.period // _BLOCK  # More than one only in the first release's states.
+        fraction = ops.convert_to_tensor(self._fraction(steps), "float32")
         # While each sample counts for much, `recents` can be the whole average.
-        left = ops.where(fraction > 2 / _BLOCK, 1.0, fraction)
-        share = backend.read(self._share)
-        whole = ops.cast(share == 1, "float32")
+        left, is_whole = ops.where(fraction > 2 / _BLOCK, 1.0, fraction), share == 1
         dtypes = {mean.dtype for mean in self._means}
-        numbers = {d: [ops.cast(x, d) for x in (share, whole, 1 - whole, left)] for d in dtypes}
+        numbers = {dtype: [ops.cast(x, dtype) for x in (share, left)] for dtype in dtypes}
 
-        def folded() -> Iterator[tuple[Tensor, Tensor]]:
-            # With operators, which between epochs take a fraction of the time of `keras.ops`.
-            for mean, recent in zip(self._means, self._recents, strict=True):
-                share, whole, partly, rest = numbers[mean.dtype]
-                start = whole * (new := backend.read(recent)) + partly * backend.read(mean)
-                move = share * (new - start)
-                yield (moved := start + move), moved + (move - (moved - start)) / rest
+        def folded(mean: keras.Variable, recent: Tensor) -> tuple[Tensor, Tensor]:
+            start = ops.where(is_whole, recent, backend.read(mean))
+            return _folded(start, recent, *numbers[mean.dtype])
 
-        return left, folded
+        pairs = list(map(folded, self._means, map(backend.read, self._recents)))
+        counts = steps - blocks * _BLOCK * self.period, self._blocks.value + blocks
+        return [*counts, left, *(mean for mean, _ in pairs), *(recent for _, recent in pairs)]
+
+    @np.errstate(all="ignore")  # A weight may have diverged.
+    def _fold(self) -> None:
+        """Makes `means` the average between steps, where the host can choose what to compute."""
+        fraction = float(self.weighting(np.float32(self.samples)))
+        left = 1.0 if fraction > 2 / _BLOCK else fraction
+        share = _variables.to_numpy(self._share).item()
+
+        def folded(buffers: Variables) -> tuple[Tensor, Tensor]:
+            mean, recent = map(_read_for_fold, buffers)
+            return _folded(recent if share == 1 else mean, recent, share, left)
+
+        def changes(buffers: Variables) -> bool:
+            differs = folded(buffers)[0] != _read_for_fold(buffers[0])
+            return bool(ops.any(differs) if ops.is_tensor(differs) else differs.any())
+
+        pairs = list(zip(self._means, self._recents, strict=True))
+        # Only if a mean would change, so that swapping back and forth changes no bit.
+        if any(map(changes, pairs)):
+            _variables.assign([self._share], [left])
+            # One weight at a time, or the memory would hold two more copies of them all.
+            for buffers in pairs:
+                _variables.assign(buffers, folded(buffers))

@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,6 +17,8 @@ from kerasx._util._urls import PARTIAL
 
 # The errors of a file system that does not support flushing or locking, as some mounted ones.
 UNSUPPORTED = (errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+# Fewer bytes than this are gathered. Handing them to a thread would take longer than writing them.
+_LEAST_BEHIND = 2**20
 
 
 def write(path: str, fill: Callable[[Path], object]) -> None:
@@ -67,16 +69,27 @@ class _Behind:
     """A file with at most one write under way. It cannot seek, as on some mounted stores."""
 
     def __init__(self, file: BinaryIO, pool: ThreadPoolExecutor) -> None:
-        self._file, self._pool, self._writing = file, pool, pool.submit(int)
+        self._file, self._pool, self._gathered = file, pool, bytearray()
+        self._writing: Future[None] | None = None
 
     def write(self, data: bytes) -> int:
-        self._writing.result()
-        self._writing = self._pool.submit(self._file.write, data)
+        if len(self._gathered) + len(data) < _LEAST_BEHIND:
+            self._gathered += data
+        else:
+            self._wait()
+            pieces, self._gathered = [self._gathered, data], bytearray()
+            self._writing = self._pool.submit(self._file.writelines, pieces)
         return len(data)
 
     def flush(self) -> None:
-        """Waits for the last write, and raises its error."""
-        self._writing.result()
+        """Writes what is left, and raises the error of any write."""
+        self._wait()
+        rest, self._gathered = self._gathered, bytearray()
+        self._file.write(rest)
+
+    def _wait(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
 
 
 def _fill(path: Path, fill: Callable[[Path], object]) -> None:

@@ -89,7 +89,7 @@ def optimizers_of(model: keras.Model, deep: bool = True) -> dict[str, keras.Opti
         held += [("_".join(path), x) for path, x in things if not overlap([x], compiled)]
     found: dict[str, keras.Optimizer] = {}
     for name, value in held:
-        if isinstance(value, keras.Optimizer):
+        if isinstance(value, keras.Optimizer) and not overlap([value], found.values()):
             known = [leaf for root in found.values() for leaf in leaves(root).values()]
             if without(leaves(value).values(), known):
                 found[name] = value

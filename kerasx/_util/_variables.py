@@ -21,6 +21,10 @@ def is_sharded(value: Any) -> bool:
         return True
     if keras.backend.backend() != "jax":
         return False
+    import jax
+
+    if not isinstance(value, (keras.Variable, jax.Array)) or jax.process_count() == 1:
+        return False
     sharding = getattr(
         value.value if isinstance(value, keras.Variable) else value, "sharding", None
     )

@@ -23,6 +23,7 @@ Arrays = list[tuple[State, Any]]
 # One piece is written while the checksum of the next is taken.
 _PIECE = 2**22
 _LEAST_SEALED = 16
+_PLAIN = frozenset((type(None), bool, int, float, str))
 
 
 class Damaged(Exception):
@@ -61,27 +62,40 @@ class Journal(list[Any]):
 
 def encode(value: Any, arrays: Arrays) -> Any:
     """`value` as JSON. Its arrays, variables and constants are added to `arrays`, unread."""
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, keras.Variable | LazyArray):
+        return _set_aside(value, arrays)
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Journal):
         return {_JOURNAL: encode(value.split(), arrays)}
     if isinstance(value, list | tuple):
+        if _PLAIN.issuperset(map(type, value)):  # Most of a state is in such lists and dicts.
+            return list(value)
         return [encode(item, arrays) for item in value]
-    if isinstance(value, Mapping) and all(
-        isinstance(key, str) and key not in (ARRAY, _JOURNAL) for key in value
-    ):
+    if isinstance(value, Mapping) and _has_proper_keys(value):
+        if _PLAIN.issuperset(map(type, value.values())):
+            return dict(value)
         return {key: encode(item, arrays) for key, item in value.items()}
     is_array = isinstance(value, np.ndarray) and not value.dtype.hasobject
-    if not (
-        is_array or isinstance(value, keras.Variable | LazyArray) or keras.ops.is_tensor(value)
-    ):
+    if not (is_array or keras.ops.is_tensor(value)):
         raise TypeError(
             "A state may hold None, numbers, text, arrays, variables, lists, and dicts with text "
             f"keys. Received: {value!r:.200}"
         )
-    arrays.append(({}, value))
+    return _set_aside(value, arrays)
+
+
+def _has_proper_keys(value: Mapping[Any, Any]) -> bool:
+    is_text = all(issubclass(kind, str) for kind in set(map(type, value)))
+    return is_text and ARRAY not in value and _JOURNAL not in value
+
+
+def _set_aside(array: Any, arrays: Arrays) -> State:
+    arrays.append(({}, array))
     return arrays[-1][0]
 
 
@@ -108,8 +122,12 @@ def as_constant(value: Any) -> LazyArray:
 
 def reference(constant: LazyArray) -> State:
     digest, dtype, shape = constant.facts
-    name = dtype.str if dtype.kind in "SU" else dtype.name
-    return {ARRAY: f"arrays/{digest}", "dtype": name, "shape": list(shape)}
+    return {ARRAY: f"arrays/{digest}", "dtype": _name_of(dtype), "shape": list(shape)}
+
+
+@functools.lru_cache(64)  # NumPy takes longer for a name than SHA-256 does for a small array.
+def _name_of(dtype: np.dtype) -> str:
+    return dtype.str if dtype.kind in "SU" else dtype.name
 
 
 def write_array(archive: zipfile.ZipFile, entry: str, array: np.ndarray) -> None:

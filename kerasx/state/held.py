@@ -1,7 +1,10 @@
 """State that a model holds, and `model.variables` does not list."""
 
 import dataclasses
+import functools
+import inspect
 import random
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +15,9 @@ from kerasx._keras import models
 from kerasx._util import _optimizers, _variables, _walk
 from kerasx._util._types import Part
 from kerasx.backends import backend
+
+_ENTERED = (keras.Loss, keras.Model, keras.callbacks.LambdaCallback)
+_STATEFUL = (keras.Layer, keras.Optimizer, keras.Variable, keras.random.SeedGenerator)
 
 
 @dataclasses.dataclass
@@ -33,12 +39,8 @@ class Held:
 
 def find(model: keras.Layer) -> Held:
     held, layers = Held(), models.all_layers(model)
-    known = [
-        *layers,
-        *model.variables,
-        *(v.value for v in model.variables),
-        *model.metrics_variables,
-    ]
+    variables = model.variables
+    known = [*layers, *variables, *_variables.values_of(variables), *model.metrics_variables]
     known += _optimizers.all_optimizers(model, deep=False)
     seen = {id(thing): thing for thing in known}
     listed = set(seen)
@@ -46,9 +48,10 @@ def find(model: keras.Layer) -> Held:
         if hasattr(layer, "adapt") and not _walk.is_users(layer):
             continue  # `learned.py` keeps its tables.
         _add(held, held.layer_state, f"layer {index}", layer, listed)
-        for path, value in _walk.walk(layer, seen, _enters):
-            where = held.variables if path[0] == "loss" else held.layer_state
-            _add(held, where, f"layer {index} {'.'.join(path)}", value, listed)
+        for path, value in _walk.walk(layer, seen, _enters, _matters):
+            if not isinstance(value, types.FunctionType):
+                where = held.variables if path[0] == "loss" else held.layer_state
+                _add(held, where, f"layer {index} {'.'.join(path)}", value, listed)
     for index, optimizer in enumerate(_optimizers.all_optimizers(model, deep=False)):
         if _walk.is_users(optimizer):
             held.generators |= generators_in(f"optimizer {index}", vars(optimizer), model)
@@ -77,9 +80,16 @@ def numpy_part(generator: Any) -> Part:
 
 
 def _enters(value: Any) -> bool:
-    stock = isinstance(value, keras.Loss | keras.Model | keras.callbacks.LambdaCallback)
-    stock |= type(value).__module__.startswith("torch.utils.data.")
+    stock = isinstance(value, _ENTERED) or type(value).__module__.startswith("torch.utils.data.")
     return (stock or _walk.is_users(value)) and not isinstance(value, keras.Optimizer)
+
+
+@functools.lru_cache(1024)
+def _matters(cls: type) -> bool:
+    """False for most of what a stock layer holds, such as numbers, initializers and nodes."""
+    if cls.__module__.startswith("keras.") or cls in (set, inspect.Signature):
+        return _walk.is_container(cls) or issubclass(cls, (*_ENTERED, *_STATEFUL))
+    return _walk.is_not_plain(cls)
 
 
 def _add(held: Held, variables: dict[str, Part], path: str, value: Any, listed: set[int]) -> None:

@@ -16,7 +16,7 @@ from kerasx._util._secrets import hidden
 from kerasx._util._types import State
 from kerasx.loop import signals
 from kerasx.loop.run import Run
-from kerasx.runs import direction, environment, latest, locating
+from kerasx.runs import direction, environment, latest
 from kerasx.runs.callbacks import ABOUT
 from kerasx.runs.folder import Folder, name_of
 from kerasx.runs.stores import RemoteStore
@@ -100,7 +100,7 @@ class Recorder:
         self._drafts[name] = _Mark(name, len(run.history), len(run.events))
         self._step = run.count_updates()
         facts = {"step": self._step, "time": time.time(), "job": self._job}
-        return facts | {"places": locating.describe(run.model, state)} | self._context()
+        return facts | self._context()
 
     def note_write(self, name: str) -> None:
         """Is told of each checkpoint as its write begins, and so that the last one is complete."""

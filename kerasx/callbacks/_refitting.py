@@ -34,10 +34,9 @@ _UNKNOWN_SLOTS = (
 )
 
 
-def describe(run: Run, rates: BaseRates) -> State:
+def describe(run: Run, rates: BaseRates, own_slots: dict[str, dict[str, int]]) -> State:
     """What a checkpoint holds under "slots"."""
-    parts = optimizers.by_key(run.model)
-    found = stored.describe(run.model, run.inventory.save("optimizers", "more_optimizers"))
+    parts, found = optimizers.by_key(run.model), stored.describe(run.model, own_slots)
     cuts = [hook for hook in run.hooks if isinstance(hook, RateReduction)]
     for key, record in found.items():
         own = [cut.product for cut in cuts if cut.optimizer is parts[key]]

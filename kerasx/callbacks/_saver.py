@@ -44,7 +44,7 @@ class Saver:
     """
 
     _progress: Progress
-    _describe: Callable[[], State]
+    _describe: Callable[[State], State]
 
     def __init__(self, run: Run, folder: Folder, plan: Plan) -> None:
         self._run, self._folder, self._plan = run, folder, plan
@@ -57,8 +57,8 @@ class Saver:
         self.notice.is_chief, self.notice.has_peers = run.is_chief, run.workers.count > 1
         run.waiting = self._between_epochs
 
-    def start(self, progress: Progress, describe: Callable[[], State]) -> None:
-        """Begins once the run is restored. `describe()` gives what a checkpoint says of it."""
+    def start(self, progress: Progress, describe: Callable[[State], State]) -> None:
+        """Begins once the run is restored. `describe(state)` gives what a checkpoint says of it."""
         self._progress, self._describe, feed = progress, describe, self._run.feed
         self._saved_total, self._saved_at = feed.total, time.monotonic()
         if feed.may_wait:
@@ -199,10 +199,7 @@ class Saver:
 
     def _place_in_epoch(self) -> State:
         run = self._run
-        for callback in run.joined:
-            callback._check_before_saving()
-        place = {"epochs": run.epoch, "batches": run.feed.batches + run.feed.lead, "stopped": False}
-        return place | {"in_epoch": self._progress.in_epoch()}
+        return {"epochs": run.epoch, "batches": run.feed.batches + run.feed.lead, "stopped": False}
 
     def _save_in_epoch(self) -> None:
         if not self._is_saved():
@@ -216,10 +213,17 @@ class Saver:
     def _draft(self, place: State, copy: Callable[[Any], Any] | None) -> Draft | None:
         """None on a worker that has nothing to write. All workers must call it."""
         run, model = self._run, self._run.model
+        writes = run.is_chief or any(map(_variables.is_sharded, model.weights))
+        # First what reads no variable, since the device may still be busy with the last steps.
+        state = run.inventory.save() if writes else {}
+        if place["batches"] is not None:
+            for callback in run.joined:
+                callback._check_before_saving()
+            place = place | {"in_epoch": self._progress.in_epoch()}
         place = place | self._progress.of_other_workers()
-        if not (run.is_chief or any(map(_variables.is_sharded, model.weights))):
+        if not writes:
             return None
-        state = run.inventory.save() | self._describe() | place
+        state |= self._describe(state) | place
         state |= self.recorder.describe(state)
         return Draft(state, model.non_trainable_weights, copy)
 

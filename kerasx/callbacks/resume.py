@@ -25,10 +25,11 @@ from kerasx.callbacks._saver import Plan, Saver
 from kerasx.loop import order
 from kerasx.loop.callback import Callback
 from kerasx.loop.run import Run
-from kerasx.runs import experiment, identity, migrations, owners, settings, shards
+from kerasx.runs import experiment, migrations, owners, settings, shards
 from kerasx.runs.callbacks import can_keep, configs_of, others
 from kerasx.runs.encoding import storable
 from kerasx.runs.folder import MEMBER, Folder, choose_directory
+from kerasx.runs.layout import Layouts
 
 
 @register
@@ -92,7 +93,7 @@ class Resume(order.BringsCallbacks, Callback):
     """
 
     _TRANSIENT = (*Callback._TRANSIENT, "_prepared", "_folder", "_progress", "_saver")
-    _TRANSIENT += ("_restorer", "_rates")
+    _TRANSIENT += ("_restorer", "_rates", "_layout")
     _stage = order.Stage.LAST
     _only_watches = True
     _prepared: Run | None = None
@@ -104,6 +105,7 @@ class Resume(order.BringsCallbacks, Callback):
     _progress: Progress
     _saver: Saver
     _rates: BaseRates
+    _layout: Layouts
 
     def __init__(
         self,
@@ -317,13 +319,15 @@ class Resume(order.BringsCallbacks, Callback):
         self._run.history.append((epoch, storable(logs)))
         self._saver.end_epoch(epoch + 1)
 
-    def _about(self) -> State:
-        """What a checkpoint holds beside the inventory."""
+    def _about(self, state: State) -> State:
+        """What a checkpoint holds beside the inventory's `state`."""
         run, model = self._run, self.model
+        layout = self._layout.of(state)
         return {
-            "identity": identity.identity(model, run.arguments["x"]),
+            "identity": layout.identity,
+            "places": layout.places,
             "settings": self._settings | settings.frozen(model),
-            "slots": _refitting.describe(run, self._rates),
+            "slots": _refitting.describe(run, self._rates, layout.slots),
             "spans": _spans.describe(run),
             "other_callbacks": others(run.callbacks, run.stoppers),
             "last_epoch": run.arguments["epochs"],
@@ -351,16 +355,21 @@ class Resume(order.BringsCallbacks, Callback):
         else:
             self._take_up(restorer)
         run.cleanup.callback(self._rates.note_end_of_fit)
+        self._layout = Layouts(self.model, run.arguments["x"])
         saver.start(self._progress, self._about)
         if run.is_chief:  # Once no callback can refuse the run any more.
             run.defer(self._folder.claim, order.Later.SAVE)
-            run.defer(lambda: saver.recorder.start(self._about()), order.Later.SAVE)
+            run.defer(self._start_recording, order.Later.SAVE)
         if restorer is not None and not run.has_epochs_left:
             saved = restorer.state
             has_ended = saved["stopped"] or saved["epochs"] >= saved.get("last_epoch", 0)
             if restorer.changes or self._started_at or not has_ended:
                 self._validated = saved["validated"]
                 run.defer(lambda: saver.save_finished(saved), order.Later.SAVE)
+
+    def _start_recording(self) -> None:
+        state = self._run.inventory.save(*Layouts.PARTS)
+        self._saver.recorder.start(self._about(state))
 
     def _has_members_left(self) -> bool:
         """Whether it is a member's, and the ensemble's run is unfinished."""

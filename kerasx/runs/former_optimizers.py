@@ -29,7 +29,7 @@ def describe(state: State, model: keras.Model, now: Callable[[], State]) -> None
         return
     _build(state, model)
     present = now()
-    found, parts = stored.describe(model, present), optimizers.by_key(model)
+    found, parts = stored.describe(model, stored.slots_in(model, present)), optimizers.by_key(model)
     for record in found.values():
         _read_settings(record, state["settings"])
     state["spans"] = _spans(state, found)

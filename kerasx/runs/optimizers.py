@@ -49,13 +49,21 @@ def flat(state: State) -> list[Any]:
     return [*state["optimizers"], *(value for own in more for value in own)]
 
 
-def describe(model: keras.Model, state: State) -> dict[str, Saved]:
-    """The model's optimizers, whose variables are those in `state`."""
+def slots_in(model: keras.Model, state: State) -> dict[str, dict[str, int]]:
+    """The `slots` of each of the model's optimizers, whose variables are those in `state`."""
     indices = {id(variable): index for index, variable in enumerate(flat(state))}
-    numbers = numbers_in(model)
-    places, found = places_in(model), {}
+    places = places_in(model)
+    return {
+        key: {n: indices[id(v)] for n, v in labelled(part, places).items() if id(v) in indices}
+        for key, part in optimizers.by_key(model).items()
+    }
+
+
+def describe(model: keras.Model, own_slots: dict[str, dict[str, int]]) -> dict[str, Saved]:
+    """The model's optimizers. `own_slots` is from `slots_in`."""
+    numbers, places, found = numbers_in(model), places_in(model), {}
     for key, part in optimizers.by_key(model).items():
-        is_leaf, own = _optimizers.is_leaf(part), labelled(part, places).items()
+        is_leaf = _optimizers.is_leaf(part)
         found[key] = Saved(
             kind=type(part).__name__,
             is_leaf=is_leaf,
@@ -63,7 +71,7 @@ def describe(model: keras.Model, state: State) -> dict[str, Saved]:
             trained=trained_by(part, places) if part.built else None,
             micro_batches=(is_leaf and part.gradient_accumulation_steps) or 1,
             use_ema=is_leaf and bool(part.use_ema),
-            slots={name: indices[id(v)] for name, v in own if id(v) in indices},
+            slots=own_slots[key],
             rate=float_rate(part),
         )
     return found

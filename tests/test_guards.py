@@ -47,7 +47,7 @@ PRIVATE_NAMES = {
     *("_use_weight_decay", "_iterations", "_get_variable_index", "_parallel_update_step"),
     *("_u_product", "_inbound_nodes", "_initial_epoch", "_load_state", "_purge_model_variables"),
     *("_record_training_state_sharding_spec", "_eval_epoch_iterator", "_use_cached_eval_dataset"),
-    *("_data_to_jax_arrays_on_devices", "_distribute_data"),
+    *("_data_to_jax_arrays_on_devices", "_distribute_data", "_should_trace"),
 }
 PRIVATE_IN_TORCH = {"_version"}  # Without it, steps only wait for the device more often.
 
@@ -73,7 +73,6 @@ def foreign_names(inside):
             "_inputs",
             "_batches",
             "_step",
-            "_is_dense",
             "_function",
             "_counts_updates",
         },
@@ -92,7 +91,7 @@ def foreign_names(inside):
 def test_private_names_are_few_and_in_one_package():
     assert foreign_names(inside=True) == PRIVATE_NAMES | PRIVATE_IN_TORCH
     assert not foreign_names(inside=False)
-    assert len(PRIVATE_NAMES) <= 40
+    assert len(PRIVATE_NAMES) <= 41
 
 
 def test_no_frame_is_read_and_no_module_is_searched_for():

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from kerasx._keras.guard import changed, module, read
+from kerasx._util._patching import patched
 from kerasx._util._types import Arguments, Data, Function
 
 # Keras builds a model ahead of the first step in one of these, by backend and version.
@@ -57,11 +58,14 @@ def validating(model: keras.Model, iterator: Any) -> Iterator[Arguments]:
 
     One iterator for all epochs lets a generator, or `validation_steps`, go on where it stopped.
     """
-    vars(model)["_eval_epoch_iterator"] = iterator
-    try:
+    with patched(model, _eval_epoch_iterator=iterator):
         yield {"_use_cached_eval_dataset": True}
-    finally:
-        vars(model).pop("_eval_epoch_iterator", None)
+
+
+def validated(model: keras.Model, arguments: Arguments) -> Any:
+    """The epoch iterator that a call of `evaluate` is told to read from, or None."""
+    is_told = arguments.get("_use_cached_eval_dataset")
+    return read(model, "_eval_epoch_iterator", "validate") if is_told else None
 
 
 def restored_epoch(model: keras.Model) -> int:
@@ -73,3 +77,8 @@ def counters(callback: keras.callbacks.Callback) -> dict[str, int]:
     """The batch counters of a Keras callback, which would restart from 0 unless restored."""
     own = vars(callback).items()
     return {name: value for name, value in own if type(value) is int and _COUNTER.fullmatch(name)}
+
+
+def profiles(board: keras.callbacks.TensorBoard) -> bool:
+    """Whether it was given a `profile_batch`. If that cannot be told, it may have been."""
+    return bool(vars(board).get("_should_trace", True))

@@ -32,7 +32,18 @@ def made_from(model: keras.Model, make: Function, step: Function, kind: str = "t
         with patched(model, **as_step):  # The function may look the step up at each call.
             return function(*args)
 
-    return call
+    return marked(call, like=function)
+
+
+def marked(function: Function, like: Function | None = None) -> Function:
+    """Marks a train or test function as one that `takes_any_count`, if `like` does or is None."""
+    vars(function)["kerasx_takes_any_count"] = like is None or takes_any_count(like)
+    return function
+
+
+def takes_any_count(function: Function | None) -> bool:
+    """Whether a train or test function runs all batches of a paced `Portion`."""
+    return getattr(function, "kerasx_takes_any_count", False)
 
 
 def made_by_keras(model: keras.Model, step: Function, kind: str = "train") -> Function:

@@ -122,11 +122,6 @@ def is_list_of_batches(stack: Nested) -> bool:
     return isinstance(stack, list) and type(stack) is not list
 
 
-def is_one_batch(data: Any) -> bool:
-    """Whether a JAX function's data is from `train_on_batch` or `test_on_batch`: never a stack."""
-    return "_on_batch." in getattr(data, "__qualname__", "")
-
-
 def around_placing_batches(around: Function) -> Context:
     """A context in which JAX's trainer puts an array on the devices by `around(stock, ...)`.
 

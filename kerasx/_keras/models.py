@@ -16,24 +16,6 @@ from kerasx._util._types import Function, Nested, Tensor
 from kerasx._util._variables import is_float, unique, without
 
 _RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze")
-# What XLA runs faster than TensorFlow's own CPU kernels. It slows convolutions there, sixfold in
-# a loop of its own, and would give Dropout other masks than a stock fit draws.
-_DENSE_LAYERS = (
-    keras.Model,
-    keras.layers.Activation,
-    keras.layers.Add,
-    keras.layers.BatchNormalization,
-    keras.layers.Concatenate,
-    keras.layers.Dense,
-    keras.layers.Flatten,
-    keras.layers.InputLayer,
-    keras.layers.LayerNormalization,
-    keras.layers.LeakyReLU,
-    keras.layers.ReLU,
-    keras.layers.Rescaling,
-    keras.layers.Reshape,
-    keras.layers.Softmax,
-)
 
 try:  # Keras exports no name for the class of `keras.Model(inputs, outputs)`.
     Functional: Any = type(keras.Model.__new__(keras.Model, None, None))
@@ -163,16 +145,6 @@ def keeping_added_losses(model: keras.Layer) -> Iterator[None]:
     yield
     for added, before in zip(lists, recorded, strict=True):
         added[:] = before
-
-
-def is_dense(model: keras.Model, *also: type) -> bool:
-    """Whether the model is made of such layers alone. One without a `call` only holds state."""
-    return all(
-        (isinstance(layer, (*_DENSE_LAYERS, *also)) or hasattr(layer, "_is_dense"))
-        and type(layer).call.__module__.startswith(("keras.", "kerasx."))
-        for layer in all_layers(model)
-        if type(layer).call is not keras.Layer.call
-    )
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:

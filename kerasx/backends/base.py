@@ -1,7 +1,7 @@
 """The interface of a backend adapter. Its defaults suit one device and mutable variables."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, Protocol, runtime_checkable
@@ -33,10 +33,15 @@ NO_GLOBAL_BATCH = (
 class Driven(Protocol):
     """A model whose steps kerasx runs: a `kerasx.Model`, or a stock member of an ensemble."""
 
-    # With steps_per_execution="auto", the most steps that one call may run. Otherwise None.
-    _most_steps: int | None
+    # For a trainer or its member, `steps_per_execution` and `jit_compile` as the user gave them.
+    _asked: Mapping[str, Any]
     # Whether it was compiled with `jit_compile=True`, which Keras drops on several replicas.
     _asks_for_xla: bool
+
+
+def asked(model: keras.Model, argument: str) -> Any:
+    """What a trainer's `compile` was given as that argument, such as "auto". Otherwise None."""
+    return getattr(model, "_asked", {}).get(argument)
 
 
 class StepHook:
@@ -79,8 +84,6 @@ class HookedStep:
 class Backend:
     """The operations that `keras.ops` lacks."""
 
-    # The upper limit of a trainer's steps_per_execution="auto".
-    steps_per_call = 1
     cluster = Cluster()
     replays = Replays()
 
@@ -104,17 +107,6 @@ class Backend:
     def builds_before_training(self, model: keras.Model) -> bool:
         """Whether stock `fit` builds the model ahead of the first step."""
         return True
-
-    def prefers_xla(self, model: keras.Model) -> bool:
-        """Whether XLA is the faster choice for `model` where Keras would not pick it."""
-        return False
-
-    def most_steps(self, model: keras.Model, batch_bytes: Function) -> int:
-        """How many steps of `model` one call may run, up to `steps_per_call`.
-
-        `batch_bytes()` returns the size of a batch, or None if the data is not arrays.
-        """
-        return self.steps_per_call
 
     def in_blocks(
         self,
@@ -156,9 +148,8 @@ class Backend:
         """A context in which a `Portion` can read an epoch iterator's data, and no graph does."""
         return nullcontext()
 
-    def portion(self, iterator: Iterator[Nested], count: int, steps: int) -> Portion:
-        """The `Portion` for the backend's `trainer`."""
-        return Portion(iterator, count, steps)
+    # The class of what the backend's `trainer` takes.
+    portion = Portion
 
     def trainer(self, model: keras.Model) -> Function:
         """A function that runs the model's train function on a `Portion`, and returns the logs.
@@ -255,6 +246,13 @@ class Backend:
         `has_short_calls` says that many calls will run fewer steps than `steps_per_execution`.
         """
         return functions.made_from(model, make, HookedStep(model.train_step, hook))
+
+    def looped(self, model: keras.Model, function: Function, kind: str) -> Function:
+        """A function that `takes_any_count` in place of Keras's "train" or "test" `function`.
+
+        It gives the same bits. Where there is no such function, the result is `function`.
+        """
+        return function
 
     def make_function(self, model: keras.Model, kind: str) -> Function:
         """The "train" or "test" function of `model`, right on any number of replicas."""

@@ -37,7 +37,7 @@ class Replay:
 
     def __init__(self, run: Run, watch: Watch, train: Function, batch: Nested) -> None:
         self.model, self._watch, self._train = run.model, watch, train
-        self._steps, self._workers = run.feed.steps_per_call, run.workers
+        self._steps, self._workers = run.feed.unit, run.workers
         self._parts = list(map(_with_rows, backend.replays.parts(run.model, batch)))
         whole, self._rows = _global_batch(run, self._parts)
         self._size = _size(whole)

@@ -11,14 +11,15 @@ import keras
 from kerasx._util import _checks, _paths
 from kerasx._util._config import register
 from kerasx._util._types import Logs, State
-from kerasx.backends.base import Driven, StepHook
+from kerasx.backends.base import StepHook
+from kerasx.backends.portion import MOST_STEPS
 from kerasx.loop.callback import Callback
 from kerasx.loop.order import Stage
 from kerasx.runs.board import Events
 from kerasx.step.gradients import Recorder, Ring, Update
 
 # A user's step may update several times with one optimizer, and a loop may skip batch hooks.
-_UPDATES_PER_STEP, _FEWEST_ROWS = 8, 255
+_UPDATES_PER_STEP = 8
 _MEAN, _MAX = "gradient_norm", "max_gradient_norm"
 
 
@@ -125,8 +126,7 @@ class LogSteps(Callback):
         if run.started:
             self._drain()
         run.build()
-        steps = (isinstance(model, Driven) and model._most_steps) or model.steps_per_execution
-        size = max(steps * _UPDATES_PER_STEP, _FEWEST_ROWS)
+        size = max(model.steps_per_execution, MOST_STEPS - 1) * _UPDATES_PER_STEP
         self._recorder = Recorder(model, run.optimizers(), size)
         return [self._recorder]
 

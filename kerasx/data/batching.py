@@ -16,12 +16,10 @@ from kerasx._util._types import Data, Nested
 from kerasx._util._variables import narrowed
 from kerasx.backends import backend
 from kerasx.data.arrays import (
-    DEFAULT_BATCH_SIZE,
     class_weights,
     in_place,
     permutation,
     take,
-    to_arrays,
 )
 
 _BLOCK_BYTES = 2**21
@@ -106,10 +104,6 @@ class FromArrays(keras.utils.PyDataset):
     def settings(self) -> Nested:
         """The arrays and numbers that decide the batches."""
         raise NotImplementedError
-
-    def _bytes(self) -> int:
-        """The size of a full batch, in bytes."""
-        return sum(array.nbytes for array in keras.tree.flatten(self[0]))
 
 
 class Batches(Seeded, FromArrays):
@@ -208,6 +202,7 @@ class Batches(Seeded, FromArrays):
         self.batch_size = _checks.integer("batch_size", self.batch_size, at_least=1, at_most=most)
 
     def _bytes(self) -> int:
+        """The size of a full batch, in bytes."""
         return sum(narrowed(a[: self.batch_size]).nbytes for a in keras.tree.flatten(self.arrays))
 
     def _in_pass(self) -> int:
@@ -254,13 +249,3 @@ class Batches(Seeded, FromArrays):
         shuffled = self.shuffle and number != _NO_PASS
         rows = self._order(number)[start:stop] if shuffled else np.arange(start, stop)
         return take(self.arrays, rows)
-
-
-def batch_bytes(data: Data, batch_size: int | None) -> int | None:
-    """The bytes in one batch, or None unless `data` is dense arrays or is sliced from them."""
-    if isinstance(data, FromArrays):
-        return data._bytes()
-    leaves = [leaf for leaf in keras.tree.flatten(data) if leaf is not None]
-    if not all(hasattr(leaf, "__array__") and getattr(leaf, "shape", ()) != () for leaf in leaves):
-        return None
-    return sum(to_arrays(leaf[: batch_size or DEFAULT_BATCH_SIZE]).nbytes for leaf in leaves)

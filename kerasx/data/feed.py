@@ -35,9 +35,8 @@ class Feed:
 
     Attributes:
         iterator: Keras's epoch iterator, which converts the data and builds the model.
-        steps_per_call: The most batches that one call of the train function takes.
-        unit: The `steps_per_execution` that the user chose, or 1. Calls begin at its multiples, and
-            as in Keras, `steps_per_epoch` is rounded up to one.
+        unit: The model's `steps_per_execution`. Calls begin at its multiples, and as in Keras,
+            `steps_per_epoch` is rounded up to one.
         epoch_length: The batches in an epoch, if `steps_per_epoch` limits them.
         pass_length: The batches in a pass, if the data tells.
         current_pass: The backend's iterator over the pass in progress.
@@ -58,8 +57,7 @@ class Feed:
         self.waiting: Callable[[], Context] = contextlib.nullcontext
         self.iterator = iterators.make(model, **{name: arguments[name] for name in _ARGUMENTS})
         self._adapter = iterators.adapter(self.iterator)
-        self.steps_per_call = int(model.steps_per_execution)
-        self.unit = 1 if getattr(model, "_most_steps", None) else self.steps_per_call
+        self.unit = int(model.steps_per_execution)
         asked = self._asked = iterators.steps_per_epoch(self.iterator) or 0
         self.epoch_length = math.ceil(asked / self.unit) * self.unit if asked > 0 else None
         self.pass_length: int | None = None
@@ -123,21 +121,22 @@ class Feed:
         if self.current_pass is None:
             self._open(epoch)
 
-    def steps_in_next_call(self) -> int:
+    def steps_in_next_call(self, wanted: int) -> int:
+        """`wanted` counts only if the user has left `steps_per_execution` at 1."""
         if not self.left:
             return 0
         if self._first_batch:
             return 1
-        count = self.steps_per_call - self.batches % self.unit
         # Keras lets a call of the user's length run into the end of the data, and numbers it so.
-        return count if self.unit > 1 else int(min(count, self.left))
+        is_users = self.unit > 1
+        return self.unit - self.batches % self.unit if is_users else int(min(wanted, self.left))
 
-    def take(self, count: int, must_count: bool) -> Portion:
-        """The next batches, for `advance` after the call. See `Portion` for `must_count`."""
+    def take(self, count: int, must_count: bool, is_paced: bool) -> Portion:
+        """The next batches, for `advance` after the call. `Portion` explains the arguments."""
         batches = iter([self._first_batch.pop()]) if self._first_batch else self.current_pass
         assert batches is not None
         with self.waiting():
-            portion = backend.portion(batches, count, self.steps_per_call)
+            portion = backend.portion(batches, count, self.unit, is_paced)
             if self.may_wait:  # So that no callback has begun a step for which no batch comes.
                 portion.read_if_possible()
         portion.must_count = must_count and self.pass_length is None

@@ -50,6 +50,11 @@ def of(arguments: Arguments) -> "Source":
     return Source(data)
 
 
+def of_data(data: Data, steps: int | None = None) -> "Source":
+    """The source of data that is read in its own order, such as that of validation."""
+    return of({"x": data, "shuffle": False, "steps_per_epoch": steps})
+
+
 def is_loader(data: Data) -> bool:
     """Whether reading `data` runs other code than Keras's and kerasx's, and so may hang."""
     return contents.is_dataset(data) and not isinstance(data, FromArrays)
@@ -67,11 +72,7 @@ def validation_doubt(data: Data, steps: int | None) -> str | None:
     """Validation data has no position: it starts over in a resumed run."""
     if inspect.isgenerator(data):
         return "`validation_data` is a generator, which will start over"
-    source = (
-        of({"x": data, "y": None, "shuffle": False, "steps_per_epoch": steps})
-        if steps and data is not None
-        else None
-    )
+    source = of_data(data, steps) if steps and data is not None else None
     if source and (has_hooks(data) or (isinstance(source, Pipeline) and source.has_moved_on(1))):
         return "`validation_steps` takes a part of shuffled `validation_data`. Do not shuffle that"
     return None

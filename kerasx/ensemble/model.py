@@ -249,7 +249,7 @@ class Ensemble(SoupMaker):
         kept = self._kept
         if factories != kept.factories or (factories and not arguments.get("initial_epoch")):
             made = [member_callbacks.make(factories, i) for i in range(len(self.members))]
-            watched = any(watches_batches(callback) for own in made for callback in own)
+            watched = any(watches_batches(callback, "train") for own in made for callback in own)
             cls = member_callbacks.WatchedMembers if watched else member_callbacks.Members
             kept.factories, kept.callback = factories, cls(made)
         history = super().fit(**self._fed(arguments) | {"callbacks": [kept.callback, *shared]})
@@ -440,9 +440,9 @@ class Ensemble(SoupMaker):
         if not self.compiled:
             raise ValueError("You must call `compile()` before training the ensemble.")
         member, arguments = self.members[index], self._fed(arguments, index)
-        count = self._steps_for(arguments["callbacks"], arguments)
         scores = functools.partial(scoring.compute_metrics, member)
-        how = count, self._most_steps, self._asks_for_xla
+        asked = {"steps_per_execution": self._asked["steps_per_execution"]}
+        how = self.steps_per_execution, asked, self._asks_for_xla
         with steps.driven(member, *how, compute_metrics=scores):
             return member.fit(**arguments)
 

@@ -49,8 +49,6 @@ class Stacking(keras.Layer):
         [0.8, 0.2]
     """
 
-    _is_dense = True
-
     def __init__(self, use_bias: bool = True, **kwargs: Any) -> None:
         # The ensemble's output keeps its precision under a mixed policy.
         super().__init__(**{"dtype": keras.config.floatx()} | kwargs)

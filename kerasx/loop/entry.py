@@ -10,7 +10,7 @@ import keras
 from keras.callbacks import CallbackList, History
 
 from kerasx._keras import fit as private
-from kerasx._keras import guard, iterators, optimizers
+from kerasx._keras import guard, iterators, optimizers, serializing
 from kerasx._util import _checks, _optimizers
 from kerasx._util._patching import setting
 from kerasx._util._types import Function, T
@@ -18,7 +18,7 @@ from kerasx._util._variables import unique
 from kerasx.backends import backend
 from kerasx.backends.base import Driven
 from kerasx.data.batching import FromArrays, Reading, current_reading
-from kerasx.loop import order, preparing, sharing, signals, tasks, totals, updates
+from kerasx.loop import evaluation, order, preparing, sharing, signals, tasks, totals, updates
 from kerasx.loop.arguments import FitArguments, named_arguments
 from kerasx.loop.callback import Callback, models_set
 from kerasx.loop.dispatcher import Dispatcher, end_own_loop, stock_fit
@@ -107,10 +107,14 @@ def _evaluate_or_predict(method: Function, model: keras.Model, *args: Any, **kwa
             shared = stack.enter_context(sharing.shared(method.__name__, model, given))
             if (shared or isinstance(model, Driven)) and not backend.workers(model).is_chief:
                 given["verbose"] = 0
+        data = given["x"]
+        given |= preparing.batch_views(model, given, reading)
         if isinstance(model, Driven) or Run.of(model) is not None:
             kind = "test" if method.__name__ == "evaluate" else "predict"
+            if kind == "test" and model.compiled:
+                given |= stack.enter_context(evaluation.paced(model, given, data))
             stack.enter_context(backend.keeping_state(model, kind))
-        return method(model, **given | preparing.batch_views(model, given, reading))
+        return method(model, **given)
 
 
 def _set_model(method: Function, callbacks: CallbackList, model: keras.Model | None) -> None:
@@ -157,3 +161,4 @@ private.intercept(keras.Model, "evaluate", _evaluate_or_predict)
 private.intercept(keras.Model, "predict", _evaluate_or_predict)
 private.intercept(CallbackList, "set_model", _set_model)
 tasks.watch()
+serializing.avoid_importing_tensorflow()

@@ -1,10 +1,14 @@
 """The training loop, for all backends."""
 
+import contextlib
+
 import keras
 from keras.callbacks import CallbackList
 
 from kerasx._keras import fit as private
+from kerasx._keras.functions import takes_any_count
 from kerasx._util._types import Function, State
+from kerasx.loop import pace
 from kerasx.loop.evaluation import Validation
 from kerasx.loop.run import Run
 
@@ -18,9 +22,7 @@ def train(run: Run, callbacks: CallbackList, validation: Validation) -> None:
         callbacks.on_train_begin()  # The callbacks join the run, and `Resume` restores it.
     run.start()
     logs = run.latest[1]
-    call: Function = run.train
-    for callback in run.joined:
-        call = callback._around_calls(call)
+    calls = _Calls(run, callbacks)
     for epoch in range(private.restored_epoch(model) or run.epoch, epochs):
         with run.waiting():
             model.reset_metrics()
@@ -28,9 +30,7 @@ def train(run: Run, callbacks: CallbackList, validation: Validation) -> None:
             run.begin_steps(epoch)
         _set_training_mode(model, True)
         run.between_steps()
-        while steps := run.steps_until_next_event():
-            if _train_steps(run, call, callbacks, steps) and not model.stop_training:
-                run.between_steps()  # Roll back, pause, save.
+        calls.train_epoch()
         run.after_last_step()
         with run.waiting():
             run.end_steps()
@@ -46,17 +46,42 @@ def train(run: Run, callbacks: CallbackList, validation: Validation) -> None:
     callbacks.on_train_end(logs)
 
 
-def _train_steps(run: Run, call: Function, callbacks: CallbackList, steps: int) -> bool:
-    """Makes one call of the train function. Returns False if the data had no batch left."""
-    first, portion = run.feed.batches, run.feed.take(steps, run.has_periods)
-    if portion.taken != 0:
-        callbacks.on_train_batch_begin(first)
-        logs = call(portion)
-    run.feed.advance(portion)
-    if portion.taken:
-        run.logs = logs
-        callbacks.on_train_batch_end(first + steps - 1, logs)
-    return bool(portion.taken)
+class _Calls:
+    """Makes the calls of the train function, each with as many steps as nothing needs to see."""
+
+    def __init__(self, run: Run, callbacks: CallbackList) -> None:
+        self._run, self._callbacks = run, callbacks
+        self._call: Function = run.train
+        for callback in run.joined:
+            self._call = callback._around_calls(self._call)
+        self._reads_ahead = pace.may_read_ahead(run.arguments["x"], run.feed.may_wait)
+        self._pace = pace.Pace(run.workers)
+
+    def train_epoch(self) -> None:
+        run, model = self._run, self._run.model
+        is_free = self._reads_ahead and pace.is_unwatched(self._callbacks, "train")
+        while True:
+            is_paced = is_free and run.feed.unit == 1 and takes_any_count(model.train_function)
+            if not (steps := run.steps_until_next_event(self._pace.steps if is_paced else 1)):
+                return
+            with self._pace.timing(steps) if is_paced else contextlib.nullcontext():
+                has_trained = self._train_steps(steps, is_paced)
+            if has_trained and not model.stop_training:
+                run.between_steps()  # Roll back, pause, save.
+
+    def _train_steps(self, steps: int, is_paced: bool) -> bool:
+        """Makes one call. Returns False if the data had no batch left."""
+        run = self._run
+        first, portion = run.feed.batches, run.feed.take(steps, run.has_periods, is_paced)
+        if portion.taken != 0:
+            self._callbacks.on_train_batch_begin(first)
+            logs = self._call(portion)
+        run.feed.advance(portion)
+        if portion.taken:
+            run.logs = logs
+            last = first + (portion.taken if is_paced else steps) - 1
+            self._callbacks.on_train_batch_end(last, logs)
+        return bool(portion.taken)
 
 
 def _training_logs(model: keras.Model, last: State) -> State:

@@ -5,15 +5,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
-from keras.callbacks import CallbackList, CSVLogger, LambdaCallback, ModelCheckpoint, TensorBoard
+from keras.callbacks import (
+    CallbackList,
+    CSVLogger,
+    LambdaCallback,
+    ModelCheckpoint,
+    ProgbarLogger,
+    TensorBoard,
+)
 
+from kerasx._keras import fit as private
 from kerasx._util._types import Function
 from kerasx._util._variables import overlap
 from kerasx.backends.base import StepHook
 
 Callbacks = list[keras.callbacks.Callback]
 HOOKS = [name for name in vars(keras.callbacks.Callback) if name.startswith("on_")]
-_BATCH_HOOKS = [name for name in vars(keras.callbacks.Callback) if "batch" in name]
+BATCH_HOOKS = {
+    "train": ["on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"],
+    "test": ["on_test_batch_begin", "on_test_batch_end"],
+}
 
 
 class Stage(enum.IntEnum):
@@ -154,13 +165,17 @@ def is_stock(callback: keras.callbacks.Callback) -> bool:
     return not is_users(callback) and not isinstance(callback, Ordered)
 
 
-def watches_batches(callback: keras.callbacks.Callback) -> bool:
-    """Whether the callback would notice several steps being run in one call."""
+def watches_batches(callback: keras.callbacks.Callback, kind: str) -> bool:
+    """Whether the callback would notice several "train" or "test" steps being run in one call."""
+    if not overrides(callback, BATCH_HOOKS[kind]):
+        return False
     if is_users(callback):
-        return overrides(callback, _BATCH_HOOKS)
+        return True
     if isinstance(callback, Ordered):
         return callback._watches_batches
-    return any(getattr(callback, name, "epoch") != "epoch" for name in ("save_freq", "update_freq"))
+    if isinstance(callback, TensorBoard):
+        return callback.update_freq != "epoch" or private.profiles(callback)
+    return not isinstance(callback, ProgbarLogger) and getattr(callback, "save_freq", 1) != "epoch"
 
 
 def changes_after_batches(callback: keras.callbacks.Callback) -> bool:

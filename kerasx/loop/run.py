@@ -161,7 +161,7 @@ class Run:
             self.steering.has_run = False
             self.steering.rates.note_bases()
             self.has_periods = any(callback._period() for callback in self._between)
-            has_short_calls = self.has_periods and self.feed.steps_per_call > 1
+            has_short_calls = self.has_periods and self.feed.unit > 1
             self.cleanup.enter_context(
                 builder.steered(self.model, self._current_steering, has_short_calls)
             )
@@ -177,12 +177,12 @@ class Run:
         with signals.reading():
             self.feed.begin_epoch(epoch)
 
-    def steps_until_next_event(self) -> int:
+    def steps_until_next_event(self, wanted: int) -> int:
         """The steps that the next call is to run, or 0 if the epoch's training is over."""
         # As in Keras, a stop before an epoch's first step still lets one call through.
         if self.is_paused or (self.model.stop_training and self.feed.batches):
             return 0
-        steps = self.feed.steps_in_next_call()
+        steps = self.feed.steps_in_next_call(1 if self.model.stop_training else wanted)
         for callback in self._between:
             if period := callback._period():
                 steps = min(steps, period - self.feed.total % period)
@@ -358,7 +358,7 @@ class Run:
         """Makes the callbacks' hooks anew, if the model has been compiled or unfrozen."""
         stale = [c for run in self._runs for c in run.joined if not c._is_bound()]
         if stale and self.is_fit:
-            self.model.steps_per_execution = self.feed.steps_per_call
+            self.model.steps_per_execution = self.feed.unit
             self.feed.build_model_again()
         for callback in stale:
             callback._rebind()

@@ -7,6 +7,7 @@ The model keeps its own optimizer throughout, so a checkpoint is a plain Keras f
 import contextlib
 import contextvars
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ import keras
 
 from kerasx._keras import clocks, functions
 from kerasx._keras import optimizers as private
+from kerasx._keras.functions import marked
 from kerasx._util import _optimizers
 from kerasx._util._patching import patched, setting, together
 from kerasx._util._types import Context, Function
@@ -97,6 +99,26 @@ def steered(
 
 
 @contextlib.contextmanager
+def looping_tests(model: keras.Model) -> Iterator[None]:
+    """A context in which the model's test function `takes_any_count`, if it can."""
+    make, plain, looped = model.make_test_function, None, None
+
+    def make_test_function(force: bool = False) -> None:
+        nonlocal plain, looped
+        make(force=True) if force else make()
+        if looped is None:
+            plain = model.test_function
+            model.test_function = looped = _looped(model, plain, make, "test")
+
+    try:
+        with patched(model, make_test_function=make_test_function):
+            yield
+    finally:
+        if looped is not None and model.test_function is looped:
+            model.test_function = plain
+
+
+@contextlib.contextmanager
 def kept_current(model: keras.Model, uses_kerasx: bool) -> Iterator[None]:
     """A context around `fit`, which traces anew if a setting of an optimizer has changed.
 
@@ -148,7 +170,7 @@ def _with_hooks(
     # A stock function on TensorFlow would run the steps of a short call one by one.
     loops = has_short_calls and keras.backend.backend() == "tensorflow"
     if not steering.hooks and (isinstance(model, Driven) or not (loops or _own_hooks(model))):
-        return plain
+        return _looped(model, plain, make, "train")
     compiled = _hooked(model, steering, make, has_short_calls)
 
     def function(*args: Any) -> Any:
@@ -156,8 +178,14 @@ def _with_hooks(
         with steering.installed():
             return compiled(*args)
 
-    steering.traced = weakref.ref(plain), function
+    steering.traced = weakref.ref(plain), marked(function, like=compiled)
     return function
+
+
+def _looped(model: keras.Model, plain: Function, make: Function, kind: str) -> Function:
+    """A function that `takes_any_count`, in place of one that Keras has made for a stock model."""
+    is_own = inspect.isfunction(plain) and plain.__module__.startswith(("keras.", "kerasx."))
+    return backend.looped(model, plain, kind) if is_own and functions.is_keras_own(make) else plain
 
 
 def _replace_stale_function(model: keras.Model, steering: Steering | None, make: Function) -> None:
@@ -178,7 +206,7 @@ def _replace_stale_function(model: keras.Model, steering: Steering | None, make:
         return remade()(*args)
 
     steering.traced = weakref.ref(function), traced[1]
-    functions.set_train_function(model, function)
+    functions.set_train_function(model, marked(function, like=model.train_function))
 
 
 def reductions_of(model: keras.Model) -> list[float]:

@@ -1,7 +1,8 @@
 """A `keras.Model` that is right on any number of replicas."""
 
+import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -55,7 +56,8 @@ class Model(_Building, keras.Model):
         [1.0, 0.25, 0.0625]
     """
 
-    _most_steps: int | None = None  # This and the next make it a `Driven` for the backends.
+    # These two make it a `Driven` for the backends.
+    _asked: Mapping[str, Any] = types.MappingProxyType({})
     _asks_for_xla = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,8 @@
 """How kerasx runs a model's steps, whether it is a `kerasx.Model` or an ensemble's stock member."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import keras
 
@@ -23,7 +24,7 @@ def prepare(model: keras.Model, get_batch: Callable[[], Nested]) -> None:
 def driven(
     model: keras.Model,
     steps: int | None = None,
-    most_steps: int | None = None,
+    asked: Mapping[str, Any] | None = None,
     xla: bool = False,
     **methods: Function,
 ) -> Context:
@@ -32,7 +33,7 @@ def driven(
         model,
         "train",
         "test",
-        _most_steps=most_steps,
+        _asked=asked or {},
         _asks_for_xla=xla,
         steps_per_execution=steps or model.steps_per_execution,
         make_train_function=functools.partial(builder.make_train_function, model),

@@ -8,12 +8,13 @@ from typing import Any
 import keras
 
 from kerasx._keras import functions, jax_arrays
+from kerasx._keras.functions import marked
 from kerasx._util import _variables
 from kerasx._util._interrupts import uninterrupted
 from kerasx._util._patching import patched, wrapped
 from kerasx._util._types import Function, Nested, Variables
 from kerasx._util._variables import values_of
-from kerasx.backends.base import StepHook
+from kerasx.backends.base import StepHook, asked
 from kerasx.backends.jax import looping
 
 
@@ -40,14 +41,16 @@ def trainer(model: keras.Model) -> Function:
 
     def train(portion: looping.Portion) -> Nested:
         nonlocal state
-        if not portion.read():
-            return None
-        arrays = jax_arrays.arrays_of(variables)
-        if state is None or not all(map(operator.is_, arrays, flat(state))):
-            state = tuple(map(values_of, groups))
-        with uninterrupted:  # The call deletes the arrays that the variables hold.
-            logs, state = model.train_function(state, portion)
-            jax_arrays.set_arrays(variables, flat(state))
+        logs = None
+        if not portion.is_paced:
+            portion.read()  # Ctrl-C must not wait for a user's loader.
+        with uninterrupted:  # A call deletes the arrays that the variables hold.
+            for piece in portion.pieces():
+                arrays = jax_arrays.arrays_of(variables)
+                if state is None or not all(map(operator.is_, arrays, flat(state))):
+                    state = tuple(map(values_of, groups))
+                logs, state = model.train_function(state, piece)
+                jax_arrays.set_arrays(variables, flat(state))
         return logs
 
     return train
@@ -55,10 +58,21 @@ def trainer(model: keras.Model) -> Function:
 
 def make_function(model: keras.Model, kind: str) -> Function:
     """See `Backend.make_function`."""
-    step = getattr(model, f"{kind}_step")
-    if looping.suits(model):
-        return looping.make_function(model, step)
-    return functions.made_by_keras(model, step, kind)
+    single = functions.made_by_keras(model, getattr(model, f"{kind}_step"), kind)
+    return looped(model, single, kind)
+
+
+def looped(model: keras.Model, function: Function, kind: str) -> Function:
+    """See `Backend.looped`."""
+    suits = (
+        model.steps_per_execution == 1
+        and asked(model, "steps_per_execution") != 1
+        and model.jit_compile
+        and not model.run_eagerly
+        and keras.distribution.distribution() is None
+        and not jax_arrays.is_nnx_enabled()
+    )
+    return looping.looped(function) if suits else function
 
 
 def hooked_function(
@@ -81,13 +95,15 @@ def hooked_function(
 
     with jax_arrays.sharding_also(model, carried), jax_arrays.taking_own_step():
         function = functions.made_from(model, make, step)
+    if functions.is_keras_own(make):
+        function = looped(model, function, "train")
 
     def carrying(state: Any, iterator: Any) -> Any:
         logs, (state, values) = function((state, values_of(carried)), iterator)
         jax_arrays.set_arrays(carried, values)
         return logs, state
 
-    return carrying
+    return marked(carrying, like=function)
 
 
 @contextlib.contextmanager
@@ -124,9 +140,14 @@ class _Storing:
 
     def __init__(self, inner: Function, groups: Sequence[Variables]) -> None:
         self.inner, self._groups = inner, groups
+        marked(self, like=inner)
 
     def __call__(self, state: Any, data: Any) -> Any:
+        is_ours = isinstance(data, looping.Portion)
         with uninterrupted:
-            result, state = self.inner(state, data)
-            jax_arrays.set_arrays(flat(self._groups[: len(state)]), flat(state))
+            for piece in data.pieces() if is_ours else [data]:
+                result, state = self.inner(state, piece)
+                jax_arrays.set_arrays(flat(self._groups[: len(state)]), flat(state))
+        if is_ours and not data.taken:
+            raise StopIteration
         return result, state

@@ -1,22 +1,35 @@
 """Runs many steps in one JAX call, on one device.
 
 Keras's own loop is a different program from its single step, compiles a second time for an epoch's
-last batches, and may round differently. This one takes any number of batches, so the weights do
-not depend on how the steps are divided between calls.
+last batches, and may round differently. This one calls the single step as it is, on any number of
+batches, so the weights do not depend on how the steps are divided between calls.
 """
 
+import dataclasses
 import functools
 import itertools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-import keras
+import numpy as np
 
-from kerasx._keras import iterators, jax_arrays, models
+from kerasx._keras import functions, iterators
 from kerasx._util._types import Function, Nested, Tensor
 from kerasx.backends import portion
-from kerasx.backends.base import Driven
+from kerasx.backends.base import CHUNK_BYTES
+
+_LONGEST_CHUNK = 128
+_looped = weakref.WeakKeyDictionary[Function, Function]()
+
+
+@dataclasses.dataclass
+class Chunk:
+    """Batches of one shape. Dense ones are also stacked, and padded to a length for that shape."""
+
+    batches: list[Nested]
+    stacked: Nested = None
 
 
 class Portion(portion.Portion):
@@ -28,81 +41,112 @@ class Portion(portion.Portion):
         return self
 
     def __next__(self) -> Nested:
-        self._placed = self._placed or iterators.on_jax_devices(self.batches, self.full_count)
+        self._placed = self._placed or iterators.on_jax_devices(self.read(), self.full_count)
         return next(self._placed)
 
+    def pieces(self) -> Iterator[Any]:
+        """What to hand to the function, one after another. Each is read while the last one runs."""
+        if not self.is_paced:
+            yield from [self] if self.read() else []
+            return
+        is_read = self.taken is not None
+        source = self.batches if is_read else itertools.islice(self.iterator, self.count)
+        self.taken = 0
+        for shapes, same in itertools.groupby(source, _shapes):
+            length = _chunk_length(shapes[1])
+            while batches := list(itertools.islice(same, length or 1)):
+                self.batches = self.batches or batches[:1]  # It tells the shapes.
+                self.taken += len(batches)
+                yield Chunk(batches, _stacked(batches, length) if length else None)
 
-def suits(model: keras.Model) -> bool:
-    """Whether the model leaves its steps per call to kerasx, and they can be looped."""
-    return bool(
-        model.jit_compile
-        and models.is_dense(model, keras.layers.Dropout)  # Convolutions took 3 to 6 times as long.
-        and not model.run_eagerly
-        and isinstance(model, Driven)
-        and model._most_steps
-        and keras.distribution.distribution() is None
-        and not jax_arrays.is_nnx_enabled()
+
+def looped(single: Function) -> Function:
+    """`single(state, iterator)`, which Keras has made for one step, that also takes a `Chunk`."""
+    if single not in _looped:  # Weakly: while `single` lives, JAX gives its trace to later ones.
+        _looped[single] = _chunk_runner(weakref.proxy(single))
+    run_chunk = _looped[single]
+
+    def function(state: Nested, data: Any) -> Any:
+        return run_chunk(state, data) if isinstance(data, Chunk) else single(state, data)
+
+    return functions.marked(function)
+
+
+def _chunk_runner(single: Function) -> Function:
+    def step(state: Nested, batch: Nested) -> Any:
+        return single(state, iter([batch]))
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def loop(state: Nested, stacked: Nested, count: Tensor) -> Any:
+        def body(index: Tensor, carried: tuple[Nested, Nested]) -> Any:
+            batch = jax.tree.map(lambda array: array[index], stacked)
+            # Else XLA would merge the slicing with the step, and round differently.
+            logs, after = step(carried[1], jax.lax.optimization_barrier(batch))
+            return logs, jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(after))
+
+        no_logs = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(body, 0, (None, state))[0])
+        return jax.lax.fori_loop(0, count, body, (no_logs, state))
+
+    verdicts: dict[Any, bool] = {}
+
+    def run_chunk(state: Nested, chunk: Chunk) -> Any:
+        key = _shapes(chunk.batches[0])
+        if chunk.stacked is not None and key not in verdicts:
+            verdicts[key] = _gains_from_loop(step, state, _on_device(chunk.batches[0]))
+        if verdicts.get(key):
+            stacked = _on_device(chunk.stacked)
+            jax.block_until_ready(jax.tree.leaves(state)[-1:])  # So that chunks do not pile up.
+            return loop(state, stacked, len(chunk.batches))
+        for batch in map(_on_device, chunk.batches):
+            jax.block_until_ready(jax.tree.leaves(state)[-1:])
+            logs, state = step(state, batch)
+        return logs, state
+
+    return run_chunk
+
+
+def _gains_from_loop(step: Function, state: Nested, batch: Nested) -> bool:
+    """Whether a loop can carry the step's state, and the step holds no convolution.
+
+    On a CPU, convolutions in a loop round differently, and take five times as long.
+    """
+    program, (_, after) = jax.make_jaxpr(step, return_shape=True)(state, batch)
+    types = [[(x.shape, x.dtype) for x in jax.tree.leaves(each)] for each in (state, after)]
+    return types[0] == types[1] and not _convolves(program)
+
+
+def _convolves(value: Any) -> bool:
+    """Whether a program, or any that one of its operations holds, has a convolution."""
+    if isinstance(value, tuple | list):
+        return any(map(_convolves, value))
+    return any(
+        step.primitive.name.startswith("conv_") or _convolves(list(step.params.values()))
+        for step in getattr(value, "eqns", ())
     )
 
 
-def make_function(model: keras.Model, step: Function) -> Function:
-    """A train or test function, from `step(state, batch) -> (logs, state)`."""
-    once = jax.jit(lambda state, batch: step(state, batch))  # So that it is traced only once.
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def run(state: Nested, chunk: Nested, count: Tensor) -> tuple[Nested, Nested]:
-        def body(index: Tensor, carried: tuple[Nested, Nested]) -> Any:
-            batch = jax.tree.map(lambda stacked: stacked[index], chunk)
-            # Else XLA would merge the slicing with the step, differently for each chunk's length.
-            return once(carried[1], jax.lax.optimization_barrier(batch))
-
-        logs = jax.eval_shape(body, 0, (None, state))[0]
-        no_logs = jax.tree.map(jax.numpy.zeros_like, logs)
-        return jax.lax.fori_loop(0, count, body, (no_logs, state))
-
-    def function(state: Nested, data: Any) -> tuple[Nested, Nested]:
-        steps = 1 if iterators.is_one_batch(data) else model.steps_per_execution
-        for chunk, count in _chunks(data, steps):
-            logs, state = run(state, chunk, count)
-        return logs, state
-
-    return function
+def _on_device(batch: Nested) -> Nested:
+    return next(iterators.on_jax_devices([batch], 1))
 
 
-def _chunks(data: Any, steps: int) -> list[tuple[Nested, int]]:
-    """The batches of one call, as stacks padded to `steps`, each with its count of real ones."""
-    if isinstance(data, Portion) and steps > 1 and iterators.can_stack():
-        return [  # Stacked on the host, they are sent in one piece.
-            (next(iterators.on_jax_devices(_filled(same, steps), steps)), len(same))
-            for same in _runs(data.batches)
-        ]
-    batches = [first := next(data)]
-    if steps > 1 and not iterators.can_stack():
-        batches += itertools.islice(data, steps - 1)
-    elif steps > 1 and iterators.is_list_of_batches(first):
-        batches = first
-    elif steps > 1:
-        count = len(jax.tree.leaves(first)[0])
-        return [(first if count == steps else _padded(first, steps), count)]
-    return [(_stacked(_filled(same, steps)), len(same)) for same in _runs(batches)]
+def _shapes(batch: Nested) -> tuple[Any, tuple[Any, ...]]:
+    """The batch's structure, and the shape and type of each part that is a dense NumPy array."""
+    leaves, structure = jax.tree.flatten(batch, lambda x: hasattr(x, "shape"))
+    return structure, tuple((x.shape, x.dtype) if type(x) is np.ndarray else None for x in leaves)
 
 
-def _runs(batches: list[Nested]) -> list[list[Nested]]:
-    return [list(same) for _, same in itertools.groupby(batches, _shapes)]
+def _chunk_length(shapes: tuple[Any, ...]) -> int:
+    """How many such batches a chunk has room for, or 0 if they cannot be stacked."""
+    if not all(shapes):
+        return 0
+    size = sum(int(np.prod(shape)) * dtype.itemsize for shape, dtype in shapes)
+    return max(min(CHUNK_BYTES // max(size, 1), _LONGEST_CHUNK), 1)
 
 
-def _filled(batches: list[Nested], steps: int) -> list[Nested]:
-    return batches + batches[-1:] * (steps - len(batches))
+def _stacked(batches: list[Nested], length: int) -> Nested:
+    def stack(*same: np.ndarray) -> np.ndarray:
+        stacked = np.empty((length, *same[0].shape), same[0].dtype)  # The rest is never read.
+        stacked[: len(same)] = same
+        return stacked
 
-
-def _shapes(batch: Nested) -> list[Any]:
-    return [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch)]
-
-
-@jax.jit
-def _stacked(batches: list[Nested]) -> Nested:
-    return jax.tree.map(lambda *same: jax.numpy.stack(same), *batches)
-
-
-def _padded(chunk: Nested, steps: int) -> Nested:
-    return jax.tree.map(lambda x: jax.numpy.resize(x, (steps, *x.shape[1:])), chunk)
+    return jax.tree.map(stack, *batches)

@@ -15,7 +15,7 @@ from kerasx._util import _variables
 from kerasx._util._patching import setting
 from kerasx._util._types import Context, Function, Nested, Tensor, Variables
 from kerasx._util._variables import values_of
-from kerasx.backends.base import CHUNK_BYTES, Backend
+from kerasx.backends.base import Backend
 from kerasx.backends.jax import cluster, compiling, looping, replaying, shards
 from kerasx.backends.jax.compiling import flat, state_variables
 
@@ -40,17 +40,8 @@ def _noting(values: list[Tensor], note: Function) -> list[Tensor]:
 
 
 class Adapter(Backend):
-    steps_per_call = 128
     cluster = cluster.Cluster()
     replays = replaying.Replays()
-
-    def most_steps(self, model: keras.Model, batch_bytes: Function) -> int:
-        with self.cluster.scope_of(model):  # `fit` has not entered it yet.
-            loops = looping.suits(model)
-        # Keras holds a call's batches all at once, and refuses sparse ones.
-        if not loops or (size := batch_bytes()) is None:
-            return 1
-        return max(min(CHUNK_BYTES // max(size, 1), self.steps_per_call), 1)
 
     def checksum(self, variable: keras.Variable) -> int:
         if not _variables.is_sharded(variable):
@@ -63,7 +54,8 @@ class Adapter(Backend):
     def open_pass(self, model: keras.Model, iterator: Any, seed: int | None) -> Iterator[Nested]:
         return iter(iterators.adapter(iterator).get_jax_iterator())
 
-    portion = staticmethod(looping.Portion)
+    portion = looping.Portion
+    looped = staticmethod(compiling.looped)
     trainer = staticmethod(compiling.trainer)
     keeping_state = staticmethod(compiling.keeping_state)
     hooked_function = staticmethod(compiling.hooked_function)

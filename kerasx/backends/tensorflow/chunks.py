@@ -6,34 +6,26 @@ Batches of one size are therefore stacked into chunks, and XLA itself loops over
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from kerasx._keras import models
 from kerasx._util._types import Nested, Tensor
 from kerasx.backends.base import CHUNK_BYTES, WHOLE
 
 
-def suits(model: keras.Model, spec: Any) -> bool:
-    """Whether batches of the dense tensors in `spec` can be stacked, and it is known to pay."""
-    return (
-        bool(model.jit_compile)
-        and models.is_dense(model)
-        and not tf.config.get_visible_devices("GPU")
-        and all(
-            leaf.dtype != tf.string and leaf.shape.rank and leaf.shape[1:].is_fully_defined()
-            for leaf in tf.nest.flatten(spec)
-        )
+def can_stack(spec: Any) -> bool:
+    """Whether batches of the dense tensors in `spec` differ at most in their number of rows."""
+    return all(
+        leaf.dtype != tf.string and leaf.shape.rank and leaf.shape[1:].is_fully_defined()
+        for leaf in tf.nest.flatten(spec)
     )
 
 
 def run(iterator: Any, step: Tensor, steps: Tensor, most: int) -> tuple[Tensor, Nested]:
-    """Runs the `tf.function` `step` on up to `steps` batches, in chunks of at most `most`.
+    """Runs the traced `step` on up to `steps` batches, in chunks of at most `most`.
 
     Returns how many there were, and the last logs.
     """
     spec = _parted(iterator.element_spec)[0]
-    step = step.get_concrete_function(iterator.element_spec)
     no_logs = tf.nest.map_structure(lambda x: tf.zeros(x.shape, x.dtype), step.structured_outputs)
 
     @tf.function(jit_compile=True)

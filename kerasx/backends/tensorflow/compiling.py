@@ -1,5 +1,7 @@
-"""The loop that runs `steps_per_execution` steps in one TensorFlow call."""
+"""Makes the train and test functions that run many steps in one TensorFlow call."""
 
+import contextvars
+import functools
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +9,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kerasx._keras import functions
+from kerasx._keras import functions, models
+from kerasx._keras.functions import marked
+from kerasx._util._patching import setting
 from kerasx._util._types import Function, Nested, Tensor
-from kerasx.backends.base import Driven
-from kerasx.backends.tensorflow import chunks
+from kerasx.backends.base import asked
+from kerasx.backends.tensorflow import chunks, operations, stretches
 from kerasx.backends.tensorflow.feeding import portion_of
+
+_CHUNK = 32  # The most batches that XLA loops over at once, unless the user has said.
+# Whether the step that is being traced may be handed to XLA afterwards.
+may_go_to_xla = contextvars.ContextVar("may_go_to_xla", default=False)
+# The models whose latest train function was handed to it.
+trained_by_xla = weakref.WeakSet[keras.Model]()
 
 
 def is_eager(model: keras.Model) -> bool:
@@ -34,49 +44,101 @@ def on_one_device(model: keras.Model, step: Function) -> Function:
         reduce_retracing=True,
         jit_compile=model.jit_compile,
     )
-    strategy = model.distribute_strategy
-    # With steps_per_execution="auto" the loop runs even for one step per call, since a different
-    # program could round differently.
-    most = (isinstance(model, Driven) and model._most_steps) or model.steps_per_execution
+    steps = asked(model, "steps_per_execution")
+    if model.steps_per_execution > 1 or steps:
+        function = _for_any_shape(model, compiled, stock, step != model.test_step)
+        return marked(function) if steps == "auto" else function
+    function = _as_stock(model, compiled, stock)
+    return function if _has_strategy(model) else marked(function)
+
+
+def _for_any_shape(model: keras.Model, compiled: Any, stock: Function, trains: bool) -> Function:
+    """One trace for all batches, in a loop even for one step, which then rounds the same."""
+    is_auto = asked(model, "steps_per_execution") == "auto"
+    strategy, most = model.distribute_strategy, _CHUNK if is_auto else model.steps_per_execution
+
+    if trains:
+        trained_by_xla.discard(model)
 
     def loop(iterator: Any, count: Tensor) -> tuple[Tensor, Nested]:
-        if _is_plain(model, iterator) and chunks.suits(model, iterator.element_spec):
-            return chunks.run(iterator, compiled, count, most)
+        spec = iterator.element_spec
+        if (
+            (model.jit_compile or _is_xla_open(model))
+            and _is_plain(model, iterator)
+            and chunks.can_stack(spec)
+            and not tf.config.get_visible_devices("GPU")
+        ):
+            with setting(may_go_to_xla, True):
+                trace = compiled.get_concrete_function(spec)
+            if operations.gains_from_xla(trace, spec):
+                if trains:
+                    trained_by_xla.add(model)
+                return chunks.run(iterator, trace, count, most)
         return run_steps(iterator, lambda data: strategy.run(compiled, args=(data,)), count)
 
-    if most > 1:
-        run = as_function(model, loop)
+    run = as_function(model, loop)
 
-        def many(data: Any) -> Nested:
-            if (portion := portion_of(data, model.steps_per_execution)) is None:
-                return stock(data)
-            portion.taken, logs = run(portion.iterator, portion.count)
-            return logs
+    def function(data: Any) -> Nested:
+        if (portion := portion_of(data, model.steps_per_execution)) is None:
+            return stock(data)
+        portion.taken, logs = run(portion.iterator, portion.count)
+        return logs
 
-        return many
+    return function
+
+
+def _as_stock(model: keras.Model, compiled: Any, stock: Function) -> Function:
+    """With Keras's traces for single steps, which know the first batch's shape and round by it."""
     traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+    loop_of = functools.cache(stretches.loop_of)
 
-    def single(iterator: Any) -> Any:
+    def trace_for(iterator: Any, batch: Nested) -> Any:
         # A tf.function takes longer to find its trace than a small model takes to run it.
-        if tf.inside_function():  # Only to trace it, as `Adapter.trace_on` does.
-            return compiled(next(iterator))
-        if not _is_plain(model, iterator):
-            return stock(iterator)
-        batch, known = next(iterator), traces.setdefault(iterator, {})
+        known = traces.setdefault(iterator, {})
         shapes = tuple(tuple(leaf.shape) for leaf in tf.nest.flatten(batch))
         if shapes not in known:
             known[shapes] = compiled.get_concrete_function(batch)
-        return known[shapes](batch)
+        return known[shapes]
 
-    return single
+    def function(data: Any) -> Nested:
+        if tf.inside_function():  # Only to trace it, as `Adapter.trace_on` does.
+            return compiled(next(data))
+        portion = portion_of(data, 1)
+        if portion is None or not portion.is_paced:
+            if not _is_plain(model, data):
+                return stock(data)
+            return trace_for(data, batch := next(data))(batch)
+        iterator, portion.taken = portion.iterator, 0
+        batch, is_plain = next(iterator), _is_plain(model, iterator)
+        while batch is not None:
+            if is_plain:
+                loop = loop_of(trace_for(iterator, batch))
+                count, logs, batch = loop(iterator, batch, portion.count - portion.taken)
+                portion.taken += count
+            else:
+                logs, portion.taken = stock(iter([batch])), portion.taken + 1
+                batch = next(iterator, None) if portion.taken < portion.count else None
+        return logs
+
+    return function
+
+
+def _is_xla_open(model: keras.Model) -> bool:
+    """Whether the user has left it to kerasx to use XLA or not, as trainers do on one CPU."""
+    is_open = asked(model, "jit_compile") == "auto"
+    return is_open and all(layer.supports_jit for layer in models.all_layers(model))
+
+
+def _has_strategy(model: keras.Model) -> bool:
+    is_default = model.distribute_strategy is tf.distribute.get_strategy()
+    return bool(tf.distribute.has_strategy() or not is_default)
 
 
 def _is_plain(model: keras.Model, iterator: Any) -> bool:
     """Whether the batches are dense tensors, and no distribution strategy is involved."""
     return (
         isinstance(iterator, tf.data.Iterator)
-        and not tf.distribute.has_strategy()
-        and model.distribute_strategy is tf.distribute.get_strategy()
+        and not _has_strategy(model)
         and all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(iterator.element_spec))
     )
 

@@ -72,13 +72,14 @@ def trainer(model: keras.Model) -> Function:
             return None
         queue = queue_for(portion.iterator)
         # With one step a call, Keras's function reads outside its graph in any case.
-        if queue is None or (portion.full_count == 1 and not (is_driven or queue.is_distributed)):
+        is_single = portion.full_count == 1 and not (is_driven or portion.is_paced)
+        if queue is None or (is_single and not queue.is_distributed):
             with uninterrupted:
                 return model.train_function(iter(portion.batches))
         receiver = queue.send(portion.batches)
         if len(portion.batches) < portion.count:
             queue.end()
-        return call(Portion(receiver, portion.count, portion.full_count))
+        return call(Portion(receiver, portion.count, portion.full_count, portion.is_paced))
 
     def call(portion: Portion) -> Nested:
         # Any train function takes TensorFlow's own iterator, but only for a call of full length.

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -15,7 +15,7 @@ from kerasx._util import _variables
 from kerasx._util._constants import LazyArray
 from kerasx._util._patching import wrapped
 from kerasx._util._types import Context, Data, Function, Nested, Part, State, Tensor, Variables
-from kerasx.backends.base import WHOLE, Backend, Driven, HookedStep, StepHook
+from kerasx.backends.base import WHOLE, Backend, Driven, HookedStep, StepHook, asked
 from kerasx.backends.cluster import REFUSED
 from kerasx.backends.tensorflow import (
     blocks,
@@ -31,6 +31,7 @@ from kerasx.backends.tensorflow import (
 
 # Arrays that steps gather from are copied first, and larger ones may not fit in memory twice.
 _MOST_COPIED = 2**30
+_LOOPED = "kerasx_looped"
 
 
 def _has_replicas(strategy: tf.distribute.Strategy) -> bool:
@@ -48,7 +49,6 @@ def _summed_rows(grad: tf.IndexedSlices) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Adapter(Backend):
-    steps_per_call = 32
     cluster = cluster.Cluster()
     replays = replaying.Replays()
 
@@ -106,14 +106,11 @@ class Adapter(Backend):
     def builds_before_training(self, model: keras.Model) -> bool:
         return self._has_strategy(model)
 
-    def prefers_xla(self, model: keras.Model) -> bool:
-        return not self._has_strategy(model) and models.is_dense(model)
-
     def gathers_in_step(self, model: keras.Model, arrays: Nested) -> bool:
         # tf.data copies each batch four times, which is slow compared with a dense network's step.
         leaves = keras.tree.flatten(arrays)
         return (
-            self.prefers_xla(model)
+            not self._has_strategy(model)
             and not tf.config.get_visible_devices("GPU")
             and all(leaf.dtype.kind in "biuf" for leaf in leaves)
             and sum(leaf.nbytes for leaf in leaves) <= _MOST_COPIED
@@ -130,7 +127,7 @@ class Adapter(Backend):
         def call(batch: Nested) -> None:
             model.train_function(iter([batch]))
 
-        loops = model.steps_per_execution > 1 or (isinstance(model, Driven) and model._most_steps)
+        loops = model.steps_per_execution > 1 or asked(model, "steps_per_execution")
         if not (loops or compiling.is_eager(model) or self._has_strategy(model)):
             tf.function(call, autograph=False).get_concrete_function(batch)
 
@@ -191,10 +188,17 @@ class Adapter(Backend):
         step = inspect.unwrap(model.train_step, stop=inspect.ismethod)
         is_stock_step = getattr(step, "__func__", None) is keras.Model.train_step
         may_replace = functions.is_keras_own(make) and not _has_replicas(model.distribute_strategy)
-        if may_replace and (is_stock_step or has_short_calls):
+        if may_replace and (is_stock_step or has_short_calls or model.steps_per_execution == 1):
             # It takes any number of steps, and the time that it saves offsets the hooks' cost.
             return compiling.on_one_device(model, HookedStep(model.train_step, hook))
         return super().hooked_function(model, hook, make, has_short_calls)
+
+    def looped(self, model: keras.Model, function: Function, kind: str) -> Function:
+        if model.steps_per_execution > 1 or compiling.is_eager(model) or self._has_strategy(model):
+            return function
+        if _LOOPED not in vars(function):  # Kept there, so that it goes when that one is outdated.
+            vars(function)[_LOOPED] = compiling.on_one_device(model, getattr(model, f"{kind}_step"))
+        return cast(Function, vars(function)[_LOOPED])
 
     def make_function(self, model: keras.Model, kind: str) -> Function:
         step = getattr(model, f"{kind}_step")
@@ -284,7 +288,8 @@ class Adapter(Backend):
             _variables.assign(variables, compute())
             return [False]
 
-        if models.traces_for_xla():  # In a `cond`, XLA copies even the variables that it skips.
+        # In a `cond`, XLA copies even the variables that it skips.
+        if models.traces_for_xla() or compiling.may_go_to_xla.get():
             tf.while_loop(lambda due: due, once, [condition], parallel_iterations=1)
         else:
             tf.cond(condition, lambda: _variables.assign(variables, compute()), lambda: None)
@@ -306,7 +311,7 @@ class Adapter(Backend):
 
     open_pass = staticmethod(feeding.open_pass)
     reading_in_python = staticmethod(relay.relaying)
-    portion = staticmethod(feeding.Portion)
+    portion = feeding.Portion
     trainer = staticmethod(feeding.trainer)
     in_blocks = staticmethod(blocks.in_blocks)
     iterator_state = staticmethod(saving.iterator_state)

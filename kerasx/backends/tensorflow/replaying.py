@@ -68,6 +68,7 @@ class Replays(replaying.Replays):
     @contextlib.contextmanager
     def eagerly(self, model: keras.Model) -> Iterator[None]:
         is_xla = model.jit_compile or getattr(model, "_asks_for_xla", False)
+        is_xla = is_xla or model in compiling.trained_by_xla
         with contextlib.ExitStack() as stack:
             if is_xla and not compiling.is_eager(model):
                 draws = {f"stateless_{name}": _with_xla for name in _DRAWS}

@@ -16,10 +16,11 @@ import keras
 import tensorflow as tf
 
 from kerasx._keras import guard, losses, models, optimizers
+from kerasx._keras.functions import marked
 from kerasx._util import _optimizers, _variables
 from kerasx._util._patching import setting, together, wrapped
 from kerasx._util._types import Context, Function, Nested, Tensor, Variables
-from kerasx.backends.base import NO_GLOBAL_BATCH, SEED_STRIDE, HookedStep, StepHook
+from kerasx.backends.base import NO_GLOBAL_BATCH, SEED_STRIDE, HookedStep, StepHook, asked
 from kerasx.backends.tensorflow import cluster, compiling, xla
 from kerasx.backends.tensorflow.feeding import Portion, portion_of
 
@@ -78,6 +79,7 @@ def make_function(model: keras.Model, step: Function, training: bool) -> Functio
         return count, with_global_metrics(logs)
 
     loop = compiling.as_function(model, steps)
+    is_auto = asked(model, "steps_per_execution") == "auto" and not model.run_eagerly
 
     def one_step(batch: Nested) -> Nested:
         return with_global_metrics(on_all(batch))
@@ -99,7 +101,7 @@ def make_function(model: keras.Model, step: Function, training: bool) -> Functio
             batch = tf.data.Dataset.from_tensors(parts)
             portion = Portion(iter(strategy.experimental_distribute_dataset(batch)), 1, 1)
         # A collective in a loop needs one shape throughout, so sparse gradients are made dense.
-        dense = model.steps_per_execution > 1 and _uses_collectives(strategy)
+        dense = (model.steps_per_execution > 1 or is_auto) and _uses_collectives(strategy)
         summing = (_summing(optimizer, dense) for optimizer in _optimizers.applied(model))
         # `global_batch` varies in shape too. If the step uses it, or is not traced yet, each call
         # runs one step.
@@ -112,7 +114,7 @@ def make_function(model: keras.Model, step: Function, training: bool) -> Functio
                     portion.taken += 1
         return logs
 
-    return function
+    return marked(function) if is_auto else function
 
 
 def _check_keras(strategy: tf.distribute.Strategy) -> None:

@@ -77,7 +77,7 @@ class _Behind:
             self._gathered += data
         else:
             self._wait()
-            pieces, self._gathered = [self._gathered, data], bytearray()
+            pieces, self._gathered = [bytes(self._gathered), data], bytearray()
             self._writing = self._pool.submit(self._file.writelines, pieces)
         return len(data)
 

@@ -90,8 +90,8 @@ def contents(value: Any, matters: Callable[[type], bool] = lambda _: True) -> li
             if matters(type(v))
         ]
     if isinstance(value, functools.partial):
-        held = {"function": value.func, **dict(enumerate(value.args)), **value.keywords}
-        return contents(held, matters)
+        held: dict[object, Any] = {"function": value.func}
+        return contents(held | dict(enumerate(value.args)) | value.keywords, matters)
     if isinstance(value, types.MethodType):
         return contents({"self": value.__self__}, matters)
     if isinstance(value, types.FunctionType):

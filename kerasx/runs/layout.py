@@ -6,7 +6,7 @@ from typing import NamedTuple
 import keras
 
 from kerasx._keras import models
-from kerasx._keras.optimizers import trained_variables
+from kerasx._keras.optimizers import rate_source, trained_variables
 from kerasx._util._types import Data, State
 from kerasx.runs import identity, locating
 from kerasx.runs import optimizers as stored
@@ -36,9 +36,12 @@ class Layouts:
         """The layout of `state`, which has the inventory's `PARTS` as variables."""
         model, parts = self._model, optimizers.by_key(self._model)
         sources = [*models.all_layers(model), *state["model"], *stored.flat(state)]
+        keys: list[object] = [*parts, *state["more_optimizers"]]
         for part in parts.values():
             sources += [part, *trained_variables(part)]
-        keys = [*parts, *state["more_optimizers"], *map(id, sources)]
+            sources += [rate] if isinstance(rate := rate_source(part), keras.Variable) else []
+            keys += [part.built, part.use_ema, part.gradient_accumulation_steps]
+        keys += map(id, sources)
         # An `id` tells objects apart only while they live.
         if self._layout is None or keys != self._keys or any(x() is None for x in self._sources):
             self._layout = Layout(

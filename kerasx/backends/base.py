@@ -148,8 +148,11 @@ class Backend:
         """A context in which a `Portion` can read an epoch iterator's data, and no graph does."""
         return nullcontext()
 
-    # The class of what the backend's `trainer` takes.
-    portion = Portion
+    def portion(
+        self, iterator: Iterator[Nested], count: int, steps: int, is_paced: bool = False
+    ) -> Portion:
+        """The `Portion` for the backend's `trainer`."""
+        return Portion(iterator, count, steps, is_paced)
 
     def trainer(self, model: keras.Model) -> Function:
         """A function that runs the model's train function on a `Portion`, and returns the logs.

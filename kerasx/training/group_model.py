@@ -71,7 +71,7 @@ class GroupModel(Seeded, Model):
         if not is_auto:
             _checks.integer("steps_per_execution", steps_per_execution, at_least=1)
         asked = {"steps_per_execution": steps_per_execution, "jit_compile": jit_compile}
-        vars(self)["_asked"] = asked  # Keras would wrap it, and look into it when saving.
+        object.__setattr__(self, "_asked", asked)  # Keras would wrap it, and save what is in it.
         Model.compile(
             self,
             lambda: Group(parts),

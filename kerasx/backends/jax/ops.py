@@ -54,7 +54,7 @@ class Adapter(Backend):
     def open_pass(self, model: keras.Model, iterator: Any, seed: int | None) -> Iterator[Nested]:
         return iter(iterators.adapter(iterator).get_jax_iterator())
 
-    portion = looping.Portion
+    portion = staticmethod(looping.Portion)
     looped = staticmethod(compiling.looped)
     trainer = staticmethod(compiling.trainer)
     keeping_state = staticmethod(compiling.keeping_state)

@@ -311,7 +311,7 @@ class Adapter(Backend):
 
     open_pass = staticmethod(feeding.open_pass)
     reading_in_python = staticmethod(relay.relaying)
-    portion = feeding.Portion
+    portion = staticmethod(feeding.Portion)
     trainer = staticmethod(feeding.trainer)
     in_blocks = staticmethod(blocks.in_blocks)
     iterator_state = staticmethod(saving.iterator_state)

@@ -94,7 +94,9 @@ class Adapter(Backend):
     def open_pass(self, model: keras.Model, iterator: Any, seed: int | None) -> Iterator[Nested]:
         return iter(iterators.adapter(iterator).get_torch_dataloader())
 
-    def portion(self, iterator: Iterator[Nested], count: int, steps: int) -> Portion:
+    def portion(
+        self, iterator: Iterator[Nested], count: int, steps: int, is_paced: bool = False
+    ) -> Portion:
         portion = Portion(iterator, count, steps)
         portion.read()  # On this backend Keras reads before `on_train_batch_begin`.
         return portion

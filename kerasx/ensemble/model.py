@@ -105,6 +105,7 @@ class Ensemble(SoupMaker):
     """
 
     _gate = None
+    _draws_as_stock = True  # For the backend: a member must come out as from a `fit` of its own.
 
     def __init__(
         self,
@@ -185,7 +186,7 @@ class Ensemble(SoupMaker):
             steps_per_execution: How many batches one call of the compiled step runs. `"auto"`
                 runs many where that is faster, unless a callback acts on each batch.
             jit_compile: Whether to compile the step, as in Keras. `"auto"` also uses XLA on a
-                CPU, if the members consist of dense layers.
+                CPU, if the step has no operation at which XLA is slower, such as a convolution.
 
         Raises:
             ValueError: If members would share an optimizer, if a list of optimizers has the wrong

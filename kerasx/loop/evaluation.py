@@ -64,7 +64,7 @@ def paced(model: keras.Model, given: FitArguments, data: Data) -> Iterator[Argum
     """Yields the arguments by which `evaluate` runs many steps in a call, if nothing would tell."""
     is_free = model.steps_per_execution == 1 and pace.is_unwatched(given["callbacks"], "test")
     is_free &= keras.backend.backend() != "torch"
-    if not (is_free and pace.may_read_ahead(data, may_hang=True)):
+    if not (is_free and pace.may_read_ahead(data)):
         yield {}
         return
     if (iterator := private.validated(model, given)) is None:

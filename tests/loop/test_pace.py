@@ -217,6 +217,7 @@ def test_xla_is_chosen_by_the_operations_of_a_trainer_s_step():
     middles = {
         "own": lambda: [layers.Lambda(lambda x: x * keras.ops.tanh(x))],
         "python": lambda: [layers.Lambda(in_python, output_shape=(8,))],
+        "noise": lambda: [layers.GaussianNoise(0.1)],
         "text": lambda: [layers.Lambda(as_text, output_shape=(8,))],
         "table": lambda: [layers.Lambda(table), layers.Embedding(2, 2), layers.Flatten()],
     }
@@ -226,3 +227,15 @@ def test_xla_is_chosen_by_the_operations_of_a_trainer_s_step():
         model.fit(X[:6], Y[:6], 3, verbose=0)
         found += [name] * (model in trained_by_xla)
     assert found == ["dense", "normalized", "own"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16", "mixed_float16"])
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="JAX always uses XLA")
+def test_members_under_xla_drop_the_units_that_they_drop_alone(dtype):
+    def middle():
+        return [layers.Dropout(0.5, seed=1, dtype=dtype)]
+
+    joint, alone = ensemble(middle), ensemble(middle)
+    joint.fit(X[:30], Y[:30], 7, shuffle=False, verbose=0)
+    alone.fit_sequentially(X[:30], Y[:30], 7, shuffle=False, verbose=0)
+    assert_same_weights(joint, alone, 1e-4)

@@ -1,5 +1,6 @@
 """Makes the train and test functions that run many steps in one TensorFlow call."""
 
+import contextlib
 import contextvars
 import functools
 import weakref
@@ -14,7 +15,7 @@ from kerasx._keras.functions import marked
 from kerasx._util._patching import setting
 from kerasx._util._types import Function, Nested, Tensor
 from kerasx.backends.base import asked
-from kerasx.backends.tensorflow import chunks, operations, stretches
+from kerasx.backends.tensorflow import chunks, masks, operations, stretches
 from kerasx.backends.tensorflow.feeding import portion_of
 
 _CHUNK = 32  # The most batches that XLA loops over at once, unless the user has said.
@@ -68,9 +69,12 @@ def _for_any_shape(model: keras.Model, compiled: Any, stock: Function, trains: b
             and chunks.can_stack(spec)
             and not tf.config.get_visible_devices("GPU")
         ):
-            with setting(may_go_to_xla, True):
+            is_ours = not model.jit_compile
+            masking = masks.as_without_xla() if is_ours else contextlib.nullcontext()
+            with setting(may_go_to_xla, True), masking:
                 trace = compiled.get_concrete_function(spec)
-            if operations.gains_from_xla(trace, spec):
+            keeps_draws = is_ours and getattr(model, "_draws_as_stock", False)
+            if operations.gains_from_xla(trace, spec, keeps_draws):
                 if trains:
                     trained_by_xla.add(model)
                 return chunks.run(iterator, trace, count, most)

@@ -14,13 +14,17 @@ from kerasx._util._types import Nested, Tensor
 _SLOWER = re.compile("Conv[23]D|Pool|Resize|ImageProjective|ResourceScatter|ResourceSparse|Unique")
 # Recurrent layers and Python. A trial of XLA would fail on them too, but print its error.
 _UNKNOWN = re.compile("TensorList|PyFunc")
+_DRAWS = re.compile("Random(?!UniformFullInt|Get)|Multinomial|TruncatedNormal|Shuffle")
 _ROWS = 32  # Of the batch on which XLA is tried.
 
 
-def gains_from_xla(trace: Any, spec: Any) -> bool:
-    """Whether XLA can compile the trace for batches of `spec`, and is slower at nothing in it."""
-    nodes = pipelines.nodes_of(trace.graph.as_graph_def())
-    if any(_SLOWER.search(node.op) or _UNKNOWN.search(node.op) for node in nodes):
+def gains_from_xla(trace: Any, spec: Any, keeps_draws: bool) -> bool:
+    """Whether XLA can compile the trace for batches of `spec`, and is slower at nothing in it.
+
+    With `keeps_draws`, it must also draw the random numbers that TensorFlow's own kernels do.
+    """
+    kinds = " ".join({node.op for node in pipelines.nodes_of(trace.graph.as_graph_def())})
+    if _SLOWER.search(kinds) or _UNKNOWN.search(kinds) or (keeps_draws and _DRAWS.search(kinds)):
         return False
     return not _looks_up(trace.graph) and _compiles(trace, spec)
 

@@ -68,11 +68,11 @@ class Replays(replaying.Replays):
     @contextlib.contextmanager
     def eagerly(self, model: keras.Model) -> Iterator[None]:
         is_xla = model.jit_compile or getattr(model, "_asks_for_xla", False)
-        is_xla = is_xla or model in compiling.trained_by_xla
         with contextlib.ExitStack() as stack:
-            if is_xla and not compiling.is_eager(model):
+            if (is_xla or model in compiling.trained_by_xla) and not compiling.is_eager(model):
                 draws = {f"stateless_{name}": _with_xla for name in _DRAWS}
                 stack.enter_context(wrapped(tf.random, **draws))
+            if is_xla and not compiling.is_eager(model):  # Else `masks.py` has kept them.
                 stack.enter_context(wrapped(tf.nn.experimental, stateless_dropout=_with_xla))
             stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
             tf.config.run_functions_eagerly(True)

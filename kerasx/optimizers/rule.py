@@ -21,6 +21,7 @@ Slots = Sequence[Tensor]
 # What to subtract from a weight, and the new values of its slots.
 Move = tuple[Tensor, Slots]
 Numbers = SimpleNamespace
+_IN_PLACE = keras.backend.backend() == "torch"
 
 
 class Rule(WholeUpdate):
@@ -63,10 +64,17 @@ class Rule(WholeUpdate):
         return config | keras.saving.serialize_keras_object(own)
 
     def assign_sub(self, variable: keras.Variable, value: Tensor) -> None:
-        if keras.backend.backend() == "torch":  # Keras would make a new tensor, and copy that.
+        if _IN_PLACE:  # Keras would make a new tensor, and copy that.
             variable.value.detach().sub_(value)
         else:
             super().assign_sub(variable, value)
+
+    def stateless_apply(
+        self, optimizer_variables: Slots, grads: Sequence[Tensor], trainable_variables: Slots
+    ) -> Any:
+        state = optimizer_variables, trainable_variables
+        own, weights = keras.tree.map_structure(ops.copy, state) if _IN_PLACE else state
+        return super().stateless_apply(own, grads, weights)
 
     def _make_slots(self, variable: keras.Variable) -> list[keras.Variable]:
         return [self.add_variable_from_reference(variable, name) for name in self._slots]

@@ -350,3 +350,20 @@ def test_lazy_adam_is_adam_elsewhere_and_says_when_it_has_no_table():
     with pytest.warns(UserWarning, match="matches no trainable variable"):
         lazy = trained(lambda: pack.LazyAdam(0.05, weight_decay=0.1))
     assert_same_weights(lazy, trained(lambda: Adam(0.05, weight_decay=0.1)), 1e-4)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_rule_leaves_what_it_is_given_alone(name):
+    weight, grad = keras.Variable(X[:4], name="kernel"), keras.ops.convert_to_tensor(Y[:4])
+    optimizer = RULES[name](0.05, weight_decay=0.1, **{"tables": []} if name == "LazyAdam" else {})
+    for _ in range(2):
+        optimizer.apply([grad], [weight])
+    state = [weight, *optimizer.variables]
+    assert not any(getattr(slot.value, "requires_grad", False) for slot in state[1:])
+    if BACKEND != "tensorflow":  # There Keras has no `stateless_apply`.
+        before, tensors = [v.numpy().copy() for v in state], [v.value for v in state]
+        (moved,), _ = optimizer.stateless_apply(tensors[1:], [grad], tensors[:1])
+        np.testing.assert_equal([v.numpy() for v in state], before)
+        optimizer.apply([grad], [weight])
+        np.testing.assert_equal(keras.ops.convert_to_numpy(moved), weight.numpy())
+    np.testing.assert_equal(keras.ops.convert_to_numpy(grad), Y[:4])

@@ -227,3 +227,18 @@ def test_batch_norm_data_that_does_not_fit_is_refused_before_training():
     with pytest.raises(ValueError, match="`batch_norm_data` must hold inputs"):
         count(model, [callbacks.PolyakAveraging(1, batch_norm_data=np.ones((4, 3)))], 2)
     assert w(model) == 0
+
+
+def test_large_and_small_weights_get_the_mean_of_their_values():
+    """Between epochs the backend folds the kernel, and NumPy the bias."""
+    model, seen = keras.Sequential([keras.Input((300,)), keras.layers.Dense(300)]), []
+    model.compile(SGD(0.1), "mse")
+    x = np.random.default_rng(0).normal(size=(70, 300)).astype("float32")
+
+    def note(batch, logs):
+        seen.append([weight.copy() for weight in watch.model.get_weights()])
+
+    watch = keras.callbacks.LambdaCallback(on_train_batch_end=note)
+    model.fit(x, x, 1, 2, 0, [callbacks.PolyakAveraging(), watch])
+    for found, each in zip(model.get_weights(), zip(*seen, strict=True), strict=True):
+        np.testing.assert_allclose(found, np.mean(each, 0, "float64"), atol=1e-6)

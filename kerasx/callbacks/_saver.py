@@ -214,8 +214,9 @@ class Saver:
         """None on a worker that has nothing to write. All workers must call it."""
         run, model = self._run, self._run.model
         writes = run.is_chief or any(map(_variables.is_sharded, model.weights))
-        # First what reads no variable, since the device may still be busy with the last steps.
+        # First what reads few variables, since the device may still be busy with the last steps.
         state = run.inventory.save() if writes else {}
+        state |= self._describe(state) if writes else {}
         if place["batches"] is not None:
             for callback in run.joined:
                 callback._check_before_saving()
@@ -223,7 +224,7 @@ class Saver:
         place = place | self._progress.of_other_workers()
         if not writes:
             return None
-        state |= self._describe(state) | place
+        state |= place
         state |= self.recorder.describe(state)
         return Draft(state, model.non_trainable_weights, copy)
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ _CONTAINERS = (*_COLLECTIONS, functools.partial, types.SimpleNamespace)
 _CODE = (types.FunctionType, types.MethodType)
 _PLAIN = (type(None), bool, int, float, str, bytes, type, types.ModuleType)
 # TensorFlow lists every attribute once more, and keeps those that have been replaced.
-_COPIES = "_self_"
+_COPIES = re.compile("_self_.*")
 
 
 def is_users(value: Any) -> bool:
@@ -101,4 +102,4 @@ def contents(value: Any, matters: Callable[[type], bool] = lambda _: True) -> li
         defaults = dict(enumerate(value.__defaults__ or ())) | (value.__kwdefaults__ or {})
         return contents(closure | defaults, matters)
     own = getattr(value, "__dict__", {}).items()
-    return [(k, v) for k, v in own if matters(type(v)) and not k.startswith(_COPIES)]
+    return [(k, v) for k, v in own if matters(type(v)) and not _COPIES.fullmatch(k)]

@@ -5,6 +5,7 @@ last batches, and may round differently. This one calls the single step as it is
 batches, so the weights do not depend on how the steps are divided between calls.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -26,10 +27,11 @@ _looped = weakref.WeakKeyDictionary[Function, Function]()
 
 @dataclasses.dataclass
 class Chunk:
-    """Batches of one shape. Dense ones are also stacked, and padded to a length for that shape."""
+    """Batches of one `shapes`, and the `length` to which they can be stacked, or 0."""
 
     batches: list[Nested]
-    stacked: Nested = None
+    shapes: Any
+    length: int
 
 
 class Portion(portion.Portion):
@@ -57,7 +59,7 @@ class Portion(portion.Portion):
             while batches := list(itertools.islice(same, length or 1)):
                 self.batches = self.batches or batches[:1]  # It tells the shapes.
                 self.taken += len(batches)
-                yield Chunk(batches, _stacked(batches, length) if length else None)
+                yield Chunk(batches, shapes, length)
 
 
 def looped(single: Function) -> Function:
@@ -88,18 +90,22 @@ def _chunk_runner(single: Function) -> Function:
         return jax.lax.fori_loop(0, count, body, (no_logs, state))
 
     verdicts: dict[Any, bool] = {}
+    # The logs of the last two calls. To wait for them keeps calls from piling up on the device.
+    latest = collections.deque[Nested]([None, None], maxlen=2)
 
     def run_chunk(state: Nested, chunk: Chunk) -> Any:
-        key = _shapes(chunk.batches[0])
-        if chunk.stacked is not None and key not in verdicts:
-            verdicts[key] = _gains_from_loop(step, state, _on_device(chunk.batches[0]))
-        if verdicts.get(key):
-            stacked = _on_device(chunk.stacked)
-            jax.block_until_ready(jax.tree.leaves(state)[-1:])  # So that chunks do not pile up.
-            return loop(state, stacked, len(chunk.batches))
+        if chunk.length and chunk.shapes not in verdicts:
+            verdicts[chunk.shapes] = _gains_from_loop(step, state, _on_device(chunk.batches[0]))
+        if verdicts.get(chunk.shapes):
+            stacked = _on_device(_stacked(chunk.batches, chunk.length))
+            jax.block_until_ready(latest[1])
+            logs, state = loop(state, stacked, len(chunk.batches))
+            latest.append(logs)
+            return logs, state
         for batch in map(_on_device, chunk.batches):
-            jax.block_until_ready(jax.tree.leaves(state)[-1:])
+            jax.block_until_ready(latest[0])
             logs, state = step(state, batch)
+            latest.append(logs)
         return logs, state
 
     return run_chunk

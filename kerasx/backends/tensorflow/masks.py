@@ -19,11 +19,8 @@ def as_without_xla() -> Context:
 
 
 def _dropout(stock: Function, x: Tensor, rate: Any, seed: Tensor, **how: Any) -> Tensor:
-    if (
-        how.keys() != {"noise_shape"}
-        or x.dtype not in _MANTISSA_BITS
-        or not isinstance(x, tf.Tensor)
-    ):
+    is_plain = isinstance(x, tf.Tensor) and x.dtype in _MANTISSA_BITS
+    if not is_plain or how.keys() != {"noise_shape"}:
         return stock(x, rate, seed, **how)
 
     def uniform(shape: Tensor, dtype: tf.DType) -> Tensor:

@@ -110,7 +110,7 @@ def test_an_ensemble_runs_outside_the_scope_as_it_does_inside():
         large = {"validation_data": regression(8), "validation_batch_size": 10**5}
         with scope:
             model.fit(kerasx.data.batches(regression(16), 8), epochs=2, verbose=0, **large)
-        results.append((model.steps_per_execution, outcome(model)))
+        results.append(outcome(model))
     assert results[0] == results[1]
 
 

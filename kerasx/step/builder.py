@@ -105,7 +105,9 @@ def looping_tests(model: keras.Model) -> Iterator[None]:
 
     def make_test_function(force: bool = False) -> None:
         nonlocal plain, looped
-        make(force=True) if force else make()
+        if force or model.test_function is None:
+            plain = looped = model.test_function = None  # As for the train function.
+        make()
         if looped is None:
             plain = model.test_function
             model.test_function = looped = _looped(model, plain, make, "test")

@@ -180,7 +180,6 @@ def test_a_gan_logs_each_optimizer_by_its_own_count(tmp_path):
     gan = small_gan(5, "epochs", optimizer=lambda: wrap(SGD(0.1)))
     before, plateau = gan.generator.get_weights(), callbacks.ReduceLROnPlateau
     history = train(gan, 2, callbacks=[LogSteps(tmp_path), plateau("gradient_norm", mode="min")])
-    assert gan.steps_per_execution == {"tensorflow": 32, "jax": 128, "torch": 1}[BACKEND]
     expected = [norm(gan.generator, before)]
     assert_written(
         tmp_path, gradient_norm_generator=expected, learning_rate_discriminator=[0.1] * 11
@@ -268,7 +267,7 @@ def test_a_loop_without_batch_hooks_is_told_what_it_has_missed():
     listed = keras.callbacks.CallbackList([LogSteps(), history], model=model)
     listed.on_train_begin()
     listed.on_epoch_begin(0)
-    for _ in range(258):
+    for _ in range(2050):
         model.train_on_batch(*ones())
     with pytest.warns(UserWarning, match="LogSteps has missed 2 updates"):
         listed.on_epoch_end(0)

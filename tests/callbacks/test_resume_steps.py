@@ -196,12 +196,11 @@ def test_without_resume_a_time_limit_cuts_the_epoch_short(monkeypatch):
 
 
 @pytest.mark.only("tensorflow", "jax", reason="runs single steps")
-def test_a_trainer_keeps_many_steps_a_call(tmp_path):
+def test_checkpoints_within_a_trainer_s_calls_change_no_bit(tmp_path):
     def train(*listed):
         keras.utils.set_random_seed(0)
         (model := kerasx.ensemble.Ensemble([mlp()])).compile("adam", "mse")
         model.fit(*DATA, 1, 2, 0, [*listed, callbacks.TerminateOnNonFinite()], steps_per_epoch=19)
-        assert model.steps_per_execution >= 32
         return outcome(model)
 
     assert train(Resume(tmp_path, every_steps=13, keep=9)) == train()

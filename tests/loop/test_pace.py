@@ -12,7 +12,16 @@ from keras import layers
 import kerasx
 from kerasx import callbacks
 from kerasx.ensemble import Ensemble
-from tests.helpers import BACKEND, assert_same_logs, assert_same_weights, mlp, regression
+from tests.helpers import (
+    BACKEND,
+    assert_same_logs,
+    assert_same_weights,
+    count,
+    downhill,
+    mlp,
+    regression,
+    two_counters,
+)
 
 pytestmark = pytest.mark.only("tensorflow", "jax", reason="runs single steps")
 X, Y = regression(size=301)
@@ -37,7 +46,7 @@ class Calls:
 
 def stock(middle=list, cls=keras.Model, **how):
     keras.utils.set_random_seed(0)
-    model = mlp(cls, middle=middle())
+    model = mlp(cls, middle=[*middle(), layers.Dense(16)])
     model.compile(keras.optimizers.AdamW(0.01), "mse", metrics=["mae"], **how)
     return model
 
@@ -71,7 +80,7 @@ def test_a_stock_model_gets_the_bits_of_a_stock_fit_in_fewer_calls(middle):
 @pytest.mark.parametrize("cls", [keras.Model, kerasx.Model])
 def test_the_readme_s_pieces_give_the_same_bits_one_step_at_a_time(cls, tmp_path):
     def run(name, *more):
-        model = mlp(cls)
+        model = mlp(cls, hidden=16)
         model.compile(keras.optimizers.AdamW(kerasx.schedules.WarmupDecay(0.01)), "mse")
         listed = [callbacks.ReduceLROnPlateau(patience=1), callbacks.PolyakAveraging()]
         listed += [callbacks.Resume(tmp_path / name, every_steps=70), callbacks.LogSteps()]
@@ -85,6 +94,17 @@ def test_the_readme_s_pieces_give_the_same_bits_one_step_at_a_time(cls, tmp_path
     assert len(calls.train) < 202
     assert seen == each.train == [*range(101)] * 2
     assert len(each.test) < 202  # Nothing watches those.
+
+
+@pytest.mark.skipif(not hasattr(keras.optimizers, "ScheduleFreeAdamW"), reason="not in this Keras")
+def test_so_does_a_model_of_two_weights():
+    theirs, ours = two_counters(), two_counters()
+    for model, listed in ((theirs, []), (ours, [callbacks.TimeLimit(1e6)])):
+        model.get_layer("early").set_weights([np.ones((1, 1))])
+        model.compile(keras.optimizers.ScheduleFreeAdamW(0.1), downhill)
+        model.optimizer.build(model.trainable_variables)
+        count(model, listed, 2, steps=20)
+    assert_same_weights(ours, theirs, 0)
 
 
 @settings(max_examples=5)

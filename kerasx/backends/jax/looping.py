@@ -9,8 +9,9 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from kerasx.backends import portion
 from kerasx.backends.base import CHUNK_BYTES
 
 _LONGEST_CHUNK = 128
+_FUSED_BYTES = 1024  # XLA makes one kernel of a loop that touches fewer, which rounds differently.
 _looped = weakref.WeakKeyDictionary[Function, Function]()
 
 
@@ -82,8 +84,9 @@ def _chunk_runner(single: Function) -> Function:
     def loop(state: Nested, stacked: Nested, count: Tensor) -> Any:
         def body(index: Tensor, carried: tuple[Nested, Nested]) -> Any:
             batch = jax.tree.map(lambda array: array[index], stacked)
-            # Else XLA would merge the slicing with the step, and round differently.
-            logs, after = step(carried[1], jax.lax.optimization_barrier(batch))
+            # Else XLA would merge the slicing with the step, or move what is constant out of it,
+            # and round differently.
+            logs, after = step(*jax.lax.optimization_barrier((carried[1], batch)))
             return logs, jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(after))
 
         no_logs = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(body, 0, (None, state))[0])
@@ -112,13 +115,13 @@ def _chunk_runner(single: Function) -> Function:
 
 
 def _gains_from_loop(step: Function, state: Nested, batch: Nested) -> bool:
-    """Whether a loop can carry the step's state, and the step holds no convolution.
+    """Whether a loop can carry the step's state, and would round as the single step does.
 
     On a CPU, convolutions in a loop round differently, and take five times as long.
     """
     program, (_, after) = jax.make_jaxpr(step, return_shape=True)(state, batch)
     types = [[(x.shape, x.dtype) for x in jax.tree.leaves(each)] for each in (state, after)]
-    return types[0] == types[1] and not _convolves(program)
+    return types[0] == types[1] and _bytes(types[0]) >= _FUSED_BYTES and not _convolves(program)
 
 
 def _convolves(value: Any) -> bool:
@@ -143,10 +146,11 @@ def _shapes(batch: Nested) -> tuple[Any, tuple[Any, ...]]:
 
 def _chunk_length(shapes: tuple[Any, ...]) -> int:
     """How many such batches a chunk has room for, or 0 if they cannot be stacked."""
-    if not all(shapes):
-        return 0
-    size = sum(int(np.prod(shape)) * dtype.itemsize for shape, dtype in shapes)
-    return max(min(CHUNK_BYTES // max(size, 1), _LONGEST_CHUNK), 1)
+    return max(min(CHUNK_BYTES // max(_bytes(shapes), 1), _LONGEST_CHUNK), 1) if all(shapes) else 0
+
+
+def _bytes(shapes: Iterable[Any]) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
 
 
 def _stacked(batches: list[Nested], length: int) -> Nested:

@@ -96,8 +96,10 @@ class Yogi(Rule):
 
     def _move(self, grad: Tensor, weight: Tensor, slots: Slots, n: Numbers) -> Move:
         m, v, gap = toward(slots[0], grad, n.new_1), slots[1], grad * grad
-        gap *= ops.sign(v - gap)
+        gap -= v
+        gap = ops.sign(gap)
+        gap *= grad * grad  # Squaring again costs less than keeping a third tensor.
         gap *= n.new_2
-        v -= gap
+        v += gap
         del gap  # Its memory then serves the next tensor.
         return quotient(m, n.rate * n.size, ops.sqrt(v), n.floor), (m, v)

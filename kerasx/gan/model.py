@@ -244,7 +244,8 @@ class AlternatingGAN(Trainer):
                 "auto", kerasx runs several where that is faster, and one if a callback has to
                 see every batch.
             jit_compile: Whether to compile with XLA. "auto" is as in Keras, but on TensorFlow it
-                also uses XLA on a CPU if the networks consist of dense layers.
+                also uses XLA on a CPU, unless that is slower at something in the step, such as a
+                convolution.
             run_eagerly: Whether to run without tracing, so that you can look at values.
 
         Raises:

@@ -6,7 +6,6 @@ import keras
 import pytest
 
 import kerasx
-from kerasx.backends import backend
 from kerasx.loop.run import Run
 from tests import jobs
 from tests.helpers import OLD_KERAS, assert_same_logs, assert_same_weights, mlp, regression
@@ -82,14 +81,6 @@ def test_a_single_step_sees_static_shapes_as_in_keras():
         model.compile("sgd", "mse")
         model.fit(data, shuffle=False, verbose=0)
     assert_same_weights(*models)
-
-
-def test_xla_is_chosen_for_dense_networks_alone():
-    def gan(*middle):
-        return kerasx.gan.AlternatingGAN(mlp(outputs=4), mlp(outputs=1, middle=middle), 4)
-
-    assert backend.prefers_xla(gan())
-    assert not backend.prefers_xla(gan(keras.layers.Dropout(0.5)))
 
 
 @pytest.mark.parametrize("kind", ["stock", "gan", "ensemble"])

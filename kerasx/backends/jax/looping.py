@@ -23,6 +23,7 @@ from kerasx.backends import portion
 from kerasx.backends.base import CHUNK_BYTES
 
 _LONGEST_CHUNK = 128
+_ALIGNMENT = 64  # On a CPU, JAX takes an array at such an address without a copy.
 _FUSED_BYTES = 1024  # XLA makes one kernel of a loop that touches fewer, which rounds differently.
 _looped = weakref.WeakKeyDictionary[Function, Function]()
 
@@ -84,9 +85,8 @@ def _chunk_runner(single: Function) -> Function:
     def loop(state: Nested, stacked: Nested, count: Tensor) -> Any:
         def body(index: Tensor, carried: tuple[Nested, Nested]) -> Any:
             batch = jax.tree.map(lambda array: array[index], stacked)
-            # Else XLA would merge the slicing with the step, or move what is constant out of it,
-            # and round differently.
-            logs, after = step(*jax.lax.optimization_barrier((carried[1], batch)))
+            # Else XLA would merge the slicing with the step, and round differently.
+            logs, after = step(carried[1], jax.lax.optimization_barrier(batch))
             return logs, jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(after))
 
         no_logs = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(body, 0, (None, state))[0])
@@ -141,7 +141,11 @@ def _on_device(batch: Nested) -> Nested:
 def _shapes(batch: Nested) -> tuple[Any, tuple[Any, ...]]:
     """The batch's structure, and the shape and type of each part that is a dense NumPy array."""
     leaves, structure = jax.tree.flatten(batch, lambda x: hasattr(x, "shape"))
-    return structure, tuple((x.shape, x.dtype) if type(x) is np.ndarray else None for x in leaves)
+    return structure, tuple((x.shape, x.dtype) if _is_dense(x) else None for x in leaves)
+
+
+def _is_dense(leaf: Any) -> bool:
+    return type(leaf) is np.ndarray and not leaf.dtype.hasobject
 
 
 def _chunk_length(shapes: tuple[Any, ...]) -> int:
@@ -155,8 +159,12 @@ def _bytes(shapes: Iterable[Any]) -> int:
 
 def _stacked(batches: list[Nested], length: int) -> Nested:
     def stack(*same: np.ndarray) -> np.ndarray:
-        stacked = np.empty((length, *same[0].shape), same[0].dtype)  # The rest is never read.
-        stacked[: len(same)] = same
+        size = length * same[0].nbytes
+        room = np.empty(size + _ALIGNMENT, "uint8")  # What no batch fills is never read.
+        room = room[-room.ctypes.data % _ALIGNMENT :][:size]
+        stacked = room.view(same[0].dtype).reshape(length, *same[0].shape)
+        for index, array in enumerate(same):
+            stacked[index] = array
         return stacked
 
     return jax.tree.map(stack, *batches)

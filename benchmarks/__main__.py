@@ -1,6 +1,6 @@
 """Races kerasx against its peers, and prints a Markdown table for each work.
 
-python -m benchmarks --works=control,gan --rounds=9
+python -m benchmarks --works=small_jax,gan --rounds=9
 """
 
 import dataclasses

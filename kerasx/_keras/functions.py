@@ -37,13 +37,14 @@ def made_from(model: keras.Model, make: Function, step: Function, kind: str = "t
 
 def marked(function: Function, like: Function | None = None) -> Function:
     """Marks a train or test function as one that `takes_any_count`, if `like` does or is None."""
-    vars(function)["kerasx_takes_any_count"] = like is None or takes_any_count(like)
+    if like is None or takes_any_count(like):
+        vars(function)["kerasx_mark"] = id(function)  # So that `functools.wraps` cannot copy it.
     return function
 
 
 def takes_any_count(function: Function | None) -> bool:
     """Whether a train or test function runs all batches of a paced `Portion`."""
-    return getattr(function, "kerasx_takes_any_count", False)
+    return getattr(function, "kerasx_mark", None) == id(function)
 
 
 def made_by_keras(model: keras.Model, step: Function, kind: str = "train") -> Function:

@@ -84,6 +84,7 @@ class HookedStep:
 class Backend:
     """The operations that `keras.ops` lacks."""
 
+    loops = False  # Whether one call of a function can run several steps for less.
     cluster = Cluster()
     replays = Replays()
 
@@ -143,6 +144,10 @@ class Backend:
         `seed` is for a backend on which Keras would give shuffled arrays the same order each time.
         """
         raise NotImplementedError
+
+    def source_of_steps(self, model: keras.Model, iterator: Any, given: Any) -> Iterator[Nested]:
+        """What a `Portion` reads in place of `given`, which an epoch iterator has yielded."""
+        return iter(given)
 
     def reading_in_python(self, model: keras.Model, iterator: Any) -> Context:
         """A context in which a `Portion` can read an epoch iterator's data, and no graph does."""

@@ -31,6 +31,7 @@ class Portion:
         self.batches: list[Nested] = []
         self.taken: int | None = None
         self.must_count = False
+        self._error: Exception | None = None
 
     def read_if_possible(self) -> None:
         """Reads the batches now, unless only the train function can."""
@@ -44,6 +45,22 @@ class Portion:
 
     def read(self) -> list[Nested]:
         if self.taken is None:
-            self.batches = list(itertools.islice(self.iterator, self.count))
+            self.batches = list(self._fetching())
             self.taken = len(self.batches)
         return self.batches
+
+    def raise_if_failed(self) -> None:
+        """Raises an error of the data that has waited for the batches before it to be run."""
+        if self._error is not None:
+            raise self._error
+
+    def _fetching(self) -> Iterator[Nested]:
+        has_begun = False
+        try:
+            for batch in itertools.islice(self.iterator, self.count):
+                has_begun = True
+                yield batch
+        except Exception as error:
+            if not (self.is_paced and has_begun):
+                raise
+            self._error = error

@@ -126,6 +126,7 @@ class LogSteps(Callback):
         if run.started:
             self._drain()
         run.build()
+        # A ring takes the next power of two above this.
         size = max(model.steps_per_execution, MOST_STEPS - 1) * _UPDATES_PER_STEP
         self._recorder = Recorder(model, run.optimizers(), size)
         return [self._recorder]

@@ -63,8 +63,7 @@ def aside(
 def paced(model: keras.Model, given: FitArguments, data: Data) -> Iterator[Arguments]:
     """Yields the arguments by which `evaluate` runs many steps in a call, if nothing would tell."""
     is_free = model.steps_per_execution == 1 and pace.is_unwatched(given["callbacks"], "test")
-    is_free &= keras.backend.backend() != "torch"
-    if not (is_free and pace.may_read_ahead(data)):
+    if not (backend.loops and is_free and pace.may_read_ahead(data)):
         yield {}
         return
     if (iterator := private.validated(model, given)) is None:
@@ -90,14 +89,15 @@ class _Paced:
             yield from steps
             return
         own = _paces.setdefault(iterator, pace.Pace(backend.workers(model)))
-        is_tensorflow = keras.backend.backend() == "tensorflow"
         length, source = iterator.num_batches or 0, None
         for first, *last, batches in steps:
-            if source is None:  # On JAX, Keras's would send each batch to the device by itself.
-                source = batches if is_tensorflow else backend.open_pass(model, iterator, None)
+            if source is None:
+                source = backend.source_of_steps(model, iterator, batches)
             count = min(own.steps, length - first) if length > first else own.steps
+            count = 1 if model.stop_evaluating else count  # As in Keras, one step still runs.
             portion = backend.portion(source, count, 1, is_paced=True)
             with own.timing(count):
                 yield first, *[first + count - 1 for _ in last], portion
+            portion.raise_if_failed()
             for _ in range((portion.taken or 1) - 1):
                 next(steps, None)

@@ -76,6 +76,7 @@ class _Calls:
         if portion.taken != 0:
             self._callbacks.on_train_batch_begin(first)
             logs = self._call(portion)
+        portion.raise_if_failed()
         run.feed.advance(portion)
         if portion.taken:
             run.logs = logs

@@ -7,7 +7,6 @@ The model keeps its own optimizer throughout, so a checkpoint is a plain Keras f
 import contextlib
 import contextvars
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -186,7 +185,9 @@ def _with_hooks(
 
 def _looped(model: keras.Model, plain: Function, make: Function, kind: str) -> Function:
     """A function that `takes_any_count`, in place of one that Keras has made for a stock model."""
-    is_own = inspect.isfunction(plain) and plain.__module__.startswith(("keras.", "kerasx."))
+    # By its globals, since a user's wrapper may have copied `__module__`.
+    module = getattr(plain, "__globals__", {}).get("__name__", "")
+    is_own = module.startswith(("keras.", "kerasx."))
     return backend.looped(model, plain, kind) if is_own and functions.is_keras_own(make) else plain
 
 

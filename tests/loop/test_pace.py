@@ -1,5 +1,6 @@
 """kerasx runs many steps in a call where nothing looks between them, and that changes no bit."""
 
+import functools
 import warnings
 
 import keras
@@ -158,6 +159,41 @@ def test_a_stop_before_an_epoch_lets_one_step_through_as_in_keras():
     assert model.optimizer.iterations.numpy() == 102
 
 
+def test_so_does_a_stop_before_validation():
+    def stopping(model):
+        return keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda epoch, logs: epochs.append(epoch),
+            on_test_begin=lambda logs: setattr(model, "stop_evaluating", epochs[-1] == 1),
+        )
+
+    theirs, ours, epochs = stock(), stock(), []
+    expected = theirs.fit(X, Y, callbacks=[stopping(theirs)], **FIT).history
+    assert fitted(ours, stopping(ours))[0] == expected
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_an_error_in_the_data_comes_after_the_steps_before_it(resumes, tmp_path):
+    tf = pytest.importorskip("tensorflow")
+    x, model = X.copy(), stock()
+    x[38 * 3] = np.nan
+    data = tf.data.Dataset.from_tensor_slices((x, Y)).batch(3)
+    data = data.map(lambda x, y: (tf.debugging.check_numerics(x, "x"), y))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        fitted(model, *[callbacks.Resume(tmp_path)] * resumes, x=data, y=None, batch_size=None)
+    assert model.optimizer.iterations.numpy() == 38
+
+
+@pytest.mark.parametrize("extra", [lambda x: x[:, 0], lambda x: None, lambda x: [x[0], x[0, 0]]])
+def test_the_logs_of_a_step_of_the_user_s_are_left_as_they_are(extra):
+    class Own(keras.Model):
+        def train_step(self, *args):
+            found, logs = super().train_step(*args), {"extra": extra(args[-1][0])}
+            return (found[0] | logs, found[1]) if BACKEND == "jax" else found | logs
+
+    expected = stock(cls=Own).fit(X, Y, **FIT).history["extra"]
+    assert repr(fitted(stock(cls=Own))[0]["extra"]) == repr(expected)
+
+
 def test_a_callback_list_of_the_user_s_sees_every_batch():
     class Own(keras.callbacks.CallbackList):
         def on_train_batch_end(self, batch, logs=None):
@@ -172,7 +208,7 @@ def test_a_function_that_the_user_has_wrapped_is_called_for_every_batch():
     model, seen = stock(), []
     model.make_train_function()
     inner = model.train_function
-    model.train_function = lambda *args: seen.append(None) or inner(*args)
+    model.train_function = functools.wraps(inner)(lambda *args: seen.append(None) or inner(*args))
     fitted(model, epochs=1)
     assert len(seen) == 101
 
@@ -238,6 +274,9 @@ def test_xla_is_chosen_by_the_operations_of_a_trainer_s_step():
         "own": lambda: [layers.Lambda(lambda x: x * keras.ops.tanh(x))],
         "python": lambda: [layers.Lambda(in_python, output_shape=(8,))],
         "noise": lambda: [layers.GaussianNoise(0.1)],
+        "stateful": lambda: [layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))],
+        "checked": lambda: [layers.Lambda(lambda x: tf.debugging.check_numerics(x, "x"))],
+        "picked": lambda: [layers.Lambda(lambda x: x + tf.gather([1.0, 2.0], table(x)))],
         "text": lambda: [layers.Lambda(as_text, output_shape=(8,))],
         "table": lambda: [layers.Lambda(table), layers.Embedding(2, 2), layers.Flatten()],
     }
@@ -259,3 +298,19 @@ def test_members_under_xla_drop_the_units_that_they_drop_alone(dtype):
     joint.fit(X[:30], Y[:30], 7, shuffle=False, verbose=0)
     alone.fit_sequentially(X[:30], Y[:30], 7, shuffle=False, verbose=0)
     assert_same_weights(joint, alone, 1e-4)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="JAX always uses XLA")
+def test_usual_trainers_get_xla_with_kerasx_s_pieces():
+    from kerasx.backends.tensorflow.compiling import trained_by_xla
+
+    members = Ensemble([mlp(), mlp(seed=1)], own_order=True)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    rate = kerasx.schedules.WarmupDecay(0.01)
+    members.compile(lambda: keras.optimizers.AdamW(rate), loss, metrics=["accuracy"])
+    listed = [callbacks.PolyakAveraging(), callbacks.LogSteps()]
+    members.fit(X[:10], Y[:10].argmax(1), 4, verbose=0, callbacks=listed)
+    gan = kerasx.gan.AlternatingGAN(mlp(outputs=4), mlp(outputs=1), 4)
+    gan.compile("adam", "adam")
+    gan.fit(X[:10], batch_size=4, verbose=0)
+    assert {members, gan} <= set(trained_by_xla)

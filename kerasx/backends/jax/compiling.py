@@ -42,13 +42,11 @@ def trainer(model: keras.Model) -> Function:
     def train(portion: looping.Portion) -> Nested:
         nonlocal state
         logs = None
-        if not portion.is_paced:
-            portion.read()  # Ctrl-C must not wait for a user's loader.
-        with uninterrupted:  # A call deletes the arrays that the variables hold.
-            for piece in portion.pieces():
-                arrays = jax_arrays.arrays_of(variables)
-                if state is None or not all(map(operator.is_, arrays, flat(state))):
-                    state = tuple(map(values_of, groups))
+        for piece in portion.pieces():
+            arrays = jax_arrays.arrays_of(variables)
+            if state is None or not all(map(operator.is_, arrays, flat(state))):
+                state = tuple(map(values_of, groups))
+            with uninterrupted:  # The call deletes the arrays that the variables hold.
                 logs, state = model.train_function(state, piece)
                 jax_arrays.set_arrays(variables, flat(state))
         return logs
@@ -144,8 +142,8 @@ class _Storing:
 
     def __call__(self, state: Any, data: Any) -> Any:
         is_ours = isinstance(data, looping.Portion)
-        with uninterrupted:
-            for piece in data.pieces() if is_ours else [data]:
+        for piece in data.pieces() if is_ours else [data]:
+            with uninterrupted:
                 result, state = self.inner(state, piece)
                 jax_arrays.set_arrays(flat(self._groups[: len(state)]), flat(state))
         if is_ours and not data.taken:

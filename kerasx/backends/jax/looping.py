@@ -55,7 +55,7 @@ class Portion(portion.Portion):
             yield from [self] if self.read() else []
             return
         is_read = self.taken is not None
-        source = self.batches if is_read else itertools.islice(self.iterator, self.count)
+        source = self.batches if is_read else self._fetching()
         self.taken = 0
         for shapes, same in itertools.groupby(source, _shapes):
             length = _chunk_length(shapes[1])

@@ -40,6 +40,7 @@ def _noting(values: list[Tensor], note: Function) -> list[Tensor]:
 
 
 class Adapter(Backend):
+    loops = True
     cluster = cluster.Cluster()
     replays = replaying.Replays()
 
@@ -53,6 +54,9 @@ class Adapter(Backend):
 
     def open_pass(self, model: keras.Model, iterator: Any, seed: int | None) -> Iterator[Nested]:
         return iter(iterators.adapter(iterator).get_jax_iterator())
+
+    def source_of_steps(self, model: keras.Model, iterator: Any, given: Any) -> Iterator[Nested]:
+        return self.open_pass(model, iterator, None)  # Keras's sends each batch to the device.
 
     portion = staticmethod(looping.Portion)
     looped = staticmethod(compiling.looped)

@@ -40,16 +40,17 @@ def on_one_device(model: keras.Model, step: Function) -> Function:
     stock = functions.made_by_keras(model, step)
     if is_eager(model):
         return stock
-    compiled = tf.function(
-        tf.autograph.experimental.do_not_convert(lambda data: flat_logs(step(data))),
-        reduce_retracing=True,
-        jit_compile=model.jit_compile,
-    )
+
+    def compiled(step: Function) -> Any:
+        plain = tf.autograph.experimental.do_not_convert(lambda data: step(data))
+        return tf.function(plain, reduce_retracing=True, jit_compile=model.jit_compile)
+
     steps = asked(model, "steps_per_execution")
     if model.steps_per_execution > 1 or steps:
-        function = _for_any_shape(model, compiled, stock, step != model.test_step)
+        flat = compiled(lambda data: flat_logs(step(data)))
+        function = _for_any_shape(model, flat, stock, step != model.test_step)
         return marked(function) if steps == "auto" else function
-    function = _as_stock(model, compiled, stock)
+    function = _as_stock(model, compiled(step), stock)
     return function if _has_strategy(model) else marked(function)
 
 
@@ -73,8 +74,9 @@ def _for_any_shape(model: keras.Model, compiled: Any, stock: Function, trains: b
             masking = masks.as_without_xla() if is_ours else contextlib.nullcontext()
             with setting(may_go_to_xla, True), masking:
                 trace = compiled.get_concrete_function(spec)
-            keeps_draws = is_ours and getattr(model, "_draws_as_stock", False)
-            if operations.gains_from_xla(trace, spec, keeps_draws):
+            keeps_draws = getattr(model, "_draws_as_stock", False)
+            is_safe = not is_ours or operations.means_the_same_in_xla(trace, keeps_draws)
+            if is_safe and operations.gains_from_xla(trace, spec):
                 if trains:
                     trained_by_xla.add(model)
                 return chunks.run(iterator, trace, count, most)
@@ -115,12 +117,13 @@ def _as_stock(model: keras.Model, compiled: Any, stock: Function) -> Function:
         iterator, portion.taken = portion.iterator, 0
         batch, is_plain = next(iterator), _is_plain(model, iterator)
         while batch is not None:
-            if is_plain:
-                loop = loop_of(trace_for(iterator, batch))
+            trace = trace_for(iterator, batch) if is_plain else None
+            if loop := trace and loop_of(trace):
                 count, logs, batch = loop(iterator, batch, portion.count - portion.taken)
                 portion.taken += count
             else:
-                logs, portion.taken = stock(iter([batch])), portion.taken + 1
+                logs = trace(batch) if trace else stock(iter([batch]))
+                portion.taken += 1
                 batch = next(iterator, None) if portion.taken < portion.count else None
         return logs
 

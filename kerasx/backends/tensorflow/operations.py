@@ -1,4 +1,4 @@
-"""Tells from the operations of a traced step whether XLA would run it faster on a CPU."""
+"""Tells from the operations of a traced step whether to hand it to XLA, on a CPU."""
 
 import re
 import warnings
@@ -15,18 +15,47 @@ _SLOWER = re.compile("Conv[23]D|Pool|Resize|ImageProjective|ResourceScatter|Reso
 # Recurrent layers and Python. A trial of XLA would fail on them too, but print its error.
 _UNKNOWN = re.compile("TensorList|PyFunc")
 _DRAWS = re.compile("Random(?!UniformFullInt|Get)|Multinomial|TruncatedNormal|Shuffle")
+_CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 _ROWS = 32  # Of the batch on which XLA is tried.
 
 
-def gains_from_xla(trace: Any, spec: Any, keeps_draws: bool) -> bool:
-    """Whether XLA can compile the trace for batches of `spec`, and is slower at nothing in it.
+def gains_from_xla(trace: Any, spec: Any) -> bool:
+    """Whether XLA can compile the trace for batches of `spec`, and is slower at nothing in it."""
+    kinds = " ".join({node.op for node in pipelines.nodes_of(trace.graph.as_graph_def())})
+    return not (_SLOWER.search(kinds) or _UNKNOWN.search(kinds)) and _compiles(trace, spec)
+
+
+def means_the_same_in_xla(trace: Any, keeps_draws: bool) -> bool:
+    """Whether XLA would drop no check of the trace, and ignore no seed.
 
     With `keeps_draws`, it must also draw the random numbers that TensorFlow's own kernels do.
     """
-    kinds = " ".join({node.op for node in pipelines.nodes_of(trace.graph.as_graph_def())})
-    if _SLOWER.search(kinds) or _UNKNOWN.search(kinds) or (keeps_draws and _DRAWS.search(kinds)):
-        return False
-    return not _looks_up(trace.graph) and _compiles(trace, spec)
+    graph = trace.graph.as_graph_def()
+    for kind in {node.op for node in pipelines.nodes_of(graph)}:
+        is_draw = _DRAWS.search(kind) and (keeps_draws or not kind.startswith("Stateless"))
+        if is_draw or kind in _CHECKS:
+            return False
+    given = [x.op.name for x in trace.graph.inputs if x.dtype != tf.resource]
+    bodies = [(graph.node, given)] + [
+        (f.node_def, [x.name for x in f.signature.input_arg if x.type != tf.resource])
+        for f in graph.library.function
+    ]
+    return not any(_looks_up(*body) for body in bodies)
+
+
+def _looks_up(nodes: Any, given: list[str]) -> bool:
+    """Whether the data chooses rows of a table. XLA would not refuse an index out of range.
+
+    `given` are the arguments that hold data. Only kerasx picks rows of those.
+    """
+    from_data = set(given)
+    for node in nodes:
+        inputs = [name.partition(":")[0] for name in node.input if not name.startswith("^")]
+        if "Gather" in node.op and inputs[1] in from_data and inputs[0] not in given:
+            return True
+        if node.op not in ("Shape", "ShapeN", "Size") and from_data.intersection(inputs):
+            from_data.add(node.name)
+    return False
 
 
 def _compiles(trace: Any, spec: Any) -> bool:
@@ -47,16 +76,3 @@ def _compiles(trace: Any, spec: Any) -> bool:
         except (ValueError, tf.errors.OpError):
             return False
     return True
-
-
-def _looks_up(graph: tf.Graph) -> bool:
-    """Whether it reads rows of a variable. XLA would not refuse an index that is out of range."""
-    return any(
-        op.type == "ResourceGather" or (op.type == "GatherV2" and _is_variable(op.inputs[0]))
-        for op in graph.get_operations()
-    )
-
-
-def _is_variable(tensor: tf.Tensor) -> bool:
-    op = tensor.op
-    return _is_variable(op.inputs[0]) if op.type in ("Identity", "Cast") else "Variable" in op.type

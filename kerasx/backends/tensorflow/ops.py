@@ -49,6 +49,7 @@ def _summed_rows(grad: tf.IndexedSlices) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Adapter(Backend):
+    loops = True
     cluster = cluster.Cluster()
     replays = replaying.Replays()
 

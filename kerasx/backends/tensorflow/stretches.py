@@ -11,12 +11,15 @@ import tensorflow as tf
 from kerasx._util._types import Function, Nested, Tensor
 
 
-def loop_of(trace: Any) -> Function:
+def loop_of(trace: Any) -> Function | None:
     """A function of an iterator, the batch last taken from it, and the most steps to run.
 
     It returns the steps that it ran, their last logs, and the batch of another shape that ended the
-    stretch, or None.
+    stretch, or None. There is no such function unless the logs are tensors of fixed shapes.
     """
+    logged = tf.nest.flatten(trace.structured_outputs)
+    if not all(isinstance(x, tf.Tensor) and x.shape.is_fully_defined() for x in logged):
+        return None
     (spec,), _ = trace.structured_input_signature
 
     @tf.function(autograph=False, reduce_retracing=True)

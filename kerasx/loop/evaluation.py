@@ -62,7 +62,9 @@ def aside(
 @contextlib.contextmanager
 def paced(model: keras.Model, given: FitArguments, data: Data) -> Iterator[Arguments]:
     """Yields the arguments by which `evaluate` runs many steps in a call, if nothing would tell."""
-    is_free = model.steps_per_execution == 1 and pace.is_unwatched(given["callbacks"], "test")
+    is_free = model.steps_per_execution == 1 and pace.is_unwatched(
+        model, given["callbacks"], "test"
+    )
     if not (backend.loops and is_free and pace.may_read_ahead(data)):
         yield {}
         return

@@ -59,7 +59,7 @@ class _Calls:
 
     def train_epoch(self) -> None:
         run, model = self._run, self._run.model
-        is_free = self._reads_ahead and pace.is_unwatched(self._callbacks, "train")
+        is_free = pace.is_unwatched(model, self._callbacks, "train") and self._reads_ahead
         while True:
             is_paced = is_free and run.feed.unit == 1 and takes_any_count(model.train_function)
             if not (steps := run.steps_until_next_event(self._pace.steps if is_paced else 1)):

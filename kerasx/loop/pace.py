@@ -42,13 +42,18 @@ class Pace:
         self.steps = min(self._workers.numbers(wanted))
 
 
-def is_unwatched(callbacks: Any, kind: str) -> bool:
-    """Whether no callback would notice several "train" or "test" steps in one call."""
-    is_users_list = isinstance(callbacks, keras.callbacks.CallbackList) and order.overrides(
+def is_unwatched(model: keras.Model, callbacks: Any, kind: str) -> bool:
+    """Whether no callback would notice several "train" or "test" steps in one call.
+
+    All workers must call it, since the chief may have callbacks that the others lack.
+    """
+    is_watched = isinstance(callbacks, keras.callbacks.CallbackList) and order.overrides(
         callbacks, order.BATCH_HOOKS[kind], keras.callbacks.CallbackList
     )
-    listed = order.flatten(callbacks)
-    return not (is_users_list or any(order.watches_batches(each, kind) for each in listed))
+    is_watched |= any(order.watches_batches(each, kind) for each in order.flatten(callbacks))
+    if backend.distributes_data(model):  # Other workers never have a pace.
+        return not any(backend.workers(model).numbers(is_watched))
+    return not is_watched
 
 
 def may_read_ahead(data: Data, may_hang: bool = False) -> bool:

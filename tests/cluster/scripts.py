@@ -19,6 +19,7 @@ from keras.optimizers import SGD
 
 import kerasx
 from kerasx import callbacks
+from kerasx.backends import backend
 from kerasx.distribute import global_batch
 from tests import jobs, quick, runs
 from tests.helpers import BACKEND, mlp, regression, seeded
@@ -115,7 +116,9 @@ def masked():
 def folds():
     model = kerasx.ensemble.Ensemble([mlp(seed=s, hidden=3) for s in (1, 2)], folds=2, bagging=True)
     model.compile(lambda: SGD(0.05), "mse")
-    history = model.fit(X, Y, batch_size=8, epochs=2, verbose=0)
+    watcher = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
+    listed = [watcher] * backend.workers(model).is_chief  # Calls must be as long on all the same.
+    history = model.fit(X, Y, batch_size=8, epochs=2, verbose=0, callbacks=listed)
     return outcome(model, history, predicted=model.predict_out_of_fold(X, verbose=0).tolist())
 
 

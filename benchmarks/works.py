@@ -23,6 +23,7 @@ MAIN = (
     *("small_jax", "small_tensorflow", "small_torch", "large_jax", "large_tensorflow"),
     *("large_torch", "conv_jax", "conv_tensorflow", "conv_torch", "language_model_jax"),
     *("language_model_tensorflow", "language_model_torch", "members_jax", "members_tensorflow"),
+    "members_torch",
     *("small_ensemble", "ensemble", "gan", "conv_ensemble", "conv_gan", "cycle_gan", "resume"),
 )
 BACKENDS = {"TensorFlow": "tensorflow", "JAX": "jax", "torch": "torch"}
@@ -47,8 +48,8 @@ def works(scale: float) -> dict[str, Work]:
         **_control("conv", size(networks.conv_classifier, 64, 400)),
         **{
             f"language_model_{own}": {
-                "bare fit": Placed(text, own),
                 "kerasx": Placed(partial(text, control=True), own),
+                "bare fit": Placed(text, own),
                 "long run": Placed(partial(text, long_run=True), own),
             }
             for own in BACKENDS.values()
@@ -130,17 +131,17 @@ def _variants(backend: str, contender: Contender, name: str = "plain", **changes
 
 
 def _control(name: str, size: dict[str, Any]) -> dict[str, Work]:
-    """The README's script on each backend, after the peer that it is measured against."""
+    """The README's script on each backend, and the same `fit` without kerasx."""
     ours, bare = partial(control.controlled, **size), partial(control.bare, **size)
     works = {}
     for backend in BACKENDS.values():
-        work = {"bare fit": bare, "kerasx": ours}
-        work["kerasx, every 100 steps"] = partial(ours, every_steps=100)
+        work = {"kerasx": ours, "kerasx, every 100 steps": partial(ours, every_steps=100)}
+        work["bare fit"] = bare
         if backend != "torch" and not callable(size["network"]):
-            work = {"50 steps a call": partial(bare, steps_per_execution=50)} | work
             work["kerasx, arrays"] = partial(ours, arrays=True)
+            work["50 steps a call"] = partial(bare, steps_per_execution=50)
             if backend == "jax":
-                work = {"optax": partial(with_jax.controlled, **size)} | work
+                work["optax"] = partial(with_jax.controlled, **size)
             else:
                 work["tuned"] = partial(bare, **TUNED)
         works[f"{name}_{backend}"] = {row: Placed(own, backend) for row, own in work.items()}

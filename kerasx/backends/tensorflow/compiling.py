@@ -51,7 +51,7 @@ def on_one_device(model: keras.Model, step: Function) -> Function:
         function = _for_any_shape(model, flat, stock, step != model.test_step)
         return marked(function) if steps == "auto" else function
     function = _as_stock(model, compiled(step), stock)
-    return function if _has_strategy(model) else marked(function)
+    return function if has_strategy(model) else marked(function)
 
 
 def _for_any_shape(model: keras.Model, compiled: Any, stock: Function, trains: bool) -> Function:
@@ -136,7 +136,8 @@ def _is_xla_open(model: keras.Model) -> bool:
     return is_open and all(layer.supports_jit for layer in models.all_layers(model))
 
 
-def _has_strategy(model: keras.Model) -> bool:
+def has_strategy(model: keras.Model) -> bool:
+    """Whether a strategy is in scope, or `model` was made in the scope of one."""
     is_default = model.distribute_strategy is tf.distribute.get_strategy()
     return bool(tf.distribute.has_strategy() or not is_default)
 
@@ -145,7 +146,7 @@ def _is_plain(model: keras.Model, iterator: Any) -> bool:
     """Whether the batches are dense tensors, and no distribution strategy is involved."""
     return (
         isinstance(iterator, tf.data.Iterator)
-        and not _has_strategy(model)
+        and not has_strategy(model)
         and all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(iterator.element_spec))
     )
 

@@ -99,19 +99,14 @@ class Adapter(Backend):
                     "pass a factory such as `lambda: keras.optimizers.Adam()`."
                 )
 
-    def _has_strategy(self, model: keras.Model) -> bool:
-        """Whether a strategy is in scope, or `model` was made in the scope of one."""
-        with self.scope(model):
-            return tf.distribute.has_strategy()
-
     def builds_before_training(self, model: keras.Model) -> bool:
-        return self._has_strategy(model)
+        return compiling.has_strategy(model)
 
     def gathers_in_step(self, model: keras.Model, arrays: Nested) -> bool:
         # tf.data copies each batch four times, which is slow compared with a dense network's step.
         leaves = keras.tree.flatten(arrays)
         return (
-            not self._has_strategy(model)
+            not compiling.has_strategy(model)
             and not tf.config.get_visible_devices("GPU")
             and all(leaf.dtype.kind in "biuf" for leaf in leaves)
             and sum(leaf.nbytes for leaf in leaves) <= _MOST_COPIED
@@ -129,14 +124,14 @@ class Adapter(Backend):
             model.train_function(iter([batch]))
 
         loops = model.steps_per_execution > 1 or asked(model, "steps_per_execution")
-        if not (loops or compiling.is_eager(model) or self._has_strategy(model)):
+        if not (loops or compiling.is_eager(model) or compiling.has_strategy(model)):
             tf.function(call, autograph=False).get_concrete_function(batch)
 
     def reads_ahead(self) -> bool:
         return True
 
     def distributes_data(self, model: keras.Model) -> bool:
-        return self._has_strategy(model)
+        return compiling.has_strategy(model)
 
     def local_parts(self, model: keras.Model, batch: Nested) -> Sequence[Nested] | None:
         is_split = compiling.is_distributed(batch)
@@ -195,7 +190,11 @@ class Adapter(Backend):
         return super().hooked_function(model, hook, make, has_short_calls)
 
     def looped(self, model: keras.Model, function: Function, kind: str) -> Function:
-        if model.steps_per_execution > 1 or compiling.is_eager(model) or self._has_strategy(model):
+        if (
+            model.steps_per_execution > 1
+            or compiling.is_eager(model)
+            or compiling.has_strategy(model)
+        ):
             return function
         if _LOOPED not in vars(function):  # Kept there, so that it goes when that one is outdated.
             vars(function)[_LOOPED] = compiling.on_one_device(model, getattr(model, f"{kind}_step"))

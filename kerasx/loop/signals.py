@@ -164,8 +164,12 @@ class Notice:
         number = getattr(signal, "SIGCHLD", None)
         if self._handlers and number and number not in self._handlers:
             handler = signal.getsignal(number)
+            earlier = getattr(handler, "__self__", None)
+            if isinstance(earlier, Notice) and earlier not in _listening:
+                handler = earlier._handlers[number]
             if getattr(handler, "__module__", "").startswith("torch."):
-                self._handlers[number] = signal.signal(number, self._note_dead_worker)
+                self._handlers[number] = handler
+                signal.signal(number, self._note_dead_worker)
 
     def _note_dead_worker(self, number: int, frame: Any) -> None:
         try:
@@ -175,7 +179,9 @@ class Notice:
 
     def _restore_handlers(self) -> None:
         for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+            # A worker may die of the signal only now. torch's error would replace the exit code.
+            if number in SIGNALS or not (self.received and self.loaders):
+                signal.signal(number, handler)
 
     @contextlib.contextmanager
     def _listening_on_a_thread(self) -> Iterator[None]:

@@ -235,3 +235,19 @@ def test_a_script_exits_although_a_thread_of_its_loader_is_stuck(tmp_path):
         finally:
             process.kill()
     assert newest(tmp_path / "run").startswith("epoch-000001-step-")
+
+
+@pytest.mark.only("torch", reason="torch and TensorFlow are not loaded into one process")
+def test_a_worker_that_dies_late_of_the_signal_does_not_replace_the_exit(tmp_path):
+    import torch
+
+    loader = torch.utils.data.DataLoader(signalled.Rows(), 4, num_workers=1)
+    (model := mlp()).compile("sgd", "mse")
+    with pytest.raises(SystemExit, match="143"):
+        model.fit(loader, callbacks=[Terminate(2), Resume(tmp_path)], verbose=0)
+    batches = iter(loader)
+    next(batches)
+    (worker,) = batches._workers
+    worker.kill()
+    worker.join()  # torch's own handler of SIGCHLD would raise here.
+    assert worker.exitcode == -signal.SIGKILL

@@ -51,6 +51,8 @@ if keras.backend.backend() == "tensorflow":
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
+    if quick.is_quick():
+        quick.skip_functions_for_eager_operations()
 
 if keras.backend.backend() == "jax":
     import jax
@@ -75,6 +77,14 @@ def _fresh_keras():
     reset_uids()
     yield
     keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture(autouse=True)
+def _graph_optimizer(request):
+    """Optimizing a graph of TensorFlow's takes longer than the few steps that a test runs."""
+    if keras.backend.backend() == "tensorflow":
+        is_off = quick.is_quick() and not request.node.get_closest_marker("optimized")
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_off})
 
 
 @pytest.fixture(scope="session")

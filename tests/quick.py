@@ -35,3 +35,15 @@ def speed_up_tracing():
     # Tracing makes millions of objects, and the collector would walk the frameworks each time.
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def is_quick():
+    return os.environ["XLA_FLAGS"] == XLA_FLAGS
+
+
+def skip_functions_for_eager_operations():
+    """Starts TensorFlow, which would otherwise make a function of each new eager operation."""
+    from tensorflow.python.eager import context
+
+    context.ensure_initialized()
+    context.pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(context.context()._handle, False)

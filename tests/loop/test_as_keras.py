@@ -13,7 +13,7 @@ from kerasx import callbacks
 from tests.data.sources import SOURCES, Reshuffling, X, Y, stream
 from tests.helpers import BACKEND, OLD_KERAS, Trail, count, counter, mlp, ones, outcome, w
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*ran out of data")
+pytestmark = [pytest.mark.optimized, pytest.mark.filterwarnings("ignore:.*ran out of data")]
 SEVERAL = 1 if OLD_KERAS and BACKEND == "torch" else 3
 
 

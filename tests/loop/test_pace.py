@@ -24,7 +24,10 @@ from tests.helpers import (
     two_counters,
 )
 
-pytestmark = pytest.mark.only("tensorflow", "jax", reason="runs single steps")
+pytestmark = [
+    pytest.mark.optimized,
+    pytest.mark.only("tensorflow", "jax", reason="runs single steps"),
+]
 X, Y = regression(size=301)
 FIT = {"batch_size": 3, "epochs": 2, "shuffle": False, "validation_data": (X, Y), "verbose": 0}
 MIDDLES = {

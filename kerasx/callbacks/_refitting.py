@@ -132,7 +132,7 @@ class Refit:
         """
         gone = [record for key, record in self._saved.items() if key not in self._parts]
         for key, part in self._parts.items():
-            record, kind = self._saved.get(key), type(part).__name__
+            record, kind = self._saved.get(key), stored.kind_of(part)
             if record is None and _optimizers.is_leaf(part):
                 record = next((other for other in gone if other.is_leaf), None)
             is_other = record is not None and (key not in self._saved or record.kind != kind)
@@ -188,11 +188,13 @@ class Refit:
             saved = dict(zip(own, saved.values(), strict=True))  # Keras may have renamed them.
         elif was_trained and was_trained != trained:
             slots.check(part)
+        restarted = _drop_slots_of_changed_rules(own, saved)
         if record and record.is_leaf:
             updates = self._fit_count(part, record, saved, trained)
             self._fit_rate(key, part, record, saved)
             steps = dict(self._saved_for(record, "first_steps", ()))
             firsts = {} if is_reset else {w: steps.get(i, 0) for i, w in enumerate(was_trained)}
+            firsts = {w: first for w, first in firsts.items() if str(w) not in restarted}
             self._first_steps[part] = [
                 (i, first) for i, w in enumerate(trained) if (first := firsts.get(w, updates))
             ]
@@ -285,6 +287,15 @@ class Refit:
         leaves = {key: part for key, part in self._parts.items() if _optimizers.is_leaf(part)}
         if accumulated != [key for key, leaf in leaves.items() if leaf.gradient_accumulation_steps]:
             state.pop("accumulated", None)
+
+
+def _drop_slots_of_changed_rules(own: State, saved: State) -> set[str]:
+    """Restarts each weight for which a `Rule` now needs further slots. Returns their places."""
+    weights = {name: name.split("|")[1] for name in own if name.startswith("_state ")}
+    restarted = {weight for name, weight in weights.items() if name not in saved}
+    for name in (name for name, weight in weights.items() if weight in restarted):
+        saved.pop(name, None)
+    return restarted
 
 
 def _is_same_layout(part: keras.Optimizer, record: Saved, own: State) -> bool:

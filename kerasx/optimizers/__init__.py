@@ -9,6 +9,7 @@ from kerasx.optimizers.lars import LARS
 from kerasx.optimizers.layerwise import LayerwiseDecay
 from kerasx.optimizers.lazy_adam import LazyAdam
 from kerasx.optimizers.lookahead import Lookahead
+from kerasx.optimizers.muon import Muon
 from kerasx.optimizers.novograd import NovoGrad
 from kerasx.optimizers.prodigy import Prodigy
 from kerasx.optimizers.radam import RAdam
@@ -32,6 +33,7 @@ __all__ = [
     "LayerwiseDecay",
     "LazyAdam",
     "Lookahead",
+    "Muon",
     "NovoGrad",
     "PercentileClipping",
     "Prodigy",

@@ -1,21 +1,19 @@
 """A learning rate that falls with a layer's distance from the output."""
 
-import functools
 import itertools
 import re
 import warnings
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import keras
 
-from kerasx._keras.fit import intercept
 from kerasx._keras.optimizers import trained_variables
-from kerasx._util import _checks, _optimizers, _variables
+from kerasx._util import _checks, _variables
 from kerasx._util._config import register
-from kerasx._util._types import Function, Variables
+from kerasx._util._types import Variables
 from kerasx.optimizers import depths
+from kerasx.optimizers.compiled import KnowsModel, watch_compile
 from kerasx.optimizers.multipliers import check_key, products
 from kerasx.optimizers.patterns import matches
 from kerasx.optimizers.rates import RateMultipliers
@@ -29,7 +27,7 @@ _VANISHING = 1e-5
 
 
 @register
-class LayerwiseDecay(RateMultipliers):
+class LayerwiseDecay(KnowsModel, RateMultipliers):
     """Wraps an optimizer, and gives earlier layers a lower learning rate than later ones.
 
     Use it to fine-tune a pretrained network. The variables are sorted into depths, each of which
@@ -105,9 +103,8 @@ class LayerwiseDecay(RateMultipliers):
         self._keys = lambda: keys
         self._rules = lambda: self._decayed(self._trained_keys(self._expected()))
         self._whole = lambda: whole
-        self._model: Callable[[], keras.Model | None] = lambda: None
         self._is_former = False
-        _watch_compile()
+        watch_compile()
 
     @property
     def layers(self) -> list[str] | None:
@@ -139,7 +136,7 @@ class LayerwiseDecay(RateMultipliers):
         return [(group, self.decay ** (len(groups) - 1 - i)) for i, group in enumerate(groups)]
 
     def _follow(self, model: keras.Model) -> None:
-        self._model = functools.partial(weakref.ref(model))
+        super()._follow(model)
         self._resolve_again()
 
     def _use_former_defaults(self) -> None:
@@ -201,19 +198,6 @@ class LayerwiseDecay(RateMultipliers):
                 "Choose the depths with `group_by` or `layers`, or pass a `decay` nearer to 1."
             )
         return factors
-
-
-@functools.cache
-def _watch_compile() -> None:
-    """Wraps `compile` to tell each `LayerwiseDecay` its model. Keras gives it only variables."""
-
-    def compile(method: Function, model: keras.Model, *args: Any, **kwargs: Any) -> None:
-        method(model, *args, **kwargs)
-        for part in _optimizers.all_optimizers(model):
-            if isinstance(part, LayerwiseDecay):
-                part._follow(model)
-
-    intercept(keras.Model, "compile", compile)
 
 
 def _layers(variables: Variables, model: keras.Model | None) -> list[Hashable]:

@@ -65,7 +65,7 @@ def describe(model: keras.Model, own_slots: dict[str, dict[str, int]]) -> dict[s
     for key, part in optimizers.by_key(model).items():
         is_leaf = _optimizers.is_leaf(part)
         found[key] = Saved(
-            kind=type(part).__name__,
+            kind=kind_of(part),
             is_leaf=is_leaf,
             index=numbers.get(part),
             trained=trained_by(part, places) if part.built else None,
@@ -75,6 +75,11 @@ def describe(model: keras.Model, own_slots: dict[str, dict[str, int]]) -> dict[s
             rate=float_rate(part),
         )
     return found
+
+
+def kind_of(part: keras.Optimizer) -> str:
+    """The name of its class, unless Keras has another optimizer of that name."""
+    return str(getattr(part, "_stored_as", type(part).__name__))
 
 
 def read(state: State) -> dict[str, Saved]:

@@ -279,6 +279,7 @@ def _optimizer(optimizer: keras.Optimizer) -> Arguments:
         "multipliers",
         "layers",
         "group_by",
+        "rules",
     )
     return {key: value for key, value in config.items() if key not in skipped}
 

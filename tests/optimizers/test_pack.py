@@ -30,6 +30,7 @@ RULES = {
     "RAdam": functools.partial(pack.RAdam, beta_2=0.75),
     "AdaBelief": pack.AdaBelief,
     "Yogi": pack.Yogi,
+    "Muon": pack.Muon,
     "NovoGrad": pack.NovoGrad,
     "LARS": functools.partial(pack.LARS, trust_coefficient=0.5),
     "LazyAdam": functools.partial(pack.LazyAdam, tables="hidden/kernel"),

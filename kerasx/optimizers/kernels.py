@@ -1,0 +1,105 @@
+"""Which weights are the kernels of hidden layers, and how each is read as a matrix."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import keras
+from keras import layers
+
+from kerasx._keras import models
+from kerasx._util import _optimizers, _variables
+from kerasx._util._types import Variables
+from kerasx.loop.planned import Planned
+from kerasx.optimizers import depths
+
+_CONVOLUTIONS = layers.Conv1D, layers.Conv2D, layers.Conv3D
+_TRANSPOSED = layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose
+_SEPARABLE = layers.SeparableConv1D, layers.SeparableConv2D
+_ATTENTION = layers.MultiHeadAttention, layers.GroupQueryAttention
+_RECURRENT = layers.RNN, layers.GRUCell, layers.LSTMCell, layers.SimpleRNNCell
+_PLAIN = layers.Dense, *_CONVOLUTIONS, *_SEPARABLE
+_NAMES = "kernel", "pointwise_kernel", "recurrent_kernel"
+
+
+class Kernel(NamedTuple):
+    """A layer's kernel.
+
+    Attributes:
+        axes: A letter for each axis: `i` for inputs, `o` for outputs, and `s` where the kernel is
+            a stack of separate matrices.
+        is_head: Whether no other kernel or embedding comes between it and the model's outputs.
+    """
+
+    axes: str
+    is_head: bool
+
+
+def last_is_output(variable: keras.Variable) -> str:
+    return "i" * (len(variable.shape) - 1) + "o"
+
+
+def find(variables: Variables, model: keras.Model | None) -> dict[int, Kernel]:
+    """The kernels among `variables`, by `id`. Without a model, the last layer is the head."""
+    networks = [] if model is None else _networks(model)
+    found: dict[int, Kernel] = {}
+    for network in networks:
+        found = _kernels(models.all_layers(network), network.weights, network) | found
+    if rest := _variables.without(variables, (w for network in networks for w in network.weights)):
+        # A variable does not know its layer, and a loop of the user's own names no model.
+        alive = [x for x in gc.get_objects() if issubclass(type(x), keras.Layer)]
+        holders = [x for x in alive if getattr(x, "built", False)]
+        found |= _kernels([x for x in holders if _variables.overlap(rest, x.weights)], rest, None)
+    return found
+
+
+def _networks(model: keras.Model) -> Sequence[keras.Layer]:
+    """The parts of `model` that have outputs of their own."""
+    group = model.optimizer
+    if isinstance(model, Planned) and isinstance(group, _optimizers.OptimizerGroup):
+        return [part for name in group.names for part in model._models_named(name)]
+    return [model]
+
+
+def _kernels(
+    every_layer: Sequence[keras.Layer], weights: Variables, network: keras.Layer | None
+) -> dict[int, Kernel]:
+    # The kernels inside an attention or recurrent layer count as that layer's, and are no head.
+    wholes = [layer for layer in every_layer if isinstance(layer, _ATTENTION + _RECURRENT)]
+    whole_of = {id(inner): whole for whole in wholes[::-1] for inner in models.all_layers(whole)}
+    axes: dict[int, str] = {}
+    owners: dict[int, keras.Layer] = {}
+    for layer in every_layer:
+        owner = whole_of.get(id(layer), layer)
+        for weight, letters in _own_kernels(layer, isinstance(owner, _RECURRENT)):
+            axes[id(weight)], owners[id(weight)] = letters, owner
+        if isinstance(layer, layers.Embedding):  # A tied table takes the place of a head.
+            owners |= {id(weight): layer for weight in layer.weights}
+    matrices = [weight for weight in _variables.unique(weights) if id(weight) in owners]
+    groups = [id(owners[id(weight)]) for weight in matrices]
+    distances = depths.of_weights(matrices, list(groups), network)
+    return {
+        key: Kernel(axes[key], not distance and id(owners[key]) not in whole_of)
+        for key, distance in zip(map(id, matrices), distances, strict=True)
+        if key in axes
+    }
+
+
+def _own_kernels(layer: keras.Layer, is_recurrent: bool) -> Iterator[tuple[keras.Variable, str]]:
+    for weight in models.own_weights(layer):
+        if weight.name not in _NAMES or len(weight.shape) < 2:
+            continue
+        if isinstance(layer, layers.EinsumDense):
+            if {"i", "o"} <= set(letters := _axes_in(layer.equation)):
+                yield weight, letters
+        elif isinstance(layer, _TRANSPOSED):
+            yield weight, "i" * (len(weight.shape) - 2) + "oi"
+        elif isinstance(layer, _CONVOLUTIONS) and layer.groups > 1 and weight.shape[-2] == 1:
+            continue  # A group for each channel makes it depthwise.
+        elif is_recurrent or isinstance(layer, _PLAIN):
+            yield weight, last_is_output(weight)
+
+
+def _axes_in(equation: str) -> str:
+    given, kernel, result = equation.replace("->", ",").split(",")
+    return "".join("i" if x not in result else "s" if x in given else "o" for x in kernel)

@@ -35,6 +35,7 @@ py_library(
         "train_gan",
         "train_inpainter",
         "train_language_model",
+        "tune_classifier",
     ]
 ]
 

@@ -23,6 +23,7 @@ nav:
   - Start: index.md
   - Tasks:
       - Get more accuracy: accuracy.md
+      - Tune settings: tuning.md
       - Fine-tune: fine-tuning.md
       - Survive pre-emption: resume.md
       - Run for days: long-runs.md
@@ -31,7 +32,7 @@ nav:
       - Choose an optimizer: which-optimizer.md
       - Write a trainer: trainer.md
       - Use several devices: distribution.md
-      - Tune, track and export: other-tools.md
+      - Other tuners, trackers and export: other-tools.md
       - Move from Addons and others: migration.md
   - Help:
       - Which one do I use?: choosing.md

@@ -7,8 +7,6 @@ import dataclasses
 import os
 import platform
 import statistics
-import subprocess
-import sys
 
 from absl import app, flags
 
@@ -19,7 +17,6 @@ ROWS = flags.DEFINE_multi_string("row", None, "A contender to run, by its name. 
 ROUNDS = flags.DEFINE_integer("rounds", 11, "How many timed rounds each contender gets.", 2)
 SCALE = flags.DEFINE_float("scale", 1.0, "Shortens or lengthens the rounds.", 1e-3)
 AGAINST = flags.DEFINE_string("against", None, "Another checkout, to race each first row against.")
-DATA_DIR = flags.DEFINE_string("data_dir", "", "Fashion-MNIST's IDX files, for the work quality.")
 BACKEND = flags.DEFINE_enum(
     "backend", "tensorflow", ["tensorflow", "jax", "torch"], "For the rows that name none."
 )
@@ -48,17 +45,13 @@ def main(argv: list[str]) -> None:
 
     from benchmarks.works import MAIN, works
 
-    known = works(SCALE.value) | {"quality": {}}
+    known = works(SCALE.value)
     if unknown := [*argv[1:], *(set(WORKS.value or ()) - set(known))]:
         raise app.UsageError(f"--works must be from {', '.join(known)}. Received: {unknown}")
     if AGAINST.value and not os.path.isdir(os.path.join(AGAINST.value, "kerasx")):
         raise app.UsageError(f"--against must be a checkout of kerasx. Received: {AGAINST.value}")
     print(f"Keras {keras.__version__} on {BACKEND.value}, {os.cpu_count()} x {platform.machine()}")
     for name in WORKS.value or MAIN:
-        if name == "quality":  # It is no race, and has the examples' flags.
-            given = [f"--data_dir={DATA_DIR.value}", f"--scale={SCALE.value}"]
-            subprocess.run([sys.executable, "-m", "benchmarks.quality", *given], check=True)
-            continue
         work = {row: own for row, own in known[name].items() if row in (ROWS.value or [row])}
         if not work:
             raise app.UsageError(f"--row must be from {list(known[name])}. Received: {ROWS.value}")

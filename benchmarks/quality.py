@@ -1,145 +1,132 @@
-"""How well each optimizer trains. It prints a Markdown table for each task.
+"""How good a model each optimizer trains in the same wall time. It prints a table for each task.
 
-python -m benchmarks.quality --data_dir=DIR --tasks=fashion,noisy,language
+python -m benchmarks.quality --data_dir=DIR --tasks=cnn,language,dense,noisy
 
-Each row tries its rates on seed 0 and takes the best on validation data. It then reports held-out
-data for three seeds. All rates rise for 5% of the steps, and fall on a cosine.
+Interleaved rounds first measure each optimizer's start and step. It then gets the steps that fill
+the task's seconds, compiling included. It tries its rates on seed 0, and repeats the best on the
+other seeds. All rates rise for 5% of the steps, and fall on a cosine.
 """
 
 import functools
 import re
 import statistics
-import sys
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
 from absl import app, flags
 
 import kerasx
+from benchmarks.tasks import TASKS, Task
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-import common
-import train_language_model as language
-
-TASKS = flags.DEFINE_list("tasks", "fashion,noisy,language", "Which to run.")
-ONLY = flags.DEFINE_string("only", "", "Runs the rows with this pattern in 'OPTIMIZER STEPS'.")
+CHOSEN = flags.DEFINE_list("tasks", "cnn,language,dense,noisy", "Which to run.")
+ONLY = flags.DEFINE_string("only", "", "Runs the optimizers whose names have this pattern.")
 SCALE = flags.DEFINE_float("scale", 1.0, "Shortens or lengthens the runs.", 1e-3)
 SEEDS = flags.DEFINE_integer("seeds", 3, "How many runs a row reports.", 1)
-ADAM_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
+SECONDS = {"cnn": 20, "language": 40, "dense": 8, "noisy": 12}
+EIGHT_RATES = [0.00032 * 2**power for power in range(8)]
 
 
 class Row(NamedTuple):
-    optimizer: str
-    steps: int
+    """`rates` are tried first. While the best is at their edge, so is the next beyond it."""
+
+    make: Callable[..., keras.Optimizer]
     rates: Sequence[float]
 
 
-class Outcome(NamedTuple):
-    validation_cost: float
-    score: float
-    seconds: float
+def named(text: str, *rates: float) -> tuple[str, Row]:
+    return text, Row(kerasx.flags.parse_optimizer(text), rates)
 
 
-def train(model: keras.Model, row: Row, rate: float, data: Any, batch: int, seed: int) -> float:
-    """Returns the seconds that the steps took, without compiling."""
-    steps = max(round(row.steps * SCALE.value / 10), 2)
-    rise = steps // 2
-    cosine = kerasx.schedules.CosineAnnealingLR(rate, 10 * steps - rise)
-    schedule = kerasx.schedules.LinearWarmup(cosine, rise, 0.0, rate)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(kerasx.flags.parse_optimizer(row.optimizer)(schedule), loss, metrics=["acc"])
-    times = []
-    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: times.append(time.monotonic()))
-    batches = kerasx.data.batches(data, batch, seed=seed, drop_remainder=True)
-    model.fit(batches, epochs=10, steps_per_epoch=steps, callbacks=[clock], verbose=0)
-    return (times[-1] - times[0]) * 10 / 9
+def rows(task: str) -> dict[str, Row]:
+    if task == "noisy":
+        texts = "SGD(momentum=0.9)", "SAM(SGD(momentum=0.9), 0.3)"
+        return dict(named(text, 0.003, 0.01, 0.03) for text in texts)
+    return dict(
+        [
+            named("AdamW", *EIGHT_RATES),
+            named("Muon", 0.01),  # Its default schedule.
+            ("keras.optimizers.Muon", Row(keras.optimizers.Muon, (0.005, 0.01, 0.02))),
+            named("SOAP", 0.0025, 0.005, 0.01),
+            named("Prodigy", 1.0),
+            *(named(text, 0.0025, 0.005, 0.01) for text in ("Cautious(AdamW)", "AdaBelief")),
+            *(named(text, 0.005, 0.01, 0.02) for text in ("RAdam", "Yogi")),
+            named("NovoGrad", 0.01, 0.03, 0.09),
+            named("LARS", 1, 3, 9),
+        ]
+    )
 
 
-def classify(row: Row, rate: float, seed: int, noisy: bool = False) -> Outcome:
-    (x, y), *held_out = images()
-    if noisy:
-        random, x, y = np.random.default_rng(seed), x[:6000], y[:6000]
-        y = np.where(random.random(len(y)) < 0.4, random.integers(10, size=len(y)), y)
-    seconds = train(model := common.classifier(x.shape[1]), row, rate, (x, y), 128, seed)
-    validation, test = (model.evaluate(*part, 1000, 0)[1] for part in held_out)
-    return Outcome(-validation, 100 * test, seconds)
+def compiled(task: Task, row: Row, rate: float, steps: int | None = None) -> keras.Model:
+    return task.compiled(row.make(kerasx.schedules.WarmupDecay(rate, 0.05, total_steps=steps)))
 
 
-images = functools.cache(common.load_data)
+def epoch_ends(model: keras.Model, task: Task, epochs: int, steps: int) -> list[float]:
+    """The seconds from the call of `fit` to the end of each epoch."""
+    began, ends = time.monotonic(), []
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.monotonic()))
+    model.fit(task.batches(0), epochs=epochs, steps_per_epoch=steps, callbacks=[clock], verbose=0)
+    return [end - began for end in ends]
 
 
-def predict_bytes(row: Row, rate: float, seed: int) -> Outcome:
-    text, length = language.read_text(), language.LENGTH.value
-    seen, unseen = np.split(text, [len(text) * 9 // 10])
-    data = language.windows(seen, np.arange(0, len(seen) - length, 7))
-    seconds = train(model := language.transformer(), row, rate, data, 32, seed)
-    starts = np.arange(0, len(unseen) - length, length)
-    bits = [
-        model.evaluate(*language.windows(unseen, starts[half::2]), verbose=0)[0] / np.log(2)
-        for half in range(2)
-    ]
-    return Outcome(*bits, seconds)
+def affordable_steps(task: Task, given: dict[str, Row], seconds: float) -> dict[str, int]:
+    first = compiled(task, rows("")["AdamW"], 1e-3, 10**6)  # It bears the process's own start.
+    ends = epoch_ends(first, task, 2, 10)
+    # A round takes about half a second, and holds SOAP's costly tenth step in due proportion.
+    length = 10 * max(round(min(0.5, seconds / 10) / (ends[1] - ends[0])), 1)
+    models, starts, paces = {}, {}, {name: list[float]() for name in given}
+    for name, row in given.items():
+        began = time.monotonic()
+        models[name] = compiled(task, row, row.rates[0], 10**6)
+        epoch_ends(models[name], task, 1, 1)
+        starts[name] = time.monotonic() - began
+    for _ in range(3):
+        for name, model in models.items():
+            ends = epoch_ends(model, task, 2, length)
+            paces[name].append((ends[1] - ends[0]) / length)
+    return {n: max(round((seconds - starts[n]) / statistics.median(paces[n])), 2) for n in given}
 
 
-def tasks() -> dict[str, tuple[Callable[..., Outcome], str, list[Row]]]:
-    epoch, sgd, clip = 420, (0.003, 0.01, 0.03, 0.1), "global_clipnorm=1.0"
-    fashion = [
-        Row("Adam", 6 * epoch, ADAM_RATES),
-        Row("Adam", 2 * epoch, (1e-3, 3e-3, 1e-2, 3e-2)),
-        Row("SOAP", 2 * epoch, ADAM_RATES),
-        Row("Prodigy", 6 * epoch, [1.0]),
-        *(Row(name, 6 * epoch, ADAM_RATES) for name in ("RAdam", "AdaBelief", "Cautious(Adam)")),
-        Row("Yogi", 6 * epoch, (1e-3, 3e-3, 1e-2, 3e-2)),
-        Row("NovoGrad", 6 * epoch, (3e-3, 1e-2, 3e-2, 0.1)),
-        Row("LARS", 6 * epoch, (0.3, 1, 3, 10)),
-    ]
-    noisy = [Row(text, 2800, sgd) for text in ("SGD(momentum=0.9)", "SAM(SGD(momentum=0.9), 0.3)")]
-    noisy += [row._replace(rates=[0.1]) for row in noisy]
-    rates = (2.5e-3, 5e-3, 1e-2, 2e-2)
-    soap = f"SOAP(weight_decay=0.004, {clip})"
-    bytewise = [Row(f"AdamW({clip})", 1000, rates), Row(soap, 500, rates), Row(soap, 800, [0.01])]
-    return {
-        "fashion": (classify, "accuracy, %", fashion),
-        "noisy": (functools.partial(classify, noisy=True), "accuracy, %", noisy),
-        "language": (predict_bytes, "bits a byte", bytewise),
-    }
-
-
-def measure(task: Callable[..., Outcome], row: Row) -> str:
+def measure(task: Task, row: Row, steps: int) -> list[str]:
     @functools.cache
-    def run(rate: float, seed: int) -> Outcome:
+    def run(rate: float, seed: int) -> tuple[float, float, float]:
         keras.utils.set_random_seed(seed)
-        return task(row, rate, seed)
+        began, model = time.monotonic(), compiled(task, row, rate)
+        model.fit(task.batches(seed), steps_per_epoch=steps, verbose=0)
+        seconds = time.monotonic() - began
+        loss, accuracy = model.evaluate(*task.validation, 250, 0)
+        return np.nan_to_num(loss, nan=np.inf), accuracy, seconds
 
-    best = min(row.rates, key=lambda rate: np.nan_to_num(run(rate, 0).validation_cost, nan=np.inf))
-    _, scores, seconds = zip(*(run(best, seed) for seed in range(SEEDS.value)), strict=True)
-    cells = [
-        f"`{row.optimizer}`",
-        round(row.steps * SCALE.value),
-        ", ".join(f"**{rate:g}**" if rate == best else f"{rate:g}" for rate in row.rates),
-        f"{statistics.mean(scores):.2f}",
-        ", ".join(f"{score:.2f}" for score in scores),
+    rates = list(row.rates)
+    while (best := min(rates, key=lambda rate: run(rate, 0))) in (rates[0], rates[-1]):
+        if not 1 < len(rates) < 6:
+            break
+        rates = sorted([*rates, best * (rates[1] / rates[0]) ** (-1 if best == rates[0] else 1)])
+    losses, accuracies, seconds = zip(*(run(best, n) for n in range(SEEDS.value)), strict=True)
+    return [
+        str(steps),
+        ", ".join(f"**{rate:.2g}**" if rate == best else f"{rate:.2g}" for rate in rates),
+        f"{statistics.mean(losses):.4f}",
+        ", ".join(f"{loss:.4f}" for loss in losses),
+        f"{100 * statistics.mean(accuracies):.2f}",
         f"{statistics.median(seconds):.1f}",
     ]
-    return f"| {' | '.join(map(str, cells))} |"
 
 
 def main(argv: list[str]) -> None:
-    known = tasks()
-    if unknown := [*argv[1:], *(set(TASKS.value) - set(known))]:
-        raise app.UsageError(f"--tasks must be from {', '.join(known)}. Received: {unknown}")
-    print(f"Images: {common.DATA_DIR.value or 'the digits of scikit-learn, with no --data_dir'}")
-    for name in TASKS.value:
-        task, unit, rows = known[name]
-        print(f"\n| {name} | steps | rates tried | {unit} | by seed | seconds |")
-        print("|---|--:|---|--:|---|--:|")
-        for row in rows:
-            if re.search(ONLY.value, f"{row.optimizer} {row.steps}"):
-                print(measure(task, row), flush=True)
+    if unknown := [*argv[1:], *(set(CHOSEN.value) - set(SECONDS))]:
+        raise app.UsageError(f"--tasks must be from {', '.join(SECONDS)}. Received: {unknown}")
+    print(f"Images: {flags.FLAGS.data_dir or 'the digits of scikit-learn, with no --data_dir'}")
+    for name in CHOSEN.value:
+        task = TASKS[name]()
+        given = {text: row for text, row in rows(name).items() if re.search(ONLY.value, text)}
+        steps = affordable_steps(task, given, SECONDS[name] * SCALE.value)
+        print(f"\n| {name} | steps | rates tried | val_loss | by seed | accuracy, % | seconds |")
+        print("|---|--:|---|--:|---|--:|--:|")
+        for text, row in given.items():
+            print(f"| `{text}` | {' | '.join(measure(task, row, steps[text]))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -46,11 +46,8 @@ class Job:
         self.folder = _folder(OUTPUT_DIR) if OUTPUT_DIR.value else Path("runs", name)
         keras.utils.set_random_seed(SEED.value)
 
-    def start(self, part: str = "", **saving: Any) -> list[keras.callbacks.Callback]:
-        """Writes the flags in force, and returns the callbacks that every example has.
-
-        `part` names one of several fits. `saving` holds further arguments of `Resume`.
-        """
+    def write_flags(self) -> None:
+        """Makes the folder for results, with a file of the flags in force."""
         if self.is_chief:
             self.folder.mkdir(parents=True, exist_ok=True)
             modules = flags.FLAGS.flags_by_module_dict()
@@ -69,6 +66,13 @@ class Job:
                 and not (flag.name == "resume_dir" and {"@", "?"} & set(flag.value))
             ]
             (self.folder / "flags.cfg").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+    def start(self, part: str = "", **saving: Any) -> list[keras.callbacks.Callback]:
+        """Writes the flags, and returns the callbacks that every example has.
+
+        `part` names one of several fits. `saving` holds further arguments of `Resume`.
+        """
+        self.write_flags()
         logger = keras.callbacks.CSVLogger(self.folder / f"history{part and '_'}{part}.csv")
         if not RESUME_DIR.value:
             return [logger]

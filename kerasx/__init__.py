@@ -18,6 +18,7 @@ from kerasx.range_finder import find_learning_rate
 from kerasx.training.model import Model
 from kerasx.training.plan import Phase
 from kerasx.training.trainer import Trainer
+from kerasx.tuning.search import tune
 
 __all__ = [
     "Model",
@@ -36,4 +37,5 @@ __all__ = [
     "plots",
     "runs",
     "schedules",
+    "tune",
 ]

@@ -1,4 +1,4 @@
-"""Plots of schedules, training histories, range tests and calibration. They need matplotlib."""
+"""Plots of schedules, training histories, range tests, searches and calibration, by matplotlib."""
 
 import collections
 import contextlib
@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops
 
 from kerasx._util import _checks, _variables
-from kerasx._util._text import printable
+from kerasx._util._text import assignments, printable
 from kerasx.metrics import ExpectedCalibrationError
 from kerasx.runs.comparing import scores
 from kerasx.runs.direction import is_better_when_higher
@@ -22,7 +22,7 @@ from kerasx.schedules.base import check_schedule, evaluate
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["plot_history", "plot_range_test", "plot_reliability", "plot_schedules"]
+__all__ = ["plot_history", "plot_range_test", "plot_reliability", "plot_schedules", "plot_search"]
 
 _MAX_POINTS = 5000
 _MOST_LINES = 12  # A more frequent kind of event gets its markers alone.
@@ -188,6 +188,47 @@ def plot_range_test(result: Any, ax: "Axes | None" = None) -> "Axes":
         if high > low:
             ax.set_ylim(low - 0.1 * (high - low), high + 0.5 * (high - low))
     ax.legend()
+    return ax
+
+
+def plot_search(result: Any, ax: "Axes | None" = None) -> "Axes":
+    """Plots the scores of a search's trials against their steps, with the winner's line in bold.
+
+    A line ends where its trial was dropped. `result.plot()` draws the same plot.
+
+    Args:
+        result: What `kerasx.tune` returned. The legend names its ten longest trials.
+        ax: The matplotlib axes to draw on. By default, a new figure is created.
+
+    Returns:
+        The matplotlib axes.
+
+    Raises:
+        ValueError: If `result` is not the result of a search.
+        ImportError: If matplotlib, from the `plots` extra, is not installed.
+
+    Examples:
+        >>> def build(rate):
+        ...     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        ...     model.compile(keras.optimizers.SGD(rate), "mse")
+        ...     return model
+        >>> x = np.ones((8, 1))
+        >>> search = kerasx.tune(build, x, x, space={"rate": [0.1]}, monitor="loss", verbose=0)
+        >>> [line.get_label() for line in kerasx.plots.plot_search(search).lines]
+        ['rate=0.1']
+    """
+    if not hasattr(result, "winner"):
+        _checks.refuse("result", "the result of `kerasx.tune`", result)
+    ax, winner = _axes(ax), result.trials[result.winner]
+    trials = sorted(result.trials, key=lambda trial: (trial is not winner, -trial.steps))
+    for rank, trial in enumerate(trials):
+        label = assignments(trial.params) + " (diverged)" * (trial.status == "diverged")
+        style: dict[str, Any] = {"label": label} if rank < 10 else {"color": "0.75", "zorder": 1}
+        width = 3 if trial is winner else 1
+        ax.plot(list(trial.scores), list(trial.scores.values()), "o-", linewidth=width, **style)
+    ax.set_xlabel("steps")
+    ax.set_ylabel(printable(result.monitor), **_LITERAL)
+    _legend(ax, _labelled(ax))
     return ax
 
 

@@ -41,12 +41,15 @@ def test_a_contender_on_another_backend_can_be_profiled():
 
 
 @once
-def test_the_quality_of_each_task_is_printed():
-    small = ["--scale=0.001", "--seeds=1", "--only=Prodigy|SAM|SOAP.* 800", "--length=8"]
-    done = warm.python("-m", "benchmarks.quality", *small)
-    assert [line[:6] for line in done.stdout.splitlines() if "**" in line] == [
-        *("| `Pro", "| `SAM", "| `SAM", "| `SOA")
-    ]
+def test_the_quality_of_optimizers_is_printed():
+    small = ["--scale=0.001", "--seeds=1", "--only=^Muon", "--tasks=cnn"]
+    assert "| `Muon` | 2 | **0.01** | " in warm.python("-m", "benchmarks.quality", *small).stdout
+
+
+@once
+def test_searches_are_compared():
+    small = ["--scale=0.001", "--rates=1", "--tasks=regression"]
+    assert "| +0.0% in " in warm.python("-m", "benchmarks.search", *small).stdout
 
 
 @once

@@ -117,3 +117,11 @@ def test_the_language_model_learns_and_a_pause_changes_nothing(run, tmp_path):
     assert "paused" in run(*script, "--time_limit=0")
     assert run(*script) == whole
     assert len(list((tmp_path / "whole").glob("best-*"))) == 2
+
+
+@pytest.mark.only("tensorflow", reason="the search is the same on each backend")
+def test_a_search_from_flags(run, tmp_path):
+    small = ["--rate=1e-6", "--rate=0.01", "--weight_decay=0.1", "--epochs=3", "--resume_dir=state"]
+    printed = run("tune_classifier.py", *small)
+    assert re.search(r"(?m)^ +1 +0.01 +0.1 +63 .* winner$", printed) and accuracy(printed) > 0.9
+    assert (tmp_path / "state/trial-0").is_dir() and (tmp_path / "runs/search/search.png").is_file()

@@ -70,6 +70,7 @@ ARGUMENTS = {
     callbacks.AnnealedLearningRate: lambda: {"anneal_start": 3, "optimizer": "generator"},
     callbacks.Callback: dict,
     callbacks.Diagnose: lambda: {"max_events": 3},
+    callbacks.EvaluateAverage: dict,
     callbacks.Evaluate: lambda: {
         "datasets": {"test": (DATA, DATA)},
         "batch_size": 2,
@@ -144,6 +145,7 @@ ARGUMENTS = {
     optimizers.GradientTreatment: lambda: {"optimizer": sgd()},
     optimizers.LARS: lambda: {"learning_rate": 0.25, "nesterov": True, "weight_decay": 0.5},
     optimizers.LazyAdam: lambda: {"learning_rate": 0.25, "beta_1": 0.5, "tables": ["head"]},
+    optimizers.Muon: lambda: {"learning_rate": 0.25, "momentum": 0.5, "beta_2": 0.875},
     optimizers.NovoGrad: lambda: {"learning_rate": 0.25, "beta_2": 0.5, "clipnorm": 0.5},
     optimizers.PercentileClipping: lambda: {"optimizer": sgd(), "percentile": 50, "window": 3},
     optimizers.Prodigy: lambda: {

@@ -2,7 +2,7 @@
 
 import numbers
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def printable(text: object) -> str:
@@ -24,6 +24,11 @@ def table(rows: Sequence[Sequence[object]]) -> str:
         return padding + cell if is_number else cell + padding
 
     return "\n".join("  ".join(map(padded, row, widths, are_numbers)).rstrip() for row in cells)
+
+
+def assignments(values: Mapping[str, object]) -> str:
+    """`name=value, ...`, with each value as a table shows it."""
+    return ", ".join(f"{printable(name)}={_cell(value)}" for name, value in values.items())
 
 
 def _is_number(value: object) -> bool:

@@ -16,6 +16,7 @@ from kerasx.callbacks.decay import (
 )
 from kerasx.callbacks.diagnose import Diagnose
 from kerasx.callbacks.evaluate import Evaluate
+from kerasx.callbacks.evaluate_average import EvaluateAverage
 from kerasx.callbacks.guard import TerminateOnNonFinite
 from kerasx.callbacks.log_steps import LogSteps
 from kerasx.callbacks.patience import PatienceStopping
@@ -33,6 +34,7 @@ __all__ = [
     "Callback",
     "Diagnose",
     "Evaluate",
+    "EvaluateAverage",
     "ExponentialDecay",
     "ExponentialMovingAverage",
     "LinearDecay",

@@ -48,7 +48,7 @@ def in_turn(callbacks: Any, index: int, seed: int | None) -> Callbacks:
     return [*own, *make(factories, index)]
 
 
-def check_own_files(per_member: Sequence[Callbacks]) -> None:
+def check_own_files(per_member: Sequence[Callbacks], kind: str = "member") -> None:
     writers: dict[str, int] = {}
     for index, callbacks in enumerate(per_member):
         for callback in callbacks:
@@ -56,9 +56,9 @@ def check_own_files(per_member: Sequence[Callbacks]) -> None:
                 path = getattr(callback, attribute, None)
                 if path is not None and writers.setdefault(str(path), index) != index:
                     raise ValueError(
-                        f"Members {writers[str(path)]} and {index} would both write "
+                        f"{kind.title()}s {writers[str(path)]} and {index} would both write "
                         f"{hidden(str(path))}. Make their {type(callback).__name__} in a function "
-                        "of the member's index."
+                        f"of the {kind}'s index."
                     )
 
 

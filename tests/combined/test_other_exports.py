@@ -62,7 +62,7 @@ OUTSIDE_A_FIT = [
     *public(kerasx.runs).values(),
     *(gan.choose_parzen_sigma, gan.frechet_distance, gan.kernel_distance),
     *(gan.parzen_log_likelihood, gan.precision_recall),
-    *(ensemble.merge_models, kerasx.find_learning_rate),
+    *(ensemble.merge_models, kerasx.find_learning_rate, kerasx.tune),
 ]
 
 

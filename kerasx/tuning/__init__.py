@@ -1,0 +1,1 @@
+"""`kerasx.tune`: successive halving of trials that each follow their full-length schedule."""

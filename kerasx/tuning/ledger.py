@@ -1,0 +1,51 @@
+"""The file in which a search notes its trials' outcomes. docs/resume-format.md describes it."""
+
+import math
+
+from kerasx._util._types import Arguments
+from kerasx.runs import settings
+from kerasx.runs.stores import Store
+from kerasx.tuning.training import Outcome
+
+_NAME, _VERSION = "search.json", 1
+TRIAL = "trial-"
+
+
+class Ledger:
+    """The outcome of each trial at each fraction of its steps, which a restart need not repeat."""
+
+    def __init__(self, store: Store, search: Arguments, writes: bool) -> None:
+        """`search` holds what must be the same for a saved search to go on."""
+        self._store, self._writes = store, writes
+        self._settings = settings.described(search)
+        saved = store.read_notes(_NAME)
+        if not saved and any(name.startswith(TRIAL) for name in store.names()):
+            raise ValueError(f"{store.shown} holds trials, but its {_NAME} is lost or damaged.")
+        if saved and saved.get("version") != _VERSION:
+            raise ValueError(f"{store.shown} holds a search of a newer kerasx. Upgrade kerasx.")
+        if changes := settings.changes(saved.get("settings", {}), self._settings):
+            raise ValueError(
+                f"{store.shown} holds another search: {'; '.join(changes[:3])}. Give each search "
+                "a `directory` of its own."
+            )
+        self._outcomes = {
+            (index, fraction): Outcome(status, steps, *(x for x in scores if x is not None))
+            for index, fraction, status, steps, *scores in saved.get("outcomes", [])
+        }
+        self._write()
+
+    def get(self, index: int, fraction: float) -> Outcome | None:
+        return self._outcomes.get((index, fraction))
+
+    def add(self, index: int, fraction: float, outcome: Outcome) -> None:
+        self._outcomes[index, fraction] = outcome
+        self._write()
+
+    def _write(self) -> None:
+        rows = [
+            [*key, status, *(None if math.isnan(number) else number for number in numbers)]
+            for key, (status, *numbers) in self._outcomes.items()
+        ]
+        if self._writes:
+            notes = {"version": _VERSION, "settings": self._settings, "outcomes": rows}
+            self._store.write_notes(_NAME, notes)

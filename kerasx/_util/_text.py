@@ -38,6 +38,8 @@ def _is_number(value: object) -> bool:
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.5g}"
+    if isinstance(value, type) or (not isinstance(value, str) and " at 0x" in repr(value)):
+        value = getattr(value, "__name__", type(value).__name__)
     return "-" if value is None else printable(value)
 
 

@@ -48,11 +48,14 @@ def in_turn(callbacks: Any, index: int, seed: int | None) -> Callbacks:
     return [*own, *make(factories, index)]
 
 
-def check_own_files(per_member: Sequence[Callbacks], kind: str = "member") -> None:
+def check_own_files(
+    per_member: Sequence[Callbacks], kind: str = "member", more: Sequence[str] = ()
+) -> None:
+    """Refuses a path that two `kind`s would write. `more` names further arguments with paths."""
     writers: dict[str, int] = {}
     for index, callbacks in enumerate(per_member):
         for callback in callbacks:
-            for attribute in ("filepath", "filename", "directory"):
+            for attribute in ("filepath", "filename", "directory", *more):
                 path = getattr(callback, attribute, None)
                 if path is not None and writers.setdefault(str(path), index) != index:
                     raise ValueError(

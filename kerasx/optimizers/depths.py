@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -26,16 +27,22 @@ class _Node:
 
 
 def of_weights(
-    variables: Variables, groups: list[Hashable], model: keras.Layer | None
+    variables: Variables,
+    groups: list[Hashable],
+    model: keras.Layer | None,
+    untraced: list[keras.Layer] | None = None,
 ) -> list[int]:
     """For each variable, the most changes of group on a way from it to the output.
 
     Without a model, or with one that uses none of them, they are used in the given order.
-    Otherwise a weight that the forward pass leaves out is a head of its own.
+    Otherwise a weight that the forward pass leaves out is a head of its own. To `untraced` it adds
+    the layers whose parts could only be put in a row, which may be wrong about their outputs.
     """
     graph = _Graph(dict(zip(map(id, variables), groups, strict=True)))
     if model is not None:
         graph.add_layer(model, [], None)
+    if untraced is not None:
+        untraced += graph.untraced
     if not graph.nodes:
         graph.add_weights(variables, [])
     depths: dict[int, int] = {}
@@ -52,6 +59,7 @@ class _Graph:
     def __init__(self, groups: Mapping[int, Hashable]) -> None:
         self._groups = groups
         self.nodes: list[_Node] = []
+        self.untraced: list[keras.Layer] = []
 
     def add_weights(self, weights: Variables, before: list[_Node]) -> list[_Node]:
         for weight in self._ours(weights):
@@ -72,9 +80,10 @@ class _Graph:
         # A layer that is called on constants, as an embedding of positions is, is in no graph.
         seen = [w for operation, _, _ in calls for w in getattr(operation, "weights", ())]
         unseen = _variables.without(weights, [*seen, *models.own_weights(layer)])
-        used = _in_order_of_use(layer, arguments) if unseen else []
+        used, outputs = _in_order_of_use(layer, arguments) if unseen else ([], 0)
         if traced and not any(_variables.overlap(inner.weights, unseen) for inner in used):
             return self._add_calls(*traced, before)
+        self.untraced += [layer] * (outputs != 1)
         for inner in used or models.all_layers(layer, recursive=False)[1:]:
             before = self.add_layer(inner, before, None)
         return before
@@ -104,7 +113,8 @@ def _arguments_it_was_built_for(layer: keras.Layer) -> Any:
     config = layer.get_build_config() or {}
     with contextlib.suppress(KeyError, TypeError, ValueError):
         shapes = list(config.get("shapes_dict", {}).values()) or [config["input_shape"]]
-        return keras.tree.map_shape_structure(keras.KerasTensor, shapes), {}
+        more = {"training": False} if "training" in inspect.signature(layer.call).parameters else {}
+        return keras.tree.map_shape_structure(keras.KerasTensor, shapes), more
     return None
 
 
@@ -120,8 +130,8 @@ def _symbolic_pass(layer: keras.Layer, arguments: Any) -> tuple[Nested, Any, Nes
         return arguments, models.calls_between(arguments, outputs), outputs
 
 
-def _in_order_of_use(layer: keras.Layer, arguments: Any) -> list[keras.Layer]:
-    """The layers directly in `layer`, as a trace calls them. Empty if the trace fails."""
+def _in_order_of_use(layer: keras.Layer, arguments: Any) -> tuple[list[keras.Layer], int]:
+    """The layers directly in `layer` as a trace calls them, and its number of outputs, or 0."""
     inner, called = models.all_layers(layer, recursive=False)[1:], list[keras.Layer]()
 
     def noting(part: keras.Layer, call: Function, *args: Any, **kwargs: Any) -> Any:
@@ -131,6 +141,6 @@ def _in_order_of_use(layer: keras.Layer, arguments: Any) -> list[keras.Layer]:
     noted = together(wrapped(part, call=functools.partial(noting, part)) for part in inner)
     with contextlib.suppress(Exception), noted, warnings.catch_warnings(action="ignore"):
         args, kwargs = arguments
-        models.output_spec(lambda args, kwargs: layer.call(*args, **kwargs), args, kwargs)
-        return _variables.unique(called)
-    return []
+        outputs = models.output_spec(lambda args, kwargs: layer.call(*args, **kwargs), args, kwargs)
+        return _variables.unique(called), len(keras.tree.flatten(outputs))
+    return [], 0

@@ -1,6 +1,7 @@
 """Which weights are the kernels of hidden layers, and how each is read as a matrix."""
 
 import gc
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class Kernel(NamedTuple):
     Attributes:
         axes: A letter for each axis: `i` for inputs, `o` for outputs, and `s` where the kernel is
             a stack of separate matrices.
-        is_head: Whether no other kernel or embedding comes between it and the model's outputs.
+        is_head: Whether no other kernel or matrix comes between it and the model's outputs.
     """
 
     axes: str
@@ -58,6 +59,8 @@ def _networks(model: keras.Model) -> Sequence[keras.Layer]:
     group = model.optimizer
     if isinstance(model, Planned) and isinstance(group, _optimizers.OptimizerGroup):
         return [part for name in group.names for part in model._models_named(name)]
+    if type(model).call is keras.Model.call:  # It has only a `train_step`, as a GAN or a VAE may.
+        return [layer for layer in model.layers if isinstance(layer, keras.Model)]
     return [model]
 
 
@@ -73,11 +76,21 @@ def _kernels(
         owner = whole_of.get(id(layer), layer)
         for weight, letters in _own_kernels(layer, isinstance(owner, _RECURRENT)):
             axes[id(weight)], owners[id(weight)] = letters, owner
-        if isinstance(layer, layers.Embedding):  # A tied table takes the place of a head.
-            owners |= {id(weight): layer for weight in layer.weights}
+        is_unknown = not type(layer).__module__.startswith("keras.")
+        if is_unknown or isinstance(layer, layers.Embedding | layers.TorchModuleWrapper):
+            # A tied table, or a matrix of the user's, takes the place of a head.
+            owners |= {id(w): owner for w in models.own_weights(layer) if len(w.shape) > 1}
     matrices = [weight for weight in _variables.unique(weights) if id(weight) in owners]
     groups = [id(owners[id(weight)]) for weight in matrices]
-    distances = depths.of_weights(matrices, list(groups), network)
+    untraced: list[keras.Layer] = []
+    distances = depths.of_weights(matrices, list(groups), network, untraced)
+    last = [weight for weight, distance in zip(matrices, distances, strict=True) if not distance]
+    if unsure := [layer.name for layer in untraced if _variables.overlap(last, layer.weights)]:
+        warnings.warn(
+            f"Muon cannot follow the forward pass of '{unsure[0]}', and takes {last[0].path} for "
+            "its only head. Check `summary()`, and correct it with `include` and `exclude`.",
+            stacklevel=2,
+        )
     return {
         key: Kernel(axes[key], not distance and id(owners[key]) not in whole_of)
         for key, distance in zip(map(id, matrices), distances, strict=True)

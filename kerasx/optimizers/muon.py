@@ -59,7 +59,8 @@ class Muon(KnowsModel, Rule):
     Args:
         learning_rate: The learning rate of both rules: a number, a schedule, or a function that
             returns a number. By default `WarmupDecay(0.01, warmup=0.05)`, which lasts as long as
-            the `fit`. A number is a constant rate.
+            the `fit`. A number is a constant rate. A loop of your own, and further training of a
+            loaded model, need a rate of your choice.
         momentum: The decay rate of a kernel's momentum. In [0, 1).
         beta_1: The decay rate of AdamW's first moment. In [0, 1).
         beta_2: The decay rate of AdamW's second moment. In [0, 1).
@@ -91,8 +92,8 @@ class Muon(KnowsModel, Rule):
     """
 
     _stored_as = "kerasx's Muon"
-    # From a config: the name and shape of each variable, and its `Kernel.axes`, or "" for AdamW.
-    _stored: Sequence[Sequence[str]] = ()
+    # From a config: the `_key` for which the rules were chosen, and those rules.
+    _stored: Sequence[Sequence[str]] = ((), ())
 
     def __init__(
         self,
@@ -157,19 +158,24 @@ class Muon(KnowsModel, Rule):
         # The saved slots depend on the rules, and a loaded model may have other paths.
         rules = self._stored
         if self.built:
-            rules = list(zip(map(_label, trained_variables(self)), self._axes, strict=True))
+            rules = self._key(trained_variables(self)), self._axes
         return super().get_config() | {"rules": list(map(list, rules))}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         arguments = {name: value for name, value in config.items() if name != "rules"}
         optimizer: Self = super().from_config(arguments, custom_objects)
-        optimizer._stored = tuple(map(tuple, config.get("rules", ())))
+        optimizer._stored = tuple(map(tuple, config.get("rules", cls._stored)))
         return optimizer
 
+    def _key(self, variables: Variables) -> list[str]:
+        shapes = [f"{variable.name} {tuple(variable.shape)}" for variable in variables]
+        return [f"include {list(self.include)}", f"exclude {list(self.exclude)}", *shapes]
+
     def _choose_rules(self, variables: Variables) -> list[str]:
-        if [label for label, _ in self._stored] == list(map(_label, variables)):
-            return [axes for _, axes in self._stored]
+        """For each variable its `Kernel.axes`, which are empty if it gets AdamW."""
+        if list(self._stored[0]) == self._key(variables):
+            return list(self._stored[1])
         patterns.warn_if_unmatched("include", self.include, variables)
         patterns.warn_if_unmatched("exclude", self.exclude, variables)
         with backend.outside_step():
@@ -213,10 +219,6 @@ class Muon(KnowsModel, Rule):
         direction = _orthogonalized(m * n.of_momentum + grad * n.of_gradient, n.axes, self.epsilon)
         longest = max(_sides(grad.shape, n.axes)[1:])
         return direction * (n.rate * (_SIZE * math.sqrt(longest))), (m,)
-
-
-def _label(variable: keras.Variable) -> str:
-    return f"{variable.name} {tuple(variable.shape)}"
 
 
 def _sides(shape: Sequence[int], axes: str) -> list[int]:

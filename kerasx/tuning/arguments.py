@@ -1,14 +1,13 @@
 """The arguments of `fit` for a search: unread data and new callbacks for each call."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import keras
-import numpy as np
 
 from kerasx._util import _checks, _variables
-from kerasx._util._types import Arguments, Data, State
+from kerasx._util._types import Arguments, Data
 from kerasx.callbacks import Resume, TimeLimit
 from kerasx.data import sources
 from kerasx.data.randomness import held_by
@@ -16,15 +15,17 @@ from kerasx.ensemble.member_callbacks import check_own_files
 from kerasx.ensemble.members import call_factory
 from kerasx.loop import order
 from kerasx.loop.arguments import DEFAULTS, FitArguments
-from kerasx.loop.callback import Callback
-from kerasx.runs.callbacks import can_keep
 
 _DATA = "x", "validation_data"
-_SCALARS = type(None), bool, int, float, str, np.number, np.bool_
 
 
 class TrialArguments:
-    """Checks the arguments that `tune` passes on to `fit`, and makes them anew for each call."""
+    """Checks the arguments that `tune` passes on to `fit`, and makes them anew for each call.
+
+    Attributes:
+        given: The arguments as the user gave them.
+        unused_callbacks: Callbacks like the first trial's, which no `fit` gets.
+    """
 
     def __init__(self, given: Arguments, trials: int) -> None:
         self.given = FitArguments(given)
@@ -40,7 +41,8 @@ class TrialArguments:
             if isinstance(callback, Resume | TimeLimit | keras.callbacks.BackupAndRestore):
                 rule = "free of those that save or pause a run: give `tune` a `directory` instead"
                 _checks.refuse("callbacks", rule, callback)
-        check_own_files([first, second][:trials], "trial")
+        check_own_files([first, second][:trials], "trial", ["log_dir"])
+        self.unused_callbacks = first
 
     def with_data(self, model: keras.Model) -> FitArguments:
         """The arguments, with data that nothing has read."""
@@ -59,49 +61,6 @@ class TrialArguments:
             rule = "callbacks, or functions that return callbacks"
             _checks.refuse("callbacks", rule, self.given["callbacks"])
         return order.flatten(made)
-
-
-class KeepsAttributes(Callback):
-    """Has `Resume` keep the plain attributes of the user's callbacks that have no `get_state`."""
-
-    _only_watches = _keeps_stock_order = True
-
-    def __init__(self, holders: Sequence[keras.callbacks.Callback]) -> None:
-        super().__init__()
-        # What a new callback holds already is a setting, or is shared with the other trials.
-        self._holders = [
-            (holder, {"params", *(name for name, x in vars(holder).items() if _has_content(x))})
-            for holder in holders
-            if order.is_users(holder) and not can_keep(holder)
-        ]
-
-    def get_state(self) -> State:
-        return {
-            "attributes": [
-                {n: x for n, x in vars(holder).items() if n not in given and _is_plain(x)}
-                for holder, given in self._holders
-            ]
-        }
-
-    def set_state(self, state: State) -> None:
-        for (holder, given), saved in zip(self._holders, state["attributes"], strict=False):
-            vars(holder).update({name: saved[name] for name in saved.keys() - given})
-
-    def _details(self) -> State:
-        return {}
-
-
-def _has_content(value: Any) -> bool:
-    return not isinstance(value, _SCALARS) and not (isinstance(value, list | dict) and not value)
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_plain(x) for key, x in value.items())
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-    return is_array or isinstance(value, _SCALARS)
 
 
 def _check_repeatable(name: str, data: Data, validation_steps: int | None) -> None:

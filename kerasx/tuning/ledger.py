@@ -1,8 +1,5 @@
 """The file in which a search notes its trials' outcomes. docs/resume-format.md describes it."""
 
-import math
-
-from kerasx._util._types import Arguments
 from kerasx.runs import settings
 from kerasx.runs.stores import Store
 from kerasx.tuning.training import Outcome
@@ -14,23 +11,25 @@ TRIAL = "trial-"
 class Ledger:
     """The outcome of each trial at each fraction of its steps, which a restart need not repeat."""
 
-    def __init__(self, store: Store, search: Arguments, writes: bool) -> None:
-        """`search` holds what must be the same for a saved search to go on."""
-        self._store, self._writes = store, writes
-        self._settings = settings.described(search)
+    def __init__(
+        self, store: Store, search: settings.Settings, scoring: settings.Settings, writes: bool
+    ) -> None:
+        """`search` must be as in a saved search, and so must `scoring` once that has a score."""
+        self._store, self._writes, self._settings = store, writes, search | scoring
         saved = store.read_notes(_NAME)
         if not saved and any(name.startswith(TRIAL) for name in store.names()):
             raise ValueError(f"{store.shown} holds trials, but its {_NAME} is lost or damaged.")
         if saved and saved.get("version") != _VERSION:
             raise ValueError(f"{store.shown} holds a search of a newer kerasx. Upgrade kerasx.")
-        if changes := settings.changes(saved.get("settings", {}), self._settings):
+        now = self._settings if saved.get("outcomes") else search
+        if changes := settings.changes(saved.get("settings", {}), now):
             raise ValueError(
                 f"{store.shown} holds another search: {'; '.join(changes[:3])}. Give each search "
                 "a `directory` of its own."
             )
         self._outcomes = {
-            (index, fraction): Outcome(status, steps, *(x for x in scores if x is not None))
-            for index, fraction, status, steps, *scores in saved.get("outcomes", [])
+            (index, fraction): Outcome(*outcome)
+            for index, fraction, *outcome in saved.get("outcomes", [])
         }
         self._write()
 
@@ -43,8 +42,8 @@ class Ledger:
 
     def _write(self) -> None:
         rows = [
-            [*key, status, *(None if math.isnan(number) else number for number in numbers)]
-            for key, (status, *numbers) in self._outcomes.items()
+            [*key, *(outcome[:2] if outcome.status == "diverged" else outcome)]  # JSON has no NaN.
+            for key, outcome in self._outcomes.items()
         ]
         if self._writes:
             notes = {"version": _VERSION, "settings": self._settings, "outcomes": rows}

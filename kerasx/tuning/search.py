@@ -16,6 +16,7 @@ from kerasx._util._types import Data
 from kerasx.callbacks._monitor import Monitor
 from kerasx.runs import stores
 from kerasx.runs.folder import choose_directory
+from kerasx.runs.settings import described
 from kerasx.tuning.arguments import TrialArguments
 from kerasx.tuning.ledger import TRIAL, Ledger
 from kerasx.tuning.result import Search, Trial
@@ -61,7 +62,7 @@ def tune(
         y: The targets, as for `fit`.
         space: For each argument of `build`, a list of values or a SciPy distribution.
         trials: How many settings to draw, at most 1000. By default lists alone give their whole
-            grid, and a space with a distribution gives eight.
+            grid, and a space with a distribution gives eight. Repeats are left out.
         monitor: The score: a result of `evaluate`, with `val_` before it for the validation data.
             Without `val_` it is measured on the training data.
         mode: `"min"` if lower scores are better, `"max"` if higher ones are, or `"auto"` to infer
@@ -102,9 +103,12 @@ def tune(
     arguments = TrialArguments({"x": x, "y": y, **fit_arguments}, len(tried))
     if monitor.startswith("val_") and not arguments.given.has_validation:
         _checks.refuse("monitor", "a name without `val_`, if there is no validation data", monitor)
-    search = {"trials": len(tried), "space": sorted(space), "monitor": monitor, "mode": mode}
-    search |= {"seed": seed, "epochs": arguments.given["epochs"]}
+    search = {"trials": len(tried), "space": sorted(space), "epochs": arguments.given["epochs"]}
     search |= {f"trial {i} {n}": x for i, params in enumerate(tried) for n, x in params.items()}
+    identity, scoring = (
+        described(search | {"seed": seed}),
+        described({"monitor": monitor, "mode": mode}),
+    )
     is_chief, is_kept = distribute.is_chief(), directory is not None
     with contextlib.ExitStack() as stack:
         if directory is None:
@@ -114,10 +118,12 @@ def tune(
         listed = [Trial(params, store.join(f"{TRIAL}{i}")) for i, params in enumerate(tried)]
         trainer = TrialTrainer(build, arguments, scored, seed, is_kept)
         talks = is_chief and arguments.given["verbose"] != 0
-        halving = _Halving(listed, trainer, Ledger(store, search, is_chief), monitor, talks)
-        winner = halving.find_winner()
-    for trial in () if is_kept else listed:
-        trial.directory = None
+        identity |= trainer.describe(tried[0]) if is_kept else {}
+        ledger = Ledger(store, identity, scoring, is_chief)
+        winner = _Halving(listed, trainer, ledger, monitor, talks).find_winner()
+    for trial in listed:
+        trial.directory = trial.directory if is_kept else None
+        trial.status = "dropped" if trial.status == "paused" else trial.status
     warn_at_edges(tried[winner], tried)
     return Search(trainer.model, tried[winner], listed, winner, monitor)
 
@@ -145,7 +151,8 @@ class _Halving:
             if not dropped:
                 raise FloatingPointError(
                     f"All {len(self._trials)} trials diverged: their weights or their "
-                    f"{self._monitor} became NaN or infinite. Try lower learning rates."
+                    f"{self._monitor} became NaN or infinite. Check the data, or try lower "
+                    "learning rates. A new search needs a new `directory`, if it has one."
                 )
             alive = [dropped.pop(0)]
         if self._in_memory != (winner := ranked[0]):
@@ -170,10 +177,10 @@ class _Halving:
             self._in_memory = index if outcome.status == "finished" else None
         trial.status, trial.steps, trial.score, self._costs[index] = outcome
         if trial.status == "diverged":
-            self._say(index, f"has diverged after {trial.steps} steps")
+            self._say(index, f"has diverged by step {trial.steps}")
         else:
             trial.scores[trial.steps] = trial.score
-            self._say(index, f"has {self._monitor} {trial.score:.5g} after {trial.steps} steps")
+            self._say(index, f"has {self._monitor} {trial.score:.5g} at step {trial.steps}")
 
     def _say(self, index: int, news: str) -> None:
         if self._talks:

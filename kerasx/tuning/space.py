@@ -24,9 +24,9 @@ def settings(space: Any, trials: int | None, seed: int) -> list[Arguments]:
         trials = _checks.integer("trials", trials, at_least=1, at_most=_MOST_TRIALS)
     random = np.random.RandomState(seed)
     if any(hasattr(each, "rvs") for each in ranges.values()):
-        rows = [
-            [_draw(x, random) for x in ranges.values()] for _ in range(trials or _DEFAULT_TRIALS)
-        ]
+        count = trials or _DEFAULT_TRIALS
+        drawn = ([_draw(x, random) for x in ranges.values()] for _ in range(count))
+        rows = list({repr(row): row for row in drawn}.values())  # A repeat would train alike.
     else:
         rows = _from_grid(list(ranges.values()), trials, random)
     return [dict(zip(ranges, map(_plain, row), strict=True)) for row in rows]

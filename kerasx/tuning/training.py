@@ -3,12 +3,15 @@
 import copy
 import gc
 import math
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
 
+from kerasx._keras.models import all_layers, own_weights
+from kerasx._keras.seeds import follow_global_seed
 from kerasx._util import _checks, _variables
 from kerasx._util._secrets import hidden
 from kerasx._util._types import Arguments, Function, Logs, State
@@ -16,14 +19,18 @@ from kerasx.callbacks import Resume
 from kerasx.callbacks._monitor import Monitor
 from kerasx.callbacks.evaluate_average import KeepsAverage
 from kerasx.loop import evaluation, lengths
-from kerasx.tuning.arguments import KeepsAttributes, TrialArguments
+from kerasx.loop.order import Later
+from kerasx.runs import experiment, settings
+from kerasx.runs.callbacks import configs_of
+from kerasx.tuning.arguments import TrialArguments
+from kerasx.tuning.attributes import KeepsAttributes
 
 # The weights are checked for NaN after 1, 2, 4 and so on steps, and then after each so many.
 _CHECK_EVERY = 256
 
 
 class Outcome(NamedTuple):
-    """How a trial stands. `cost` is the score with the sign at which lower is better."""
+    """How a trial stands: "paused", "finished" or "diverged". A lower `cost` is better."""
 
     status: str
     steps: int
@@ -49,24 +56,39 @@ class TrialTrainer:
         self._keep = 2 if saves else 1
         self._trained = weakref.WeakValueDictionary[int, keras.Variable]()
 
+    def describe(self, params: Arguments) -> settings.Settings:
+        """The model, data and callbacks of a trial, as far as `Resume` can tell them apart."""
+        model, callbacks = self._new_model(params), self._arguments.unused_callbacks
+        arguments = self._arguments.with_data(model).complete()
+        follow_global_seed(arguments["x"])
+        found = settings.of_run(model, arguments, callbacks)
+        found |= experiment.details(model, arguments, [])
+        for index, config in enumerate(configs_of(callbacks, model).values()):
+            found |= {f"callback {index} {name}": text for name, text in config.items()}
+        return found
+
     def train(self, index: int, params: Arguments, folder: str, fraction: float) -> Outcome:
         model = self._new_model(params)
         judge = _Judge(fraction, folder, self._score)
         resume = Resume(folder, every_epochs=self._every_epochs, keep=self._keep)
         resume._keeps_stock_order = True
         arguments, users = self._arguments.with_data(model), self._arguments.callbacks(index)
-        arguments["callbacks"] = [*users, KeepsAttributes(users), judge, resume]
+        keeper = KeepsAttributes(users, self._arguments.unused_callbacks)
+        arguments["callbacks"] = [*users, keeper, judge, resume]
         arguments["verbose"] = 0 if arguments["verbose"] == "auto" else arguments["verbose"]
         try:
             model.fit(**arguments)
-        except FloatingPointError:
+        except FloatingPointError as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if not frame.f_globals.get("__name__", "").startswith("kerasx."):
+                raise  # A fault in the user's code.
             return Outcome("diverged", judge.steps)
         finally:
-            self._trained.update({id(weight): weight for weight in model.trainable_weights})
+            self._trained.update({id(weight): weight for weight in _learned(model)})
         score, cost = judge.scored or self._score(model)
         if math.isnan(cost):
             return Outcome("diverged", judge.steps)
-        return Outcome("dropped" if judge.scored else "finished", judge.steps, score, cost)
+        return Outcome("paused" if judge.scored else "finished", judge.steps, score, cost)
 
     def _new_model(self, params: Arguments) -> keras.Model:
         self.model = None
@@ -76,9 +98,9 @@ class TrialTrainer:
         model = self.model = self._build(**copy.deepcopy(params))
         if not (isinstance(model, keras.Model) and model.compiled):
             _checks.refuse("build", "a function that returns a compiled model", model)
-        for weight in (w for w in model.trainable_weights if id(w) in self._trained):
+        if reused := [weight.path for weight in _learned(model) if id(weight) in self._trained]:
             raise ValueError(
-                f"`build` must make new layers on each call, but '{weight.path}' has been trained "
+                f"`build` must make new layers on each call, but '{reused[0]}' has been trained "
                 "by an earlier trial. Create or load the whole model inside `build`."
             )
         return model
@@ -98,6 +120,14 @@ class TrialTrainer:
             _checks.refuse("monitor", f"a result of `evaluate`: {', '.join(logs)}", monitor.name)
         cost = monitor.cost(logs, model)
         return cost * monitor.sign(model), cost
+
+
+def _learned(model: keras.Model) -> list[keras.Variable]:
+    """The weights that training changes. Trials may share a frozen or an adapted layer."""
+    own = (
+        weight for layer in all_layers(model) if layer.trainable for weight in own_weights(layer)
+    )
+    return [weight for weight in own if weight.trainable or weight.name.startswith("moving_")]
 
 
 class _Judge(KeepsAverage):
@@ -135,14 +165,15 @@ class _Judge(KeepsAverage):
         total = sum(each.number * each.batches for each in epochs)
         self._pause_at = max(int(total * self._fraction), 1) if self._fraction < 1 else math.inf
         run.act_between_steps(self)
+        run.defer(self._refuse_changes, Later.REFUSE)
 
-    def _begin_steps(self) -> None:
-        for kind, _, _, message in self._run.events if not self._next_check else ():
-            if kind == "settings_changed":
-                raise ValueError(
-                    f"{hidden(self._folder)} holds a trial of another search: {message} Give "
-                    "each search a `directory` of its own."
-                )
+    def _refuse_changes(self) -> None:
+        """The ledger knows only the first trial's model. `Resume` would go on with another."""
+        if changes := [text for kind, *_, text in self._run.events if kind == "settings_changed"]:
+            raise ValueError(
+                f"{hidden(self._folder)} holds a trial of another search: {changes[0]} Give each "
+                "search a `directory` of its own."
+            )
 
     def _period(self) -> int:
         done = self._run.feed.total
@@ -151,13 +182,14 @@ class _Judge(KeepsAverage):
 
     def _between_steps(self) -> None:
         run, model = self._run, self.model
-        if run.feed.total < self._next_check:
+        # After an epoch's last step, its validation and its callbacks come first.
+        if run.feed.total < self._next_check or not run.feed.left:
             return
         self.steps, self._next_check = run.count_updates(), self._period()
         if broken := _variables.non_finite(model):
             if not any(callback._mends_weights() for callback in run.joined):
                 raise FloatingPointError(f"The trial diverged: NaN or infinity in {broken[0]}.")
-        elif run.feed.total >= self._pause_at:
+        elif run.feed.total >= self._pause_at and self.steps:
             assert run.save_now is not None
             run.record("paused", f"The trial is scored after {self._fraction:.1%} of its steps.")
             run.save_now()

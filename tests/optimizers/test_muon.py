@@ -102,6 +102,48 @@ def test_a_subclassed_model_has_its_heads_found_and_follows_the_default_schedule
     assert_same_weights(values(loaded.optimizer.variables), values(model.optimizer.variables), 0)
 
 
+def test_so_has_one_that_requires_training():
+    class Strict(Towers):
+        def call(self, x, training):
+            return super().call(x)
+
+    (model := Strict())(X, training=False)
+    assert matrices(compiled(model).optimizer) == ["4 x 3"]
+
+
+class Projection(layers.Layer):
+    def build(self, shape):
+        self.matrix = self.add_weight((shape[-1], 2))
+
+    def call(self, x):
+        return x @ self.matrix
+
+
+def test_a_matrix_of_the_users_can_be_the_head():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(3), Projection()])
+    assert matrices(compiled(model).optimizer) == ["4 x 3"]
+
+
+def test_each_network_of_a_model_without_call_has_a_head_and_a_guess_is_told():
+    class Pair(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.decoder, self.encoder = mlp(hidden=3), mlp(hidden=5)
+
+    class Opaque(Pair):
+        def call(self, x):
+            raise NotImplementedError
+
+    pair = compiled(Pair())
+    assert matrices(pair.optimizer) == ["4 x 3", "4 x 5"]
+    pair.optimizer.build(pair.trainable_variables)
+    edited = Muon.from_config(pair.optimizer.get_config() | {"exclude": ["hidden"]})
+    assert matrices(compiled(pair, edited).optimizer) == []
+    model = compiled(Opaque())
+    with pytest.warns(UserWarning, match="cannot follow the forward pass of 'opaque'"):
+        model.optimizer.summary()
+
+
 def test_a_frozen_head_is_still_the_head():
     model = mlp()
     model.get_layer("head").trainable = False

@@ -1,5 +1,6 @@
 """`kerasx.tune`, against plain fits and NumPy."""
 
+import collections
 import gc
 import json
 import math
@@ -79,7 +80,7 @@ def test_the_worse_half_is_dropped_by_the_score_of_the_average(capsys):
     assert search.params == {"rate": 0.128} and most == [0] * 15
     assert w(search.model) == pytest.approx(32 * 0.128) == -search.trials[-1].score
     assert str(search).splitlines()[-1].split() == ["7", "0.128", "32", "-4.096", "winner"]
-    assert "Trial 7 (rate=0.128) has val_loss -4.096 after 32 steps." in capsys.readouterr().out
+    assert "Trial 7 (rate=0.128) has val_loss -4.096 at step 32." in capsys.readouterr().out
     assert [len(line.get_xdata()) for line in search.plot().lines] == [4, 3, 2, 2, 1, 1, 1, 1]
 
 
@@ -152,16 +153,20 @@ class Halving(keras.callbacks.Callback):
 
     def __init__(self, log):
         super().__init__()
-        self.log, self.losses = log, []
+        self.log, self.losses, self.count = log, {"by epoch": {}}, np.zeros(1)
+        self.all = collections.defaultdict(list)
 
     def on_train_begin(self, logs=None):
         self.epochs = 0
 
     def on_epoch_end(self, epoch, logs=None):
         self.epochs += 1
-        self.losses.append(logs["loss"])
+        self.count += 1
+        self.losses["by epoch"][epoch] = logs["loss"]
+        self.all[epoch].append(logs["loss"])
+        assert len(self.losses["by epoch"]) == len(self.all) == self.count[0] == epoch + 1
         self.log.append(epoch)
-        if self.epochs % 3 == 0 and len(self.losses) > 4:
+        if self.epochs % 3 == 0:
             self.model.optimizer.learning_rate = self.model.optimizer.learning_rate / 2
 
 
@@ -176,7 +181,7 @@ def test_each_trial_has_callbacks_of_its_own_whose_state_outlasts_its_waits(tmp_
 
     log, how = [], {"batch_size": 8, "epochs": 16, "validation_data": HELD_OUT, "verbose": 0}
     search = kerasx.tune(noisy, X, Y, space={"rate": RATES[3:7]}, callbacks=[*listed(), own], **how)
-    assert len(log) == 1 + 1 + 3 + 16  # A trial waits before the end of its epoch.
+    assert len(log) == 2 + 2 + 4 + 16
     alone = plain(noisy, search.params, X, Y, callbacks=[*listed(), *own(9)], **how)
     assert state(search.model) == state(alone)
 
@@ -219,17 +224,22 @@ def test_a_folder_serves_one_search(tmp_path):
 
 
 @once
-def test_an_unfinished_search_refuses_another_build(tmp_path):
+def test_an_unfinished_search_refuses_other_data_or_another_build_and_goes_on(tmp_path):
     def failing(rate):
-        if len(built := [*tmp_path.glob("trial-*")]) == 2:
-            raise FloatingPointError(f"a fault in build, after {len(built)} trials")
+        if len([*tmp_path.glob("trial-*")]) == 2:
+            raise FloatingPointError("a fault in build")
         return counting(rate)
 
+    how = {"rates": RATES[:2], "directory": tmp_path}
+    with pytest.raises(ValueError, match="a result of `evaluate`: val_loss"):
+        counted(monitor="val_lss", **how)
     with pytest.raises(FloatingPointError, match="a fault in build"):
-        counted(failing, RATES[:2], directory=tmp_path)
+        counted(failing, **how)
+    with pytest.raises(ValueError, match="holds another search: validation_data"):
+        counted(validation_data=ones(2), **how)
     with pytest.raises(ValueError, match=r"holds a trial of another search.*0\.004"):
-        counted(lambda rate: counting(2 * rate), RATES[:2], directory=tmp_path)
-    assert w(counted(rates=RATES[:2], directory=tmp_path).model) == pytest.approx(32 * 0.002)
+        counted(lambda rate: counting(0.004 if rate == 0.002 else rate), **how)
+    assert w(counted(**how).model) == pytest.approx(32 * 0.002)
 
 
 @once
@@ -303,6 +313,7 @@ def test_the_score_of_the_average_is_logged_and_the_training_is_left_alone():
         ({"callbacks": [callbacks.TimeLimit(1)]}, "give `tune` a `directory`"),
         ({"callbacks": [keras.callbacks.CSVLogger("log")]}, "Trials 0 and 1 would both write"),
         ({"callbacks": lambda same=Terminate(): same}, "make new callbacks"),  # noqa: B008
+        ({"callbacks": [keras.callbacks.TensorBoard("log")]}, "would both write"),
         ({"callbacks": ["plateau"]}, "functions that return callbacks"),
     ],
 )
@@ -315,8 +326,9 @@ def test_a_bad_argument_is_refused_before_any_training(given, message):
 def test_mistakes_that_show_in_the_first_trials_are_named():
     with pytest.raises(TypeError, match="has an argument `epoch`"):
         counted(epoch=3)
-    with pytest.raises(ValueError, match="a result of `evaluate`: val_loss"):
-        counted(monitor="val_acc")
+    faulty = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: np.float32(1) / 0)
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError, match="divide by zero"):
+        counted(callbacks=[faulty])
     with pytest.raises(ValueError, match="`steps_per_epoch` must be given"):
         kerasx.tune(noisy, generator, space={"rate": RATES}, monitor="loss", shuffle=False)
     shared = counting(0.1)

@@ -240,3 +240,18 @@ def test_members_have_their_own_counts(how):
     getattr(ensemble, how)(*ones(5), batch_size=1, epochs=2, verbose=0)
     expected = [by_hand(10).sum(), by_hand(5).sum()]
     assert [w(member) for member in ensemble.members] == pytest.approx(expected)
+
+
+def test_weight_decay_computes_a_schedule_once_for_all_weights():
+    class Counted(kerasx.schedules.Schedule):
+        def call(self, step):
+            calls.append(None)
+            return 0.5 + keras.ops.cast(step, "float32")
+
+    calls, weights = [], [keras.Variable(1.0) for _ in range(9)]
+    optimizer = keras.optimizers.SGD(Counted(), weight_decay=0.1)
+    for _ in range(2):
+        calls.clear()
+        optimizer.apply([keras.ops.zeros(())] * 9, weights)
+    assert len(calls) == 2  # For the decay, and for the update.
+    assert [weight.numpy() for weight in weights] == pytest.approx([0.95 * 0.85] * 9)

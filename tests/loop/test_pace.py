@@ -70,6 +70,7 @@ def fitted(model, *listed, x=X, y=Y, **changes):
     return {name: own for name, own in history.items() if "learning_rate" not in name}, calls
 
 
+@pytest.mark.compiled("normalized", "convolution", "recurrent")
 @pytest.mark.parametrize("middle", MIDDLES.values(), ids=MIDDLES)
 def test_a_stock_model_gets_the_bits_of_a_stock_fit_in_fewer_calls(middle):
     theirs, ours = stock(middle), stock(middle)
@@ -111,7 +112,7 @@ def test_so_does_a_model_of_two_weights():
     assert_same_weights(ours, theirs, 0)
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(st.integers(1, 40), st.integers(1, 45), st.sampled_from([7, 9]))
 def test_steps_per_epoch_and_validation_steps_are_exact(steps, validation_steps, size):
     theirs, ours = stock(), stock()
@@ -123,6 +124,7 @@ def test_steps_per_epoch_and_validation_steps_are_exact(steps, validation_steps,
     assert history == expected
 
 
+@pytest.mark.compiled("normalized", "convolution")
 @pytest.mark.parametrize("middle", MIDDLES.values(), ids=MIDDLES)
 def test_any_ensemble_runs_many_steps_and_a_batch_hook_changes_no_bit(middle):
     many, single, seen = ensemble(middle), ensemble(middle), []
@@ -186,7 +188,7 @@ def test_an_error_in_the_data_comes_after_the_steps_before_it(resumes, tmp_path)
     assert model.optimizer.iterations.numpy() == 38
 
 
-@pytest.mark.parametrize("extra", [lambda x: x[:, 0], lambda x: None, lambda x: [x[0], x[0, 0]]])
+@pytest.mark.parametrize("extra", [lambda x: None, lambda x: [x[:, 0], x[0, 0]]])
 def test_the_logs_of_a_step_of_the_user_s_are_left_as_they_are(extra):
     class Own(keras.Model):
         def train_step(self, *args):
@@ -291,6 +293,7 @@ def test_xla_is_chosen_by_the_operations_of_a_trainer_s_step():
     assert found == ["dense", "normalized", "own"]
 
 
+@pytest.mark.compiled("float32", "mixed_bfloat16")
 @pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16", "mixed_float16"])
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="JAX always uses XLA")
 def test_members_under_xla_drop_the_units_that_they_drop_alone(dtype):

@@ -49,7 +49,9 @@ class KeepsAverage(Callback):
             self._average.cover(_variables.unique([*self._average.weights, *weights]))
         else:
             _averaged.check_any(weights, self.model, None)
-            self._average = Average(weights, power.weighting(power.exponent(_WIDTH)))
+            self._average = Average(
+                weights, power.weighting(power.exponent(_WIDTH)), folds_in_step=False
+            )
         clocks = _averaged.clocks(self._run, self._average.weights)
         return [AfterStep(self._variables(), clocks, self._average.update, last=True)]
 

@@ -58,7 +58,7 @@ class Muon(KnowsModel, Rule):
 
     Args:
         learning_rate: The learning rate of both rules: a number, a schedule, or a function that
-            returns a number. By default `WarmupDecay(0.01, warmup=0.05)`, which lasts as long as
+            returns a number. By default `WarmupDecay(0.01)`, which lasts as long as
             the `fit`. A number is a constant rate. A loop of your own, and further training of a
             loaded model, need a rate of your choice.
         momentum: The decay rate of a kernel's momentum. In [0, 1).
@@ -110,7 +110,7 @@ class Muon(KnowsModel, Rule):
         **kwargs: Any,
     ) -> None:
         if learning_rate is None:
-            learning_rate = WarmupDecay(0.01, warmup=0.05)
+            learning_rate = WarmupDecay(0.01)
         super().__init__(learning_rate, weight_decay, name, **kwargs)
         self.momentum = check_decay("momentum", momentum)
         self.beta_1, self.beta_2 = check_decay("beta_1", beta_1), check_decay("beta_2", beta_2)

@@ -101,7 +101,11 @@ class Average:
         later_variables: The state that was added since. While it is zero, `means` is the average.
     """
 
-    def __init__(self, weights: Variables, weighting: Weighting, period: int = 1) -> None:
+    def __init__(
+        self, weights: Variables, weighting: Weighting, period: int = 1, folds_in_step: bool = True
+    ) -> None:
+        """Without `folds_in_step` it is traced sooner, and is only as exact as one float32 copy."""
+        self._folds_in_step = folds_in_step
         self.weighting, self.period, self.swapped = weighting, period, False
         self.active = _variables.new_variable(0, "int", "averaging")
         self.steps = _variables.new_variable(0, "int", "averaged_steps")  # Since the last block.
@@ -174,6 +178,9 @@ class Average:
         share += fraction * (1 - share)
         backend.move_toward(self._recents, self.weights, fraction / (share + 1e-30))
         self._share.assign(share)
+        if not self._folds_in_step:
+            self.steps.assign(steps)
+            return
         known, block = backend.read_count(self.steps), min(_BLOCK * self.period, 2**31 - 1)
         self.steps.assign(steps)
         if isinstance(known, int) and known + 1 < block:

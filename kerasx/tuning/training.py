@@ -12,7 +12,7 @@ import keras
 
 from kerasx._keras.models import all_layers, own_weights
 from kerasx._keras.seeds import follow_global_seed
-from kerasx._util import _checks, _variables
+from kerasx._util import _checks, _optimizers, _variables
 from kerasx._util._secrets import hidden
 from kerasx._util._types import Arguments, Function, Logs, State
 from kerasx.callbacks import Resume
@@ -164,6 +164,8 @@ class _Judge(KeepsAverage):
             _checks.refuse("steps_per_epoch", "given, when the data's length is unknown", None)
         total = sum(each.number * each.batches for each in epochs)
         self._pause_at = max(int(total * self._fraction), 1) if self._fraction < 1 else math.inf
+        if not _optimizers.has_users_step(run.model):
+            run.build(everything=True)  # TensorFlow traces twice if a step has to make metrics.
         run.act_between_steps(self)
         run.defer(self._refuse_changes, Later.REFUSE)
 

@@ -19,7 +19,7 @@ from tests.helpers import BACKEND, Terminate, counter, mlp, ones, regression, va
 X, Y = regression(30)
 HELD_OUT = regression(30)
 RATES = [0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128]
-pytestmark = [pytest.mark.optimized, pytest.mark.filterwarnings("ignore:The winner")]
+pytestmark = [pytest.mark.optimized, pytest.mark.filterwarnings("ignore:The winner|`shuffle=")]
 once = pytest.mark.only("torch", reason="the rounds are the same on each backend")
 
 
@@ -270,7 +270,7 @@ def test_several_finalists_and_early_stops_are_compared_by_their_final_models():
 
 def gan(rate):
     model = kerasx.gan.AlternatingGAN(mlp(outputs=4), mlp(outputs=1), 4)
-    model.compile(kerasx.optimizers.Muon(), keras.optimizers.Adam(rate))
+    model.compile(keras.optimizers.SGD(rate), keras.optimizers.SGD(rate))
     return model
 
 

@@ -22,11 +22,12 @@ def main(argv: list[str]) -> None:
     job.write_flags()
 
     def build(rate: float, weight_decay: float) -> keras.Model:
-        schedule = kerasx.schedules.WarmupDecay(rate)
         with job.scope():
             model = kerasx.Model.adopt(common.classifier(data.train[0].shape[1]))
+            optimizer = OPTIMIZER.value(learning_rate=kerasx.schedules.WarmupDecay(rate))
+            optimizer.weight_decay = weight_decay
             model.compile(
-                OPTIMIZER.value(learning_rate=schedule, weight_decay=weight_decay),
+                optimizer,
                 keras.losses.SparseCategoricalCrossentropy(from_logits=True),
                 metrics=["accuracy"],
             )

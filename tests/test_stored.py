@@ -103,7 +103,11 @@ def soap():
     return compiled(optimizers.SOAP(0.01, epsilon=0.01, precondition_every=3, max_side=2))
 
 
-MODELS = [schedule, wrapped, pack, soap, trainer, gan, ensemble, adopted]
+def muon():
+    return compiled(optimizers.Muon(0.01))
+
+
+MODELS = [schedule, wrapped, pack, soap, muon, trainer, gan, ensemble, adopted]
 
 
 def train(model, epochs):
@@ -358,6 +362,24 @@ def test_a_stored_run_owns_no_other_file_without_a_stamp(tmp_path):
         jobs.fit(compiled(jobs.sgd()), (X, Y), listed, 4)
 
 
+def searched(folder, kill=None):
+    job = Terminate(kill)
+    how = {"batch_size": 8, "epochs": 4, "validation_data": (X, Y), "shuffle": False, "verbose": 0}
+    how["callbacks"] = lambda: keras.callbacks.LambdaCallback(on_batch_end=job.on_train_batch_end)
+    space = {"rate": [0.001, 0.05]}
+    search = kerasx.tune(
+        lambda rate: compiled(SGD(rate)), X, Y, space=space, directory=folder, **how
+    )
+    return search, job.calls
+
+
+def test_a_stored_search_goes_on(tmp_path):
+    whole, calls = searched(None)
+    resumed, left = searched(shutil.copytree(STORED / "search_1", tmp_path / "stored"))
+    assert left == calls - 7
+    assert [t.score for t in resumed.trials] == pytest.approx([t.score for t in whole.trials], 1e-4)
+
+
 def averaged_afterwards(folder):
     compiled(SGD(0.05)).fit(X, Y, 8, 2, 0, [callbacks.PostHocAveraging(folder)], shuffle=False)
 
@@ -427,6 +449,9 @@ if __name__ == "__main__":
         store_in_epoch(path)
     if not (path := STORED / "resume_3_changed").exists():
         store_changed(path)
+    if not (path := STORED / "search_1").exists():
+        with contextlib.suppress(SystemExit):
+            searched(path, kill=7)
     for lock in STORED.rglob("kerasx.lock"):
         lock.unlink()
     if not (path := STORED / "averages_2").exists():

@@ -116,7 +116,7 @@ class Alone(Setup):
 
     def fit_arguments(self):
         data = {"x": X} if self.is_gan else {"x": X, "y": X}
-        if "log_raw" in ARGUMENTS.get(self.cls, dict)():
+        if "log_raw" in ARGUMENTS.get(self.cls, dict)() or self.cls is callbacks.EvaluateAverage:
             data["validation_data"] = (X, X)
         return data | {"batch_size": 3, "shuffle": False}
 

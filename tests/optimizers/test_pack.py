@@ -148,11 +148,11 @@ def test_xla_changes_nothing(name):
 
 @pytest.mark.only("tensorflow")
 @pytest.mark.compiled(
-    "LARS-keras", "Prodigy-keras", "all nested-keras", "SOAP-kerasx", "all nested-kerasx"
+    "Muon-kerasx", "Prodigy-kerasx", "all nested-keras", "SOAP-keras", "all nested-kerasx"
 )
 @pytest.mark.parametrize(
     ("name", "cls"),
-    [*zip(NAMES, itertools.cycle([keras.Model, kerasx.Model])), (NAMES[-1], kerasx.Model)],
+    [*zip(NAMES, itertools.cycle([keras.Model, kerasx.Model])), (NAMES[-1], keras.Model)],
     ids=lambda part: part if isinstance(part, str) else part.__module__.partition(".")[0],
 )
 def test_two_replicas_give_the_weights_of_one(name, cls, mirrored):
@@ -174,7 +174,7 @@ def test_uneven_replicas_with_accumulation_and_a_loss_scale(name, mirrored):
 
 
 @pytest.mark.only("jax")
-@pytest.mark.parametrize("name", ["LazyAdam", "Prodigy", "SOAP", "all nested"])
+@pytest.mark.parametrize("name", ["LazyAdam", "Muon", "Prodigy", "SOAP", "all nested"])
 def test_data_parallel_gives_the_weights_of_one_device(name):
     expected = plain(name)
     with keras.distribution.DataParallel(devices=keras.distribution.list_devices()).scope():

@@ -60,7 +60,7 @@ def rows(task: str) -> dict[str, Row]:
 
 
 def compiled(task: Task, row: Row, rate: float, steps: int | None = None) -> keras.Model:
-    return task.compiled(row.make(kerasx.schedules.WarmupDecay(rate, 0.05, total_steps=steps)))
+    return task.compiled(row.make(kerasx.schedules.WarmupDecay(rate, total_steps=steps)))
 
 
 def epoch_ends(model: keras.Model, task: Task, epochs: int, steps: int) -> list[float]:

@@ -4,9 +4,10 @@ python -m benchmarks.search --data_dir=DIR --tasks=regression,cnn,language
 
 The grid is eight rates of AdamW, which rise for 5% of the steps and fall on a cosine. Times are in
 runs: the median time of the grid's eight, compiling included. Hyperband is stopped after the trial
-in which it has used `tune`'s time, and once more when it has done its whole plan.
+in which it has used up `tune`'s time. Its trials have the same full-length schedule.
 """
 
+import contextlib
 import functools
 import statistics
 import tempfile
@@ -29,21 +30,19 @@ STEPS_PER_EPOCH = {"regression": 1200, "cnn": 130, "language": 50}
 
 
 def build(task: Task, steps: int, rate: float) -> keras.Model:
-    schedule = kerasx.schedules.WarmupDecay(rate, 0.05, total_steps=steps)
+    schedule = kerasx.schedules.WarmupDecay(rate, total_steps=steps)
     return task.compiled(keras.optimizers.AdamW(schedule))
 
 
 class Hyperband(keras_tuner.Hyperband):
-    """Notes the time and the best loss after each trial."""
+    """Raises `TimeoutError` after the first trial that ends past its `deadline`."""
 
-    def search(self, *args: object, **kwargs: object) -> None:
-        self.began, self.progress = time.monotonic(), []
-        super().search(*args, **kwargs)
+    deadline: float
 
     def on_trial_end(self, trial: keras_tuner.engine.trial.Trial) -> None:
         super().on_trial_end(trial)
-        best = [trial.score for trial in self.oracle.get_best_trials()]
-        self.progress.append((time.monotonic() - self.began, *best))
+        if time.monotonic() >= self.deadline:
+            raise TimeoutError
 
 
 def compare(name: str, seed: int) -> list[str]:
@@ -66,14 +65,16 @@ def compare(name: str, seed: int) -> list[str]:
     spent = time.monotonic() - began
     grid += [run(rate) for rate in rates[1::2]]
     with tempfile.TemporaryDirectory() as folder:
+        began, plan = time.monotonic(), {"max_epochs": EPOCHS, "factor": 2, "seed": seed + 1}
         tuner = Hyperband(
-            lambda hp: make(hp.Choice("rate", rates)), "val_loss", EPOCHS, 2, seed=seed + 1,
-            directory=folder,
-        )  # fmt: skip
-        tuner.search(data, **how)
+            lambda hp: make(hp.Choice("rate", rates)), "val_loss", directory=folder, **plan
+        )
+        tuner.deadline = began + spent
+        with contextlib.suppress(TimeoutError):
+            tuner.search(data, **how)
+        theirs = time.monotonic() - began, tuner.oracle.get_best_trials()[0].score
     best, one = min(grid)[0], statistics.median(seconds for _, seconds in grid)
-    in_time = next((point for point in tuner.progress if point[0] >= spent), tuner.progress[-1])
-    points = (spent, search.trials[search.winner].score), in_time, tuner.progress[-1]
+    points = (spent, search.trials[search.winner].score), theirs
     found = [f"{loss / best - 1:+.1%} in {seconds / one:.1f}" for seconds, loss in points]
     return [name, str(seed), f"{one:.0f}", f"{best:.4g}", *found]
 
@@ -81,8 +82,8 @@ def compare(name: str, seed: int) -> list[str]:
 def main(argv: list[str]) -> None:
     if unknown := [*argv[1:], *(set(CHOSEN.value) - set(STEPS_PER_EPOCH))]:
         raise app.UsageError(f"--tasks must be from {list(STEPS_PER_EPOCH)}. Received: {unknown}")
-    print("| task | seed | seconds a run | the grid's best loss | tune | Hyperband | to its end |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print("| task | seed | seconds a run | the grid's best loss | tune | Hyperband |")
+    print("|---|--:|--:|--:|--:|--:|")
     for seed in map(int, SEEDS.value):
         for name in CHOSEN.value:
             print(f"| {' | '.join(compare(name, seed))} |", flush=True)

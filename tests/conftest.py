@@ -51,8 +51,6 @@ if keras.backend.backend() == "tensorflow":
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
-    if quick.is_quick():
-        quick.skip_functions_for_eager_operations()
 
 if keras.backend.backend() == "jax":
     import jax
@@ -60,10 +58,8 @@ if keras.backend.backend() == "jax":
     # JAX reads the flags at its first program. TensorFlow's XLA would abort on JAX's own.
     with mock.patch.dict(os.environ, XLA_FLAGS=quick.jax_flags()):
         jax.jit(lambda: 0)()
-    # Many tests compile the same programs. A folder for each process, as writes are not atomic.
-    COMPILED = tempfile.TemporaryDirectory()
-    jax.config.update("jax_compilation_cache_dir", COMPILED.name)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    COMPILED = tempfile.TemporaryDirectory()  # The first process's serves those that it starts.
+    quick.share_compiled_programs(os.environ.setdefault("KERASX_TEST_PROGRAMS", COMPILED.name))
 
 quick.speed_up_tracing()
 _retries.PAUSES = (0,) * len(_retries.PAUSES)
@@ -81,10 +77,8 @@ def _fresh_keras():
 
 @pytest.fixture(autouse=True)
 def _graph_optimizer(request):
-    """Optimizing a graph of TensorFlow's takes longer than the few steps that a test runs."""
     if keras.backend.backend() == "tensorflow":
-        is_off = quick.is_quick() and not request.node.get_closest_marker("optimized")
-        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_off})
+        quick.optimize_graphs(request.node.get_closest_marker("optimized"))
 
 
 @pytest.fixture(scope="session")

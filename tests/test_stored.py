@@ -245,6 +245,7 @@ def test_a_stored_model_trains_on_as_if_never_saved(make):
     assert_same_weights(train(loaded, 1), train(make(), 2), 1e-4)
 
 
+@pytest.mark.compiled("resume_1", "resume_1_gan", "resume_1_ensemble", "resume_2", "resume_3")
 @pytest.mark.parametrize("name", FOLDERS)
 @pytest.mark.filterwarnings("error:The run in")
 def test_a_stored_folder_resumes(name, tmp_path):

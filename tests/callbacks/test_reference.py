@@ -11,10 +11,12 @@ from kerasx import callbacks
 from tests.helpers import Scores, Trail, count, counter
 
 CASES = json.loads((Path(__file__).parents[1] / "reference" / "callbacks.json").read_text())
+IDS = [f"{case['class']} {index}" for index, case in enumerate(CASES)]
 
 
+@pytest.mark.compiled(*(f"{name}-4" for name in IDS))
 @pytest.mark.parametrize("steps", [1, 4])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["class"])
+@pytest.mark.parametrize("case", CASES, ids=IDS)
 def test_matches_the_table(case, steps):
     model = counter(keras.optimizers.SGD(case["initial_rate"]), steps_per_execution=steps)
     callback, trail = getattr(callbacks, case["class"])(**case["args"]), Trail()

@@ -61,7 +61,7 @@ if keras.backend.backend() == "jax":
     COMPILED = tempfile.TemporaryDirectory()  # The first process's serves those that it starts.
     quick.share_compiled_programs(os.environ.setdefault("KERASX_TEST_PROGRAMS", COMPILED.name))
 
-quick.speed_up_tracing()
+quick.speed_up_tracing(optimizes=False)
 _retries.PAUSES = (0,) * len(_retries.PAUSES)
 signals.TIME_TO_LEAVE = HUNG  # A busy machine must not end the process that runs the tests.
 

@@ -21,8 +21,8 @@ def jax_flags():
     return flags
 
 
-def speed_up_tracing():
-    """Call it once in each process that trains."""
+def speed_up_tracing(optimizes=True):
+    """Call it once in each process that trains. Scripts that users run keep `optimizes`."""
     import keras
 
     if keras.backend.backend() == "tensorflow":
@@ -33,7 +33,7 @@ def speed_up_tracing():
         # serves only the text of errors, and no public setting stops the recording.
         tf.debugging.disable_traceback_filtering()
         ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
-        if os.environ.get("XLA_FLAGS") == XLA_FLAGS:
+        if not optimizes and os.environ.get("XLA_FLAGS") == XLA_FLAGS:
             optimize_graphs(False)
             _run_eager_operations_directly()
     # Tracing makes millions of objects, and the collector would walk the frameworks each time.

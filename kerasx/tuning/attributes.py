@@ -71,7 +71,7 @@ class KeepsAttributes(Callback):
 def _packed(value: Any) -> Any:
     """`value` as a checkpoint can hold it, with each container as its kind and its items."""
     for name, kind in _CONTAINERS.items():
-        if isinstance(value, kind) and not hasattr(value, "_fields"):
+        if type(value) is kind or (kind is dict and isinstance(value, dict)):
             items: Any = value
             return [name, list(map(_packed, items.items() if kind is dict else items))]
     if isinstance(value, _SCALARS) or (

@@ -218,7 +218,7 @@ def second(shared, own):
 
 
 def main(stages, devices=2):
-    quick.speed_up_tracing()
+    quick.speed_up_tracing(optimizes=False)
     stage, shared = sys.argv[1], Path(sys.argv[2])
     config = json.loads(os.environ["TF_CONFIG"])
     if stage == "second":  # The same cluster, as other schedulers write it.

@@ -8,7 +8,7 @@ import kerasx
 from tests import quick, signalled
 
 if __name__ == "__main__":
-    quick.speed_up_tracing()
+    quick.speed_up_tracing(optimizes=False)
     stage, folder = sys.argv[1], Path(sys.argv[2])
     with kerasx.distribute.get_strategy().scope():
         index = int(not kerasx.distribute.is_chief())

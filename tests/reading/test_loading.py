@@ -340,7 +340,9 @@ def test_folders_of_earlier_releases(name, epochs, step):
 
 def test_every_stored_folder_can_be_read(tmp_path):
     folders = {path.parent for path in STORED.rglob("epoch-*.zip")} | {STORED / "resume_1_members"}
-    for run in map(load, folders):
+    trials = set((STORED / "search_1").glob("trial-*"))
+    assert sorted(load(trial).status for trial in trials) == ["interrupted", "paused"]
+    for run in map(load, folders - trials):
         assert run.status in ("interrupted", "finished") and not pandas.DataFrame(run.history).empty
     shutil.copytree(STORED / "resume_2_in_epoch", tmp_path / "copy")
     assert load(tmp_path / "copy").status == "interrupted"

@@ -173,12 +173,12 @@ def graph(model: keras.Model) -> tuple[Nested, Nested]:
 
 def call(model: keras.Layer, x: Nested, training: bool) -> Nested:
     """Calls the model, with `training` if it takes it."""
-    return model(x, **_training(model.call, training))
+    return model(x, **training_argument(model.call, training))
 
 
 def compute_loss(model: keras.Model, *batch: Nested, training: bool) -> Tensor:
     """Calls `compute_loss(x, y, y_pred, sample_weight)`, with `training` if it takes it."""
-    return model.compute_loss(*batch, **_training(model.compute_loss, training))
+    return model.compute_loss(*batch, **training_argument(model.compute_loss, training))
 
 
 def output_spec(function: Function, *args: Nested) -> Nested:
@@ -205,5 +205,6 @@ def is_ready(model: keras.Model) -> bool:
     return all(getattr(part, "built", True) for part in parts)
 
 
-def _training(method: Function, training: bool) -> dict[str, bool]:
+def training_argument(method: Function, training: bool) -> dict[str, bool]:
+    """`training` as a keyword argument, if `method` takes it."""
     return {"training": training} if "training" in inspect.signature(method).parameters else {}

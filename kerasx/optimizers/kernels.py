@@ -1,18 +1,18 @@
 """Which weights are the kernels of hidden layers, and how each is read as a matrix."""
 
 import gc
-import warnings
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import keras
 from keras import layers
 
 from kerasx._keras import models
-from kerasx._util import _optimizers, _variables
+from kerasx._util import _checks, _optimizers, _variables
 from kerasx._util._types import Variables
 from kerasx.loop.planned import Planned
-from kerasx.optimizers import depths
+from kerasx.optimizers import depths, patterns
 
 _CONVOLUTIONS = layers.Conv1D, layers.Conv2D, layers.Conv3D
 _TRANSPOSED = layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose
@@ -40,17 +40,28 @@ def last_is_output(variable: keras.Variable) -> str:
     return "i" * (len(variable.shape) - 1) + "o"
 
 
-def find(variables: Variables, model: keras.Model | None) -> dict[int, Kernel]:
-    """The kernels among `variables`, by `id`. Without a model, the last layer is the head."""
+def find(
+    variables: Variables, model: keras.Model | None, heads: Sequence[str] | None
+) -> dict[int, Kernel]:
+    """The kernels among `variables`, by `id`.
+
+    `heads` are patterns for the heads. Without those and without a model, the last layer is one.
+    """
+    weights = [*variables, *getattr(model, "weights", ())]
+    for key in heads if heads and variables else ():
+        if not any(patterns.matches(key, weight) for weight in weights):
+            paths = ", ".join(weight.path for weight in weights[-6:])
+            _checks.refuse("heads", f"patterns that each match a weight, such as {paths}", heads)
     networks = [] if model is None else _networks(model)
     found: dict[int, Kernel] = {}
     for network in networks:
-        found = _kernels(models.all_layers(network), network.weights, network) | found
+        found = _kernels(models.all_layers(network), network.weights, network, heads) | found
     if rest := _variables.without(variables, (w for network in networks for w in network.weights)):
         # A variable does not know its layer, and a loop of the user's own names no model.
         alive = [x for x in gc.get_objects() if issubclass(type(x), keras.Layer)]
         holders = [x for x in alive if getattr(x, "built", False)]
-        found |= _kernels([x for x in holders if _variables.overlap(rest, x.weights)], rest, None)
+        holders = [x for x in holders if _variables.overlap(rest, x.weights)]
+        found |= _kernels(holders, rest, None, heads)
     return found
 
 
@@ -65,7 +76,10 @@ def _networks(model: keras.Model) -> Sequence[keras.Layer]:
 
 
 def _kernels(
-    every_layer: Sequence[keras.Layer], weights: Variables, network: keras.Layer | None
+    every_layer: Sequence[keras.Layer],
+    weights: Variables,
+    network: keras.Layer | None,
+    heads: Sequence[str] | None,
 ) -> dict[int, Kernel]:
     # The kernels inside an attention or recurrent layer count as that layer's, and are no head.
     wholes = [layer for layer in every_layer if isinstance(layer, _ATTENTION + _RECURRENT)]
@@ -81,21 +95,31 @@ def _kernels(
             # A tied table, or a matrix of the user's, takes the place of a head.
             owners |= {id(w): owner for w in models.own_weights(layer) if len(w.shape) > 1}
     matrices = [weight for weight in _variables.unique(weights) if id(weight) in owners]
-    groups = [id(owners[id(weight)]) for weight in matrices]
-    untraced: list[keras.Layer] = []
-    distances = depths.of_weights(matrices, list(groups), network, untraced)
+    plain = [w for w in matrices if id(w) in axes and id(owners[id(w)]) not in whole_of]
+    if heads is None:
+        last = _last(matrices, [id(owners[id(weight)]) for weight in matrices], network, plain)
+    else:
+        last = [w for w in matrices if any(patterns.matches(key, w) for key in heads)]
+    head_ids = set(map(id, last)) & set(map(id, plain if heads is None else matrices))
+    return {key: Kernel(axes[key], key in head_ids) for key in map(id, matrices) if key in axes}
+
+
+def _last(
+    matrices: Variables, groups: list[Hashable], network: keras.Layer | None, plain: Variables
+) -> list[keras.Variable]:
+    """The matrices that no other follows. Raises if that is unknown for any of `plain`."""
+    distances, guessed = depths.with_guesses(matrices, groups, network)
     last = [weight for weight, distance in zip(matrices, distances, strict=True) if not distance]
-    if unsure := [layer.name for layer in untraced if _variables.overlap(last, layer.weights)]:
-        warnings.warn(
-            f"Muon cannot follow the forward pass of '{unsure[0]}', and takes {last[0].path} for "
-            "its only head. Check `summary()`, and correct it with `include` and `exclude`.",
-            stacklevel=2,
-        )
-    return {
-        key: Kernel(axes[key], not distance and id(owners[key]) not in whole_of)
-        for key, distance in zip(map(id, matrices), distances, strict=True)
-        if key in axes
-    }
+    for layer in guessed:
+        if _variables.overlap(last, layer.weights) and _variables.overlap(plain, layer.weights):
+            paths = ", ".join(w.path for w in plain if _variables.overlap([w], layer.weights))
+            rule = (
+                f"given, since Muon cannot follow the `call` of '{layer.name}' to its outputs. "
+                "Name the layers that make them, as in `Muon(heads=['logits'])`, or pass `[]` if "
+                f"none of these kernels does: {textwrap.shorten(paths, 400)}"
+            )
+            _checks.refuse("heads", rule, None)
+    return last
 
 
 def _own_kernels(layer: keras.Layer, is_recurrent: bool) -> Iterator[tuple[keras.Variable, str]]:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasx._keras.optimizers import trained_variables
+from kerasx._keras.optimizers import schedule_of, trained_variables
 from kerasx._util import _checks
 from kerasx._util._config import register
 from kerasx._util._types import Tensor, Variables
@@ -53,14 +53,20 @@ class Muon(KnowsModel, Rule):
     of `Dense`, `EinsumDense`, attention, convolutions and recurrent layers. AdamW gets the output
     heads, which are the last such layers before the model's outputs, and all else: embeddings,
     biases, norms, depthwise kernels, LoRA's factors, and weights that your own layers add.
-    `summary()` shows the rule of each weight. If no model was compiled with the optimizer, the
-    last layer among its variables counts as the head.
+    `summary()` shows the rule of each weight. `keras.optimizers.Muon` goes by the number of axes
+    instead, so it leaves out convolutions and attention, and treats the head.
+
+    A head is a `Dense`, `EinsumDense` or convolution. Each network of a trainer or an ensemble has
+    its own. If no model was compiled with the optimizer, the last layer among its variables counts
+    as the head. A subclassed model may use its backend's own operations on the way to its one
+    head. Where such operations hide which layers are heads, Muon asks for `heads` before training.
 
     Args:
         learning_rate: The learning rate of both rules: a number, a schedule, or a function that
-            returns a number. By default `WarmupDecay(0.01)`, which lasts as long as
-            the `fit`. A number is a constant rate. A loop of your own, and further training of a
-            loaded model, need a rate of your choice.
+            returns a number. By default `WarmupDecay(0.01)`, which lasts as long as the `fit`.
+            For another peak, pass another `WarmupDecay`, since a number is a constant rate. A loop
+            of your own needs a number, or a schedule with `total_steps`. To train a loaded model
+            further, compile it with a new `Muon()`.
         momentum: The decay rate of a kernel's momentum. In [0, 1).
         beta_1: The decay rate of AdamW's first moment. In [0, 1).
         beta_2: The decay rate of AdamW's second moment. In [0, 1).
@@ -69,6 +75,7 @@ class Muon(KnowsModel, Rule):
             Of a weight that is no known kernel, the last axis counts as the outputs. A pattern
             is a regular expression that matches whole parts of `variable.path`.
         exclude: Patterns for weights that get AdamW, whatever else holds.
+        heads: Patterns for all the output heads. By default they are found from the forward pass.
         weight_decay: Each step also subtracts `learning_rate * weight_decay * w` from each weight.
         name: The optimizer's name.
         **kwargs: The arguments of every Keras optimizer, such as `clipnorm`, `use_ema` and
@@ -76,6 +83,7 @@ class Muon(KnowsModel, Rule):
 
     Raises:
         ValueError: If an argument is outside its range, or a pattern is not a regular expression.
+            From `fit`, if `heads` is needed, or one of its patterns matches no weight.
 
     Examples:
         >>> image = keras.Input((8, 8, 1))
@@ -105,6 +113,7 @@ class Muon(KnowsModel, Rule):
         epsilon: float = 1e-8,
         include: Sequence[str] = (),
         exclude: Sequence[str] = (),
+        heads: Sequence[str] | None = None,
         weight_decay: float | None = 0.004,
         name: str | None = None,
         **kwargs: Any,
@@ -117,6 +126,7 @@ class Muon(KnowsModel, Rule):
         self.epsilon = _checks.number("epsilon", epsilon, above=0)
         self.include = patterns.checked("include", include)
         self.exclude = patterns.checked("exclude", exclude)
+        self.heads = None if heads is None else patterns.checked("heads", heads)
         watch_compile()
 
     def build(self, variables: Variables) -> None:
@@ -124,6 +134,15 @@ class Muon(KnowsModel, Rule):
             variables = list(variables)
             self._axes = tuple(self._choose_rules(variables))
             super().build(variables)
+
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Variables | None = None) -> None:
+        if isinstance(rate := schedule_of(self), WarmupDecay) and rate.total_steps is None:
+            rule = (
+                "a number or a schedule with `total_steps`, outside `fit`. Muon's default is a "
+                "WarmupDecay, which takes its length from `fit`"
+            )
+            _checks.refuse("learning_rate", rule, rate)
+        super().apply(grads, trainable_variables)
 
     def summary(self, variables: Variables | None = None) -> str:
         """Lists each weight with its rule, and each kernel with the matrix that it is read as.
@@ -170,7 +189,8 @@ class Muon(KnowsModel, Rule):
 
     def _key(self, variables: Variables) -> list[str]:
         shapes = [f"{variable.name} {tuple(variable.shape)}" for variable in variables]
-        return [f"include {list(self.include)}", f"exclude {list(self.exclude)}", *shapes]
+        heads = [] if self.heads is None else [f"heads {list(self.heads)}"]
+        return [f"include {list(self.include)}", f"exclude {list(self.exclude)}", *heads, *shapes]
 
     def _choose_rules(self, variables: Variables) -> list[str]:
         """For each variable its `Kernel.axes`, which are empty if it gets AdamW."""
@@ -179,7 +199,7 @@ class Muon(KnowsModel, Rule):
         patterns.warn_if_unmatched("include", self.include, variables)
         patterns.warn_if_unmatched("exclude", self.exclude, variables)
         with backend.outside_step():
-            known = kernels.find(variables, self._model())
+            known = kernels.find(variables, self._model(), self.heads)
 
         def choose(variable: keras.Variable) -> str:
             kernel = known.get(id(variable))

@@ -124,24 +124,89 @@ def test_a_matrix_of_the_users_can_be_the_head():
     assert matrices(compiled(model).optimizer) == ["4 x 3"]
 
 
-def test_each_network_of_a_model_without_call_has_a_head_and_a_guess_is_told():
+def test_each_network_of_a_model_without_call_has_a_head():
     class Pair(keras.Model):
         def __init__(self):
             super().__init__()
             self.decoder, self.encoder = mlp(hidden=3), mlp(hidden=5)
-
-    class Opaque(Pair):
-        def call(self, x):
-            raise NotImplementedError
 
     pair = compiled(Pair())
     assert matrices(pair.optimizer) == ["4 x 3", "4 x 5"]
     pair.optimizer.build(pair.trainable_variables)
     edited = Muon.from_config(pair.optimizer.get_config() | {"exclude": ["hidden"]})
     assert matrices(compiled(pair, edited).optimizer) == []
-    model = compiled(Opaque())
-    with pytest.warns(UserWarning, match="cannot follow the forward pass of 'opaque'"):
-        model.optimizer.summary()
+
+
+def native(x):
+    """As an operation of the backend, it takes no symbolic tensor."""
+    assert not isinstance(x, keras.KerasTensor)
+    return x * 2
+
+
+class Native(Towers):
+    def __init__(self, forward):
+        super().__init__(name="net")
+        self.forward_pass, self.last = forward, layers.Activation("tanh", dtype="float32")
+
+    def call(self, x):
+        return self.forward_pass(self, self.body(x), *self.heads)
+
+
+KNOWN = {
+    "before the head": lambda m, h, a, b: b(native(a(h))),
+    "before an activation": lambda m, h, a, b: m.last(b(native(a(h)))),
+    "after the head": lambda m, h, a, b: native(b(a(h))),
+}
+UNKNOWN = {
+    "two outputs": lambda m, h, a, b: (a(native(h)), b(h)),
+    "two heads in one output": lambda m, h, a, b: native(a(h)) + b(h),
+}
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_a_head_is_found_in_spite_of_a_native_operation(name):
+    keras.mixed_precision.set_global_policy("mixed_bfloat16")
+    (model := Native(KNOWN[name]))(X)
+    assert [path for path, _ in rules(compiled(model).optimizer)] == [
+        *("net/left/kernel", "net/body/kernel")
+    ]
+
+
+@pytest.mark.compiled("two heads in one output")
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_heads_that_cannot_be_found_must_be_named(name):
+    (model := Native(UNKNOWN[name]))(X)
+    y = (Y, Y) if name == "two outputs" else Y
+    before = model.get_weights()
+    losses = ["mse"] * len(keras.tree.flatten(y))
+    model.compile(Muon(), losses)
+    with pytest.raises(ValueError, match=r"`heads` must be given.*'net'.*net/left/kernel"):
+        model.fit(X, y, verbose=0)
+    assert_same_weights(model, before, 0)
+    with pytest.raises(ValueError, match="`heads` must be patterns that each match a weight"):
+        compiled(model, Muon(heads=["left", "rihgt"])).optimizer.summary()
+    model.compile(Muon(heads=["left", "right"]), losses)
+    model.fit(X, y, verbose=0)
+    assert rules(model.optimizer) == [("net/body/kernel", "4 x 3")]
+    assert Muon.from_config(model.optimizer.get_config()).heads == ("left", "right")
+
+
+def test_so_must_those_of_a_model_that_cannot_be_traced():
+    class Bits(Towers):
+        def call(self, x):
+            assert "int" in str(x.dtype)  # A trace has only the shape to go by.
+            return super().call(ops.cast(x, "float32"))
+
+    (model := Bits())(X.astype("int32"))
+    with pytest.raises(ValueError, match="`heads` must be given"):
+        compiled(model).optimizer.summary()
+    assert matrices(compiled(model, Muon(heads="left|right")).optimizer) == ["4 x 3"]
+
+
+def test_the_default_rate_is_refused_in_a_loop_of_the_users():
+    weights = mlp().trainable_variables
+    with pytest.raises(ValueError, match=r"`learning_rate` must be a number.*Muon's default"):
+        Muon().apply([ops.ones_like(weight) for weight in weights], weights)
 
 
 def test_a_frozen_head_is_still_the_head():

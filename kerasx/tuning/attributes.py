@@ -1,71 +1,109 @@
-"""Keeps the attributes of the user's callbacks while their trial waits."""
+"""Keeps the attributes of the user's callbacks while their trial waits, or refuses them."""
 
 import collections
-import warnings
+import dis
+import functools
+import inspect
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasx._util._types import State
+from kerasx._keras.models import all_layers
+from kerasx._util import _checks, _optimizers, _walk
+from kerasx._util._types import Logs, State
 from kerasx.loop import order
 from kerasx.loop.callback import Callback
-from kerasx.runs.callbacks import can_keep
+from kerasx.tuning.fingerprints import SCALARS, fingerprint
 
-_SCALARS = type(None), bool, int, float, str, np.number, np.bool_
 _CONTAINERS = {kind.__name__: kind for kind in (dict, list, tuple, set, collections.deque)}
-_SET_BY_KERAS = vars(keras.callbacks.Callback()).keys()
 
 
 class KeepsAttributes(Callback):
-    """Has `Resume` keep the plain data in the user's callbacks that have no `get_state`.
+    """Has `Resume` keep the plain data in the user's callbacks that define no `get_state`.
 
-    `unused` are callbacks that were made in the same way. An object that those hold too is shared
-    by all trials, and so is no state of this one.
+    Any other attribute must stay as `on_train_begin` left it, since a new callback takes over after
+    each wait. `unused` are callbacks that were made in the same way. An object that those hold too
+    is shared by all trials, and so is no state of this one.
     """
 
     _only_watches = _keeps_stock_order = True
 
     def __init__(self, callbacks: order.Callbacks, unused: order.Callbacks) -> None:
         super().__init__()
-        held = [x for callback in unused for x in vars(callback).values()]
-        self._shared = {id(x) for x in held if not isinstance(x, (*_SCALARS, tuple))}
-        # Each with the attributes that it was made with.
-        self._holders = [
-            (c, dict(vars(c))) for c in callbacks if order.is_users(c) and not can_keep(c)
+        self._unused = unused
+        self._holders = [c for c in callbacks if order.is_users(c) and not _defines_state(c)]
+        self._first: list[State] = []
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
+        model = self.model
+        others = [*all_layers(model), *model.variables, *model.metrics, *self._run.callbacks]
+        others += [*_optimizers.all_optimizers(model), *self._unused]
+        others += [variable for c in self._holders for variable in getattr(c, "_added", ())]
+        self._shared = {id(thing): thing for thing in others}
+        fingerprint([_own(callback) for callback in self._unused], self._shared, model)
+        self._first = [
+            {name: self._fingerprint(value) for name, value in _own(holder).items()}
+            for holder in self._holders
         ]
 
     def get_state(self) -> State:
-        return {"attributes": [self._attributes(*pair) for pair in self._holders]}
+        pairs = zip(self._holders, self._first, strict=False)
+        return {"attributes": [self._attributes(*pair) for pair in pairs]}
 
     def set_state(self, state: State) -> None:
-        for (holder, _), saved in zip(self._holders, state["attributes"], strict=False):
+        for holder, saved in zip(self._holders, state["attributes"], strict=False):
             for name, packed in saved.items():
                 old, value = vars(holder).get(name), _unpacked(packed)
-                if isinstance(old, dict | collections.deque) and isinstance(old, type(value)):
-                    old.clear()  # In place, for a default or a limit of length.
-                    old.update(value) if isinstance(old, dict) else old.extend(value)
+                if isinstance(old, dict) and isinstance(value, dict):
+                    old.clear()  # In place, to keep its class and its default.
+                    old.update(value)
                 else:
                     vars(holder)[name] = value
 
     def _attributes(self, holder: keras.callbacks.Callback, first: State) -> State:
         found = {}
-        for name, value in vars(holder).items():
-            if name in _SET_BY_KERAS or id(value) in self._shared:
+        for name, value in _own(holder).items():
+            if id(value) in self._shared and first.get(name) == self._fingerprint(value):
                 continue
             try:
                 found[name] = _packed(value)
             except TypeError:
-                if value is not first.get(name) or isinstance(value, list | dict):
-                    warnings.warn(
-                        f"`tune` cannot keep `{type(holder).__name__}.{name}` while a trial waits. "
-                        "If it is state, give the callback `get_state` and `set_state`.",
-                        stacklevel=2,
+                if first.get(name) != self._fingerprint(value):
+                    rule = (
+                        "able to outlast a trial's wait, but "
+                        f"`{type(holder).__name__}.{name}` changes in training and is not plain "
+                        "data. Give the callback `get_state` and `set_state`"
                     )
+                    _checks.refuse("callbacks", rule, holder)
         return found
+
+    def _fingerprint(self, value: Any) -> Any:
+        return fingerprint(value, dict(self._shared), self.model)
 
     def _details(self) -> State:
         return {}
+
+
+def _defines_state(callback: keras.callbacks.Callback) -> bool:
+    method = getattr(callback, "get_state", None)
+    return method is not None and _walk.is_users(method)
+
+
+def _own(callback: keras.callbacks.Callback) -> State:
+    """Its attributes, without those of its Keras and kerasx base classes, which `Resume` knows."""
+    inherited = _set_by_bases(type(callback))
+    return {name: value for name, value in vars(callback).items() if name not in inherited}
+
+
+@functools.lru_cache(64)
+def _set_by_bases(cls: type) -> set[str]:
+    bases = [base for base in cls.__mro__ if base.__module__.startswith(("keras.", "kerasx."))]
+    methods = [x for base in bases for x in vars(base).values() if inspect.isfunction(x)]
+    steps = [step for method in methods for step in dis.get_instructions(inspect.unwrap(method))]
+    # The hooks that `LambdaCallback` sets are the user's.
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"} - set(order.HOOKS)
 
 
 def _packed(value: Any) -> Any:
@@ -73,16 +111,15 @@ def _packed(value: Any) -> Any:
     for name, kind in _CONTAINERS.items():
         if type(value) is kind or (kind is dict and isinstance(value, dict)):
             items: Any = value
-            return [name, list(map(_packed, items.items() if kind is dict else items))]
-    if isinstance(value, _SCALARS) or (
-        isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-    ):
+            limit = [items.maxlen] if kind is collections.deque else []
+            return [name, list(map(_packed, items.items() if kind is dict else items)), *limit]
+    if isinstance(value, SCALARS) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
         return value
     raise TypeError(type(value))
 
 
 def _unpacked(value: Any) -> Any:
     if isinstance(value, list):
-        kind, items = value
-        return _CONTAINERS[kind](map(_unpacked, items))
+        kind, items, *limit = value
+        return _CONTAINERS[kind](map(_unpacked, items), *limit)
     return value.copy() if isinstance(value, np.ndarray) else value

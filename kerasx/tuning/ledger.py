@@ -1,4 +1,4 @@
-"""The file in which a search notes its trials' outcomes. docs/resume-format.md describes it."""
+"""The file in which a search notes its trials' outcomes. docs/formats.md describes it."""
 
 from kerasx.runs import settings
 from kerasx.runs.stores import Store

@@ -45,7 +45,15 @@ def tune(
     Eight settings take the steps of two and a half runs. Each trial follows its full-length
     schedule, with the same seed and batches. After 1/8, 1/4 and 1/2 of the steps, the worse half
     is dropped. Trials are ranked by the score of a weight average, as `EvaluateAverage` logs it.
-    A trial that diverges is dropped at once. One that waits is kept on disk, and built anew.
+    Raw weights would look bad until a high learning rate has fallen. If several trials reach the
+    end, the best final model wins. You get a warning if the winner has the lowest or the highest
+    of three or more numbers, since a better value may lie beyond it.
+
+    A trial whose weights or score become NaN or infinite is dropped at once. If that leaves none,
+    the best of those that were dropped earlier goes on. An error in `build` is raised.
+
+    Only one model is in memory. A trial that waits is kept on disk, and is built and compiled
+    anew. Eight trials start 15 times, which matters if a whole run takes only seconds.
 
     The winner is bit for bit what this gives:
 
@@ -54,27 +62,41 @@ def tune(
     build(**params).fit(x, y, **fit_arguments)
     ```
 
+    Each trial gets copies of the `callbacks`, so your own objects stay unused. `on_train_begin` and
+    `on_train_end` are called for each stretch of training, which may end inside an epoch. Over a
+    wait, a callback of yours keeps its numbers, text, arrays, containers of those, and random
+    generators. If training changes anything else that it holds, `tune` raises an error, unless the
+    callback has `get_state` and `set_state`. A global, or an object that all trials' callbacks
+    share, is left alone. `Resume`, `BackupAndRestore` and `TimeLimit` are refused, since the search
+    saves and pauses its trials itself.
+
     Args:
-        build: A function that takes the names in `space`, and returns a new compiled model.
+        build: A function that takes the names in `space`, and returns a new compiled model. That
+            may be a trainer or an ensemble.
         x: The data, as for `fit`, or a function that makes it. A generator or a shuffled `tf.data`
             pipeline needs such a function, which is called after `build`. A loader that has a
-            state of its own, such as a random generator, is copied for each trial.
+            state of its own, such as a random generator, is copied for each trial. Data that does
+            not tell its length needs `steps_per_epoch`.
         y: The targets, as for `fit`.
         space: For each argument of `build`, a list of values or a SciPy distribution.
         trials: How many settings to draw, at most 1000. By default lists alone give their whole
             grid, and a space with a distribution gives eight. Repeats are left out.
         monitor: The score: a result of `evaluate`, with `val_` before it for the validation data.
-            Without `val_` it is measured on the training data.
+            Without `val_` it is measured on the training data. It cannot be a value that a callback
+            logs. If the settings change the loss itself, as a regularizer does, monitor a metric.
         mode: `"min"` if lower scores are better, `"max"` if higher ones are, or `"auto"` to infer
             that from the metric or its name.
         directory: A path or fsspec URL, in which each trial is a run such as `trial-0`. The same
             call then resumes a killed search exactly. By default a temporary folder is used.
+            `kerasx.runs` reads the trials, and shows a dropped one as paused. A folder serves one
+            search. `tune` notices another space, model or arrays, but not a change in what a
+            loader reads or in the code of a layer.
         seed: Decides the settings that are drawn, and is given to `keras.utils.set_random_seed`
             before each call of `build`.
-        **fit_arguments: Those of `fit`, such as `epochs` and `validation_data`. That may be a
-            function too. Each trial gets copies of the `callbacks`. A function among them makes
-            callbacks, and is given the trial's index if it requires an argument. `verbose=0`
-            prints nothing, and 1 or 2 adds the output of `fit` to the search's.
+        **fit_arguments: Those of `fit`, which are the same for all trials. `validation_data` may be
+            a function, as `x` may. A function among the `callbacks` makes callbacks, and is given
+            the trial's index if it requires an argument. Use that to give each trial its own files.
+            `verbose=0` prints nothing, and 1 or 2 adds the output of `fit` to the search's.
 
     Returns:
         A `Search`, with the winner's `model` and `params`, and all `trials`, each with `params`,
@@ -82,7 +104,8 @@ def tune(
 
     Raises:
         ValueError: If an argument is invalid, if two trials' callbacks would write the same file,
-            if `build` reuses a trained layer, or if `directory` holds another search.
+            if a callback's state cannot be kept, if `build` reuses a trained layer, or if
+            `directory` holds another search.
         FloatingPointError: If every trial diverges.
 
     Examples:

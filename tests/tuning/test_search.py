@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import itertools
 import json
 import math
 import weakref
@@ -184,6 +185,86 @@ def test_each_trial_has_callbacks_of_its_own_whose_state_outlasts_its_waits(tmp_
     assert len(log) == 2 + 2 + 4 + 16
     alone = plain(noisy, search.params, X, Y, callbacks=[*listed(), *own(9)], **how)
     assert state(search.model) == state(alone)
+
+
+class Tally:
+    count = 0
+
+    def __call__(self):
+        self.count += 1
+        return self.count
+
+
+def closure():
+    count = 0
+
+    def draw():
+        nonlocal count
+        return (count := count + 1)
+
+    return draw
+
+
+def drawing(base, draw):
+    class Drawing(base):
+        def __init__(self):
+            super().__init__()
+            self.draw, self.fixed = draw(), Tally()
+            self.recent = {"draws": collections.deque(maxlen=2)}
+
+        def on_train_begin(self, logs=None):
+            super().on_train_begin(logs)
+            self.kernel = self.model.weights[0]
+
+        def on_epoch_end(self, epoch, logs=None):
+            super().on_epoch_end(epoch, logs)
+            self.recent["draws"].append(self.draw())
+            self.kernel.assign_add(np.full(self.kernel.shape, sum(self.recent["draws"]), "float32"))
+
+    return Drawing
+
+
+class Noise:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __call__(self):
+        return self.generator.random()
+
+
+@pytest.mark.compiled("Callback1")
+@pytest.mark.parametrize(
+    "base", [keras.callbacks.Callback, callbacks.Callback, keras.callbacks.EarlyStopping]
+)
+def test_a_callbacks_generator_and_data_go_on_as_in_a_plain_fit(base):
+    made = drawing(base, Noise)
+    search = counted(rates=RATES[:2], epochs=16, callbacks=[made()])
+    draws = np.random.default_rng(0).random(16)
+    expected = 128 * RATES[1] + draws.sum() + draws[:-1].sum()
+    assert w(search.model) == pytest.approx(expected, rel=1e-5)
+
+
+@once
+@pytest.mark.parametrize(
+    "draw",
+    [Tally, closure, lambda: itertools.count().__next__, lambda: (n for n in range(99)).__next__],
+)
+def test_other_state_is_refused_unless_the_callback_saves_it(draw):
+    made = drawing(keras.callbacks.Callback, draw)
+    with pytest.raises(ValueError, match=r"`Drawing.draw` changes in training.*`get_state`"):
+        counted(rates=RATES[:2], epochs=16, callbacks=made)
+
+    class Saving(made):
+        def get_state(self):
+            return {"count": self.draw.count, "draws": list(self.recent["draws"])}
+
+        def set_state(self, state):
+            self.draw.count = state["count"]
+            self.recent["draws"].extend(state["draws"])
+
+    if draw is Tally:
+        search = counted(rates=RATES[:2], epochs=16, callbacks=[Saving()])
+        assert w(search.model) == pytest.approx(128 * RATES[1] + 16**2)
 
 
 @once

@@ -1,7 +1,7 @@
 """The arguments of `fit` for a search: unread data and new callbacks for each call."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -44,9 +44,9 @@ class TrialArguments:
         check_own_files([first, second][:trials], "trial", ["log_dir"])
         self.unused_callbacks = first
 
-    def with_data(self, model: keras.Model) -> FitArguments:
-        """The arguments, with data that nothing has read."""
-        return FitArguments(self.given | {n: _unread(n, self.given[n], model) for n in _DATA})
+    def with_data(self, model: keras.Model, names: Sequence[str] = _DATA) -> FitArguments:
+        """The arguments, with data that nothing has read under each of `names`."""
+        return FitArguments(self.given | {n: _unread(n, self.given[n], model) for n in names})
 
     def callbacks(self, index: int) -> order.Callbacks:
         made = []

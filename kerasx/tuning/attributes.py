@@ -93,13 +93,13 @@ def _defines_state(callback: keras.callbacks.Callback) -> bool:
 
 def _own(callback: keras.callbacks.Callback) -> State:
     """Its attributes, without those of its Keras and kerasx base classes, which `Resume` knows."""
-    inherited = _set_by_bases(type(callback))
+    inherited = _set_by_bases(type(callback).__mro__)
     return {name: value for name, value in vars(callback).items() if name not in inherited}
 
 
 @functools.lru_cache(64)
-def _set_by_bases(cls: type) -> set[str]:
-    bases = [base for base in cls.__mro__ if base.__module__.startswith(("keras.", "kerasx."))]
+def _set_by_bases(classes: tuple[type, ...]) -> set[str]:
+    bases = [base for base in classes if base.__module__.startswith(("keras.", "kerasx."))]
     methods = [x for base in bases for x in vars(base).values() if inspect.isfunction(x)]
     steps = [step for method in methods for step in dis.get_instructions(inspect.unwrap(method))]
     # The hooks that `LambdaCallback` sets are the user's.

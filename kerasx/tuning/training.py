@@ -107,9 +107,11 @@ class TrialTrainer:
 
     def _score(self, model: keras.Model) -> tuple[float, float]:
         """The monitored value of the weights in `model`, and its cost."""
-        given, monitor = self._arguments.with_data(model), self._monitor
+        monitor, is_held_out = self._monitor, self._monitor.name.startswith("val_")
+        is_apart = is_held_out and self._arguments.given["validation_data"] is not None
+        given = self._arguments.with_data(model, ["validation_data" if is_apart else "x"])
         split = given.complete()
-        if is_held_out := monitor.name.startswith("val_"):
+        if is_held_out:
             data, size = split["validation_data"], given.validation_batch_size
             scores = evaluation.aside(model, data, size, given["validation_steps"])
         else:

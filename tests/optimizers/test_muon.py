@@ -206,7 +206,7 @@ def test_so_must_those_of_a_model_that_cannot_be_traced():
 def test_the_default_rate_is_refused_in_a_loop_of_the_users():
     weights = mlp().trainable_variables
     with pytest.raises(ValueError, match=r"`learning_rate` must be a number.*Muon's default"):
-        Muon().apply([ops.ones_like(weight) for weight in weights], weights)
+        Muon().apply([ops.ones(weight.shape) for weight in weights], weights)
 
 
 def test_a_frozen_head_is_still_the_head():

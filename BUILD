@@ -28,6 +28,8 @@ py_library(
         deps = [":example_common"],
     )
     for name in [
+        "custom_gans",
+        "custom_trainers",
         "fine_tune",
         "launch_workers",
         "train_classifier",

@@ -1,4 +1,4 @@
-"""One small deterministic job for each row of docs/compatibility.md.
+"""One small deterministic job for each kind of piece, to compare between set-ups.
 
 `reference/jobs.json` holds the weights that each ends with on TensorFlow, on one CPU, without XLA.
 """

@@ -1,4 +1,4 @@
-"""Runs each "yes" in the first table of docs/compatibility.md. tests/cluster runs the second."""
+"""The set-ups of docs/limits.md that need one process. tests/cluster has the others."""
 
 import contextlib
 import os
@@ -12,43 +12,28 @@ import pytest
 from tests import jobs
 from tests.helpers import BACKEND
 
-PAGE = (Path(__file__).parents[1] / "docs" / "compatibility.md").read_text()
-HEAD, _, *ROWS = [
-    [cell.strip() for cell in line.strip("|").split("|")]
-    for line in next(part for part in PAGE.split("\n\n") if part.startswith("|")).splitlines()
-]
-HERE = {
-    "tensorflow": ["TensorFlow", "XLA", "`mixed_float16`", "Mirrored"],
-    "jax": ["JAX", "`mixed_float16`", "JAX `DataParallel`"],
-    "torch": ["torch", "`mixed_float16`"],
+SET_UPS = {
+    "tensorflow": ["plain", "XLA", "mixed_float16", "MirroredStrategy"],
+    "jax": ["plain", "mixed_float16", "DataParallel"],
+    "torch": ["plain", "mixed_float16"],
 }[BACKEND]
-CELLS = [
-    (row[0], column)
-    for row in ROWS
-    for column, cell in zip(HEAD, row, strict=True)
-    if column in HERE and cell.startswith("yes")
-]
 
 
-def test_the_table_has_a_row_for_each_job():
-    assert [row[0] for row in ROWS] == list(jobs.JOBS)
-    assert set(HERE) <= set(HEAD)
-
-
-@pytest.mark.parametrize(("name", "column"), CELLS)
-def test_it_ends_with_the_recorded_weights(name, column, request):
+@pytest.mark.parametrize("set_up", SET_UPS)
+@pytest.mark.parametrize("name", jobs.JOBS)
+def test_it_ends_with_the_recorded_weights(name, set_up, request):
     scope = contextlib.nullcontext()
-    if column == "Mirrored":
+    if set_up == "MirroredStrategy":
         scope = request.getfixturevalue("mirrored").scope()
-    elif column == "JAX `DataParallel`":
+    elif set_up == "DataParallel":
         scope = keras.distribution.DataParallel(devices=keras.distribution.list_devices()).scope()
-    elif column == "`mixed_float16`":
+    elif set_up == "mixed_float16":
         keras.mixed_precision.set_global_policy("mixed_float16")
     with scope:
-        model = jobs.JOBS[name]({} if BACKEND == "jax" else {"jit_compile": column == "XLA"})
-    if column == "JAX `DataParallel`":
+        model = jobs.JOBS[name]({} if BACKEND == "jax" else {"jit_compile": set_up == "XLA"})
+    if set_up == "DataParallel":
         assert len(model.weights[0].value.devices()) == 2
-    assert jobs.error(name, jobs.weights(model)) < (1e-2 if "float16" in column else 1e-4)
+    assert jobs.error(name, jobs.weights(model)) < (1e-2 if "float16" in set_up else 1e-4)
 
 
 @pytest.mark.only("jax")

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.only("torch")
 
 X, Y = regression(18)
 STEPS = 4
-# The waits that a step cannot do without, for each step. docs/distribution.md lists them.
+# The waits that a step cannot do without, for each step.
 NEEDED = {
     optimizers.SkipNonFinite: 1,  # Whether to run the inner optimizer.
     optimizers.LazyAdam: 1,  # How many rows of a table have a gradient.

@@ -125,3 +125,13 @@ def test_a_search_from_flags(run, tmp_path):
     printed = run("tune_classifier.py", *small)
     assert re.search(r"(?m)^ +1 +0.01 +0.1 +63 .* winner$", printed) and accuracy(printed) > 0.9
     assert (tmp_path / "state/trial-0").is_dir() and (tmp_path / "runs/search/search.png").is_file()
+
+
+@pytest.mark.parametrize(
+    ("script", "count", "logged"),
+    [("custom_trainers.py", 6, "critic_r1="), ("custom_gans.py", 4, "augment_probability=")],
+)
+def test_each_recipe_trains(run, script, count, logged):
+    printed = run(script)
+    assert printed.count("\n") == count and logged in printed
+    assert np.isfinite([float(value) for value in re.findall(r"=([^,\s]+)", printed)]).all()

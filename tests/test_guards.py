@@ -324,7 +324,7 @@ def test_a_changed_keras_can_be_imported_and_is_warned_of_once(monkeypatch):
 
 
 def test_the_newest_tested_keras_is_the_one_in_the_manual():
-    page = (Path(__file__).parents[1] / "docs" / "compatibility.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text()
     assert re.search(r"\| Keras \| .* \| {}\.{}\.".format(*guard.NEWEST_TESTED), page)
 
 

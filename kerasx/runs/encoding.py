@@ -1,4 +1,4 @@
-"""A state as JSON and raw arrays in a zip file. docs/resume-format.md describes the format."""
+"""A state as JSON and raw arrays in a zip file. docs/formats.md describes the format."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The folder that `Resume` keeps. docs/resume-format.md describes the format."""
+"""The folder that `Resume` keeps. docs/formats.md describes the format."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The folder of a post-hoc average. docs/averaging.md describes its format."""
+"""The folder of a post-hoc average. docs/formats.md describes its format."""
 
 import json
 import re

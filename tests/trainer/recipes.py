@@ -1,4 +1,4 @@
-"""The trainers of docs/trainer.md, as that page has them, and their objectives in NumPy."""
+"""The trainers of the manual and the examples, as they have them, and their objectives in NumPy."""
 
 import ast
 import functools
@@ -14,12 +14,13 @@ from keras import layers
 from tests.helpers import mlp, seeded
 from tests.trainer.by_hand import MOMENTUM, RATE, hidden, log_softmax, run, softplus
 
-_TEXT = (Path(__file__).parents[2] / "docs" / "trainer.md").read_text()
-_PAGE = ast.parse("\n".join(re.findall(r"^```python\n(.*?)^```", _TEXT, re.DOTALL | re.MULTILINE)))
-_KEPT = [n for n in _PAGE.body if isinstance(n, ast.ClassDef | ast.Import | ast.ImportFrom)]
+_ROOT = Path(__file__).parents[2]
+_BLOCKS = re.findall(r"(?ms)^```python\n(.*?)^```", (_ROOT / "docs" / "trainer.md").read_text())
+_CODE = ast.parse("\n".join([*_BLOCKS, (_ROOT / "examples" / "custom_trainers.py").read_text()]))
+_KEPT = [n for n in _CODE.body if isinstance(n, ast.ClassDef | ast.Import | ast.ImportFrom)]
 SOURCES = {node.name: node for node in _KEPT if isinstance(node, ast.ClassDef)}
 CLASSES = {"__name__": __name__}
-exec(compile(ast.Module(_KEPT, []), "trainer.md", "exec"), CLASSES)
+exec(compile(ast.Module(_KEPT, []), "recipes", "exec"), CLASSES)
 
 _random = np.random.default_rng(0)
 X, Y = _random.normal(size=(2, 13, 3)).astype("float32")

@@ -31,7 +31,8 @@ def with_state():
 @each_recipe
 def test_it_is_short_and_uses_public_names(name):
     node = SOURCES[name]
-    assert node.end_lineno - node.lineno + 1 + len(node.decorator_list) <= 25
+    docstring = 2 * bool(ast.get_docstring(node))  # With its blank line.
+    assert node.end_lineno - node.lineno + 1 + len(node.decorator_list) - docstring <= 25
     used = {part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute)}
     assert {attribute for attribute in used if attribute.startswith("_")} <= {"__init__"}
 

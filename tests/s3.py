@@ -8,8 +8,6 @@ from unittest import mock
 
 import fsspec
 
-from tests.helpers import HUNG
-
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "dummy",
     "AWS_SECRET_ACCESS_KEY": "dummy",
@@ -28,9 +26,7 @@ def connected(endpoint):
     import s3fs
 
     options = {"key": "dummy", "secret": "dummy", "endpoint_url": endpoint}
-    # The store is a thread of a busy test process, and may miss the client's own time limits.
-    patience = {"connect_timeout": HUNG, "read_timeout": HUNG}
-    options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **patience}
+    options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
     with (
         mock.patch.dict(os.environ, ENVIRONMENT),
         mock.patch.dict(fsspec.config.conf, s3=options),

@@ -215,7 +215,18 @@ class _Upload:
         pass
 
     def close(self) -> None:
-        self._request(lambda: self._file.__exit__(None, None, None))
+        try:
+            self._request(lambda: self._file.__exit__(None, None, None))
+        except OSError:
+            self._abandon()
+            raise
+
+    def _abandon(self) -> None:
+        """Left open, the upload would be completed by the garbage collector, on any thread."""
+        with contextlib.suppress(AttributeError):  # Not every kind of file has these.
+            self._file.closed = True
+            with contextlib.suppress(OSError), _retries.as_os_errors():
+                self._file.discard()
 
     def _request(self, action: Callable[[], Any]) -> Any:
         if self._failure is None:

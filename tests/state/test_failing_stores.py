@@ -2,6 +2,7 @@
 
 import collections
 import errno
+import gc
 import io
 import os
 import resource
@@ -101,7 +102,7 @@ def test_a_lasting_error_is_raised_with_its_path_and_loses_nothing(kind, code, u
         assert count(eager(), [Resume(url, keep=2)], 4)["loss"] == [0, -1, -2, -3]
 
 
-def test_each_part_of_a_large_upload_may_fail(url, monkeypatch):
+def test_each_part_of_a_large_upload_may_fail(url, monkeypatch, request):
     failed = []
 
     def fault(kind, path):
@@ -115,8 +116,14 @@ def test_each_part_of_a_large_upload_may_fail(url, monkeypatch):
         return model.get_weights()[0].tobytes()
 
     monkeypatch.setattr("s3fs.S3FileSystem.default_block_size", 5 * 2**20)
+    request.addfinalizer(gc.enable)
+    gc.disable()
     with s3.server(fault):
         assert train(1) == train(1)
+        requests = len(failed)
+        gc.collect()  # fsspec completes a file that is still open when it is collected.
+        assert len(failed) == requests
+        assert not fsspec.filesystem("s3").list_multipart_uploads("runs")
     assert sum(failed) == 3
 
 

@@ -29,7 +29,6 @@ from keras.src.utils.naming import reset_uids  # `clear_session` also drops the 
 
 from kerasx._util import _retries
 from kerasx.loop import signals
-from tests.helpers import HUNG
 
 pytest_plugins = ["tests.selection"]
 
@@ -63,7 +62,8 @@ if keras.backend.backend() == "jax":
 
 quick.speed_up_tracing(optimizes=False)
 _retries.PAUSES = (0,) * len(_retries.PAUSES)
-signals.TIME_TO_LEAVE = HUNG  # A busy machine must not end the process that runs the tests.
+# It would watch the process that runs the tests for good, and end it if the machine is busy.
+signals.Notice._end_process_if_it_hangs = lambda notice: None
 
 
 @pytest.fixture(autouse=True)

@@ -2,13 +2,15 @@
 
 import pytest
 
-from tests.helpers import BACKEND
+from tests.helpers import BACKEND, OLD_KERAS
 
 BACKENDS = ("tensorflow", "jax", "torch")
 MARKERS = [
     "only(*backends, reason=...): is skipped on any other backend",
     "compiled(*ids): the cases that TensorFlow and JAX run; torch and --all-cases ignore it",
 ]
+# The errors with which an older Keras refuses what it lacks, with or without kerasx.
+LACKING = ["`steps_per_execution` must be 1 with the PyTorch backend"]
 
 
 def pytest_addoption(parser):
@@ -44,6 +46,16 @@ def pytest_collection_modifyitems(config, items):
     if BACKEND != "torch" and not config.getoption("--all-cases"):
         config.hook.pytest_deselected(items=[item for item in items if not _is_compiled(item)])
         items[:] = filter(_is_compiled, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ValueError as error:
+        if OLD_KERAS and any(words in str(error) for words in LACKING):
+            pytest.skip(f"this Keras lacks it: {error}")
+        raise
 
 
 def _case_id(item):

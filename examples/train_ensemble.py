@@ -1,4 +1,8 @@
-"""Trains an ensemble, scores it and its soups, and merges fine-tunes on two tasks."""
+"""Trains an ensemble, scores it and its soups, and merges fine-tunes on two tasks.
+
+For the merges, one copy of a base model is fine-tuned on each half of the classes. If the base is
+already good, as on the default digits, merging may not beat it.
+"""
 
 import common
 import keras

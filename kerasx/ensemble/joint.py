@@ -1,4 +1,8 @@
-"""One step of all members."""
+"""One step of all members.
+
+Each member is called, and so traced, separately. Vectorizing them, as `torch.func.vmap` does, would
+run only the first member's code, and miss a difference in another's.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence

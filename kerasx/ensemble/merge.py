@@ -41,8 +41,16 @@ def merge_models(
     - `"slerp"` interpolates along the arc between two models, at `t = w_1 / (w_0 + w_1)` (Shoemake
         1985). With a base it interpolates between `d_0` and `d_1`, and adds `scale` times that.
 
-    A LoRA adapter counts as part of its kernel. Statistics, such as those of `BatchNormalization`,
-    get a weighted mean under every method. Weights that are not floats are the first model's.
+    Besides the models, it needs memory for the result and two copies of the largest tensor.
+
+    Special weights:
+
+    - A LoRA adapter is added to its kernel first, so ranks may differ, and the base needs no
+        adapter. If the result has an adapter, that adapter adds nothing.
+    - Statistics, such as those of `BatchNormalization`, get a weighted mean under every method,
+        since an extrapolated variance can be negative. In that mean a negative share counts as 0.
+        If the models' shares, times `scale`, sum to less than 1, the base gets the rest.
+    - Weights that are not floats are copied from the first model.
 
     Args:
         models: A list of built models, exactly two for `"slerp"`. They are not changed.
@@ -54,7 +62,8 @@ def merge_models(
             `"ties"`, optional for `"slerp"`, and None for `"mean"`.
         density: For `"ties"` only, the fraction of each tensor's differences to keep, above 0 and
             at most 1. By default 0.2.
-        scale: A factor on the merged difference from `base`. It must be 1 without a base.
+        scale: A factor on the merged difference from `base`, best chosen on validation data. It
+            must be 1 without a base.
         force: Whether to accept models that do not seem to share a starting point, which means
             that their kernels have a correlation below 0.3.
 

@@ -45,7 +45,19 @@ class Ensemble(SoupMaker):
     and `export` it as usual. Each member has its own loss and optimizer, and trains as it would
     alone. Members may differ in architecture, and may have several inputs and outputs.
 
-    `bagging`, `own_order` and `folds` need the training data as arrays or `kerasx.data.batches`.
+    Given the same batches, `fit`, `fit_sequentially` and `fit_member` produce the same members. On
+    torch, that holds only if each `Dropout` has a seed, since the members otherwise share one
+    random generator.
+
+    `bagging`, `own_order` and `folds` can be combined, and work with all three methods. They need
+    the training data as arrays or `kerasx.data.batches`. With `own_order` or `folds`:
+
+    - The order of the examples depends on the epoch's number, so pass `initial_epoch` when one
+        `fit` continues another.
+    - Do not change the input arrays during `fit`. On TensorFlow on a CPU, it may work on a copy of
+        inputs that take up to 1 GB.
+    - All members take as many steps as the one with the most examples. One that runs out pads its
+        last batch with examples of weight 0, and starts over if steps remain.
 
     Args:
         members: A list of models with the same outputs, or a function that builds one. If the
@@ -57,25 +69,31 @@ class Ensemble(SoupMaker):
             label's share of the votes. A function or a layer, such as `Stacking()`, is called on
             the outputs, stacked along a new first axis; a layer's weights are trained at the end
             of `fit`. A dict by output name chooses for each output, and uses `"mean"` for those
-            that it leaves out.
+            that it leaves out. A loss or metric that expects logits is given the logits of the
+            combined probabilities or votes.
         member_weights: One number of at least 0 for each member: how much it counts wherever
-            members are averaged. Only the ratios matter. By default all count equally. It must be
-            None if `combine` is a function or a layer.
+            members are averaged, also in soups and merged layers. Only the ratios matter. By
+            default all count equally. It must be None if `combine` is a function or a layer.
         merge_layers: The names of layers whose weights are averaged over the members at the end
-            of training, by `merge_sub_models`. It cannot be used with `folds`.
+            of training, by `merge_sub_models`. It cannot be used with `folds`, since a merged layer
+            would have seen every fold.
         bagging: Whether each member trains on its own bootstrap sample of the examples. The
-            sample is drawn once, and applied as sample weights.
+            sample is drawn once, and applied as one sample weight for each example.
         shared_start: Whether to copy the first member's weights and vocabularies to the others,
-            as `uniform_soup` and `greedy_soup` need. The members must be built.
+            as `uniform_soup` and `greedy_soup` need. The members must be built. Make them differ in
+            training with `own_order`, `bagging` or dropout.
         seed: Seeds the initial weights of members built by a function, the bootstrap samples, the
             folds, and the order in which `own_order` and `folds` read arrays. With None, all of
             these follow `keras.utils.set_random_seed`. Without that too, the initial weights are
             random, and the rest uses seed 0.
         own_order: Whether each member sees the examples in its own order, new in each epoch.
-            This usually makes the ensemble more accurate.
+            This usually makes the ensemble more accurate, since members that share their batches
+            also share the noise of their last steps. A step is slower, as it reads a batch for each
+            member. It cannot be used with `shuffle=False`.
         folds: Cross-validation. True splits the training data into one fold per member: member
             `i` leaves out fold `i`, and is validated on it. With a number of at least 2 that
-            divides the number of members, member `i` leaves out fold `i % folds`.
+            divides the number of members, member `i` leaves out fold `i % folds`. Any
+            `validation_data` replaces the folds in validation, and `validation_split` is refused.
         head_kinds: What the outputs hold, where the loss does not show it: `"classes"` of which
             one is true, independent `"labels"`, or regression `"values"`. Give one for all
             outputs, or a dict by output name.
@@ -88,7 +106,8 @@ class Ensemble(SoupMaker):
     Raises:
         ValueError: If an argument is invalid, if members share trainable weights or differ in
             their outputs, if they differ in architecture under `shared_start`, or if a function
-            builds members that would stay equal, as it does if it sets a seed itself.
+            builds members that would stay equal. That happens if the function sets a seed itself:
+            use `seed`, or pass `shared_start=True` if you mean it.
 
     Examples:
         >>> def build():
@@ -167,7 +186,9 @@ class Ensemble(SoupMaker):
     ) -> None:
         """Configures the ensemble and every member for training.
 
-        Each member gets its own optimizer and its own copy of the metrics.
+        Each member gets its own optimizer and its own copy of the metrics. So clipping and loss
+        scaling act on each member separately. To continue training members that you have loaded,
+        leave out `optimizer` and `loss`.
 
         Args:
             optimizer: An optimizer or its name, which is copied for each member; a function that
@@ -186,7 +207,8 @@ class Ensemble(SoupMaker):
             steps_per_execution: How many batches one call of the compiled step runs. `"auto"`
                 runs many where that is faster, unless a callback acts on each batch.
             jit_compile: Whether to compile the step, as in Keras. `"auto"` also uses XLA on a
-                CPU, if the step has no operation at which XLA is slower, such as a convolution.
+                CPU, by the rules in `kerasx.Trainer.compile`. It leaves XLA off if members draw
+                random numbers other than by dropout, since XLA would change those.
 
         Raises:
             ValueError: If members would share an optimizer, if a list of optimizers has the wrong
@@ -221,7 +243,7 @@ class Ensemble(SoupMaker):
         A callback in `callbacks` acts on the whole ensemble. A function in `callbacks` is called
         for each member, with its index if it requires an argument, and returns new callbacks for
         that member alone. A member that such a callback stops no longer changes, and training
-        ends when all have stopped.
+        ends when all have stopped. A member with its own callbacks has its own `history`.
 
         Args:
             *args: Positional arguments of `keras.Model.fit`.
@@ -229,8 +251,9 @@ class Ensemble(SoupMaker):
 
         Returns:
             A `History` with the loss and metrics of the combined output, and each member's loss
-                as `member_0_loss` and so on. With `own_order` or `folds`, the training logs pool
-                the members' own outputs instead of combining them.
+                as `member_0_loss` and so on, which the progress bar leaves out. With `own_order` or
+                `folds`, members see different batches, so the training logs score all members' own
+                outputs together. The logs do not show the training of `combine`, which comes last.
 
         Raises:
             ValueError: If a member overrides `train_step` or was compiled again after the
@@ -312,7 +335,9 @@ class Ensemble(SoupMaker):
         """Trains one member, on the same examples as `fit` would give it.
 
         Use it to train members in separate processes. It does not call `merge_sub_models` or
-        train the layers in `combine`; call `fit_combiner` for that.
+        train the layers in `combine`; call `fit_combiner` for that. With `folds`, give all
+        processes, and the ensemble that gathers their members, the same `seed` and the same call of
+        `make_folds`.
 
         Args:
             index: The member's index, from 0.

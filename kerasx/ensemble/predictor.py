@@ -159,6 +159,9 @@ class Predictor(GroupModel):
         Call it before training for stratified or grouped folds, or to give your own; otherwise the
         first training makes random ones. Call it again to train on other examples.
 
+        The folds are saved with the ensemble. Later fits must have the same examples in the same
+        order, and `Resume` refuses a folder that was trained on other folds.
+
         Args:
             x: The training inputs as arrays, or `kerasx.data.batches` of the training data.
             stratify: Each example's class, as a whole number, a name or a one-hot row. Every fold
@@ -182,7 +185,8 @@ class Predictor(GroupModel):
 
         Scoring the result estimates a member's error on new data. Where several members left an
         example out, their outputs are averaged by `member_weights`. Neither `combine` nor
-        a calibration is applied.
+        a calibration is applied. The `val_` logs of `fit` score those outputs without averaging
+        them, so the two scores then differ.
 
         Args:
             x: The training inputs in their original order, as arrays or `kerasx.data.batches`.
@@ -213,6 +217,20 @@ class Predictor(GroupModel):
         `fit` and `fit_sequentially` call it at their end. Call it yourself after `fit_member`, or
         to use other data. It minimizes the compiled loss plus the layers' regularizers by L-BFGS,
         with all predictions in memory. The members do not change, and any calibration is reset.
+
+        With `folds`:
+
+        - Training examples are recognized by their inputs, in any number and order. An input that
+            occurs in several folds is recognized only if you pass all examples in their original
+            order. The same goes for `calibrate`.
+        - Consecutive members form sets, with one member for each fold. Within a set, the member
+            that left an example out predicts it for all. So the combiner weighs the sets against
+            each other, and your own layer should start with equal weights within a set. With
+            `folds=True` there is one set, and `Stacking` learns only a scale and a bias.
+
+        A layer with `trainable=False` is not changed. A `NonNeg` constraint is a bound of the
+        search. Any other constraint is applied to each point that the search tries, so it may stop
+        short of the best weights.
 
         Args:
             x: Held-out inputs as arrays, or a dataset of batches with their targets. With
@@ -255,14 +273,27 @@ class Predictor(GroupModel):
 
         It finds the `temperature` and the `logit_bias` at which `logits / temperature + logit_bias`
         has the lowest log loss, and applies them from then on. The bias corrects a shifted base
-        rate, as after `class_weight` or resampling, and may change predicted classes. It is 0
-        unless it lowers the summed loss by more than 1 for each of its free numbers. Training the
-        members or the combiner resets both, so calibrate last.
+        rate, as after `class_weight` or resampling, and may change predicted classes. Training the
+        members or the combiner resets both, so calibrate last. `save`, `save_weights` and `export`
+        keep them, but `get_weights` does not.
+
+        Details:
+
+        - Each output has its own temperature, and a bias for each class or label. For one unit,
+            this is Platt scaling.
+        - So that it does not fit noise, the bias stays 0 unless it lowers the summed loss by more
+            than its number of parameters.
+        - If all `n` predictions are right, each counts as wrong with the chance `1 / (n + 2)`.
+        - Masked positions and the loss's `ignore_class` are left out.
+        - float32 rounds a confident sigmoid or softmax to 0 or 1. kerasx reads the logits behind it
+            if it is a member's last layer and `combine` is one of the names. Otherwise it raises an
+            error if over 1% of the predictions are rounded to the wrong class. Have the members
+            return logits then.
 
         Args:
             x: Held-out inputs as arrays, or a dataset of batches with their targets. With
-                `folds` it may hold training examples, which are then predicted out of fold. That is
-                by fewer members than the combined output has, so the temperature tends to be high.
+                `folds` it may hold training examples, which are then predicted out of fold. Fewer
+                members make those predictions, so the temperature tends to be too high.
             y: The targets, if `x` is arrays.
             sample_weight: The weight of each example, if `x` is arrays.
             batch_size: How many examples of arrays or `kerasx.data.batches` to predict at once.

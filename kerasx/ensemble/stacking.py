@@ -20,9 +20,10 @@ class Stacking(keras.Layer):
         sum(kernel[i] * output[i]) + bias
 
     It starts as the mean. If the members give probabilities, the ensemble applies it to their
-    logits, and turns the result back into probabilities. `Ensemble.fit` trains it after the
-    members, on held-out predictions, and so does `Ensemble.fit_combiner`. Each output of an
-    ensemble needs its own `Stacking`.
+    logits, and turns the result back into probabilities. After a softmax, it therefore starts as
+    the normalized geometric mean. `Ensemble.fit` trains it after the members, on held-out
+    predictions, and so does `Ensemble.fit_combiner`. Each output of an ensemble needs its own
+    `Stacking`.
 
     Args:
         use_bias: Whether to add a bias.

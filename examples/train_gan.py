@@ -1,4 +1,7 @@
-"""Trains a GAN on small images, writes grids of samples, and scores them by a Parzen window."""
+"""Trains a GAN on small images, writes grids of samples, and scores them by a Parzen window.
+
+`--flagfile=gan_2014.cfg` selects the networks and settings of Goodfellow et al. 2014.
+"""
 
 import common
 import keras

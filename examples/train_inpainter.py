@@ -1,4 +1,8 @@
-"""Fills in the masked half of small images, with an L1 loss alone and with a critic beside it."""
+"""Fills in the masked half of small images, with an L1 loss alone and with a critic beside it.
+
+L1 alone gives a smooth image: the median of all plausible halves. With the critic, the halves are
+distributed more like real ones, at the cost of a little more error in each pixel.
+"""
 
 import math
 from typing import Any

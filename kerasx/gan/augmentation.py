@@ -68,10 +68,12 @@ class DiffAugment(keras.Layer):
     The transformations are differentiable, so the generator gets its gradient through them and does
     not learn to imitate them. They are those of Zhao et al. 2020, "Differentiable Augmentation for
     Data-Efficient GAN Training". With `target`, their probability follows the rule of Karras et al.
-    2020, "Training Generative Adversarial Networks with Limited Data".
+    2020, "Training Generative Adversarial Networks with Limited Data". The larger set of
+    transformations in Karras et al. is not included.
 
     Give it to `AlternatingGAN` as `augmentation`. In a `Trainer` of your own, keep it as an
-    attribute, and call `augment(images, step=step)`. It does nothing in validation.
+    attribute, and call `augment(images, step=step)`. With `target`, call `adapt_probability` too.
+    It does nothing in validation.
 
     Images have four axes, in the order of Keras's `image_data_format`. In a dict or list, all
     images of an example get the same transformation, and tensors of another rank are left alone.

@@ -46,25 +46,45 @@ class AlternatingGAN(Trainer):
     generated examples that the discriminator classifies correctly. There is no `loss`, so give
     callbacks a `monitor`.
 
+    Details:
+
+    - An epoch that never updates the generator logs no `generator_loss`. `learning_rate` repeats
+        the generator's. Validation uses the same noise each time, and leaves out the penalties.
+    - Schedules and annealing callbacks count each network's own updates, so the generator's rate
+        falls more slowly if it is updated less often. To anneal both alike, as Goodfellow et al.
+        do, give the callback `clock="batches"`.
+    - The exported generator takes what `generator_inputs` returns, so its caller supplies the
+        noise. The `batch_norm_data` of a callback that averages the generator is such input too.
+    - `keras.layers.SpectralNormalization` trains to other weights on JAX. JAX differentiates
+        through the normalization, while TensorFlow and torch take the gradient with respect to the
+        normalized kernel.
+    - In a subclass, every trainable weight must be in one of the two networks. Its own `add_loss`
+        counts for each network that the pass updates. It may wrap `super().train_step`, with
+        Keras's signature for the backend. To load it, register it with
+        `keras.saving.register_keras_serializable()`.
+
     Args:
         generator: A model that maps noise, or `[noise, labels]`, to examples. Examples and labels
-            may each be one array, or a dict or list of arrays.
+            may each be one array, or a dict or list of arrays. Its output must be nested like the
+            real examples.
         discriminator: A model that maps examples, or `[examples, labels]`, to logits, which are
             higher for real examples. It may return one tensor, or a dict or list of them. If a dict
             has the key "logits", only that entry counts as logits.
         latent_dim: The number of noise values for each example, at most 2**26.
         discriminator_steps: The number `k` of discriminator updates for each generator update.
         alternation: How the networks take turns. With "steps", every batch updates the
-            discriminator, and every k-th batch then updates the generator too. With "epochs", the
-            first epoch, the third and so on train the discriminator alone; in the epochs between,
-            k batches go to the discriminator and then one to the generator. With "simultaneous",
-            both are updated from one forward pass, and k must be 1.
+            discriminator, and every k-th batch then updates the generator too, counting across
+            epochs. With "epochs", the first epoch, the third and so on train the discriminator
+            alone. In the epochs between, k batches go to the discriminator and then one to the
+            generator, so an epoch needs more than k batches. With "simultaneous", both are updated
+            from one forward pass, and k must be 1.
         noise: "normal" for standard normal noise, or "uniform" for noise from -1 to 1.
         conditional: Whether both networks get the labels of `(x, labels)` data. By default it is
             true if the generator has two inputs, or has more and `generator_inputs` is not
             overridden.
         seed: The seed of the noise. By default it is the one given to
-            `keras.utils.set_random_seed`, or else 0, and is saved with the GAN.
+            `keras.utils.set_random_seed`, or else 0, and is saved with the GAN. The noise is the
+            same on every backend and on any number of devices.
         augmentation: A `DiffAugment`, which alters real and generated images before the
             discriminator sees them in training.
         **kwargs: The keyword arguments of `keras.Model`, such as `name`.
@@ -189,7 +209,8 @@ class AlternatingGAN(Trainer):
     def compute_losses(self, real_logits: Nested, fake_logits: Nested) -> tuple[Nested, Nested]:
         """Computes the adversarial losses. Override it for a loss that needs more than logits.
 
-        By default it applies the `loss` of `compile` to each tensor of logits.
+        By default it applies the `loss` of `compile` to each tensor of logits. With several scales,
+        each counts equally, however many logits it has.
 
         Args:
             real_logits: The discriminator's whole output for the real examples, including any
@@ -224,6 +245,14 @@ class AlternatingGAN(Trainer):
     ) -> None:
         """Sets the optimizers, the loss and the penalties.
 
+        The gradient `g` of the penalties is taken with respect to all parts of an example together.
+        If the discriminator returns m logits for each example, as a PatchGAN does, `g` is that of
+        their mean, where TF-GAN takes their sum. So "r1" and "r2" need `m^2` times TF-GAN's weight,
+        and "wgan_gp" aims at a discriminator that is m times steeper.
+
+        To load the GAN from a file, register any loss or penalty function of your own with
+        `keras.saving.register_keras_serializable()`.
+
         Args:
             generator_optimizer: An optimizer, its name, or a function that makes one.
             discriminator_optimizer: Likewise. It must not be the generator's optimizer object.
@@ -243,15 +272,15 @@ class AlternatingGAN(Trainer):
             steps_per_execution: How many batches each call of the compiled function runs. With
                 "auto", kerasx runs several where that is faster, and one if a callback has to
                 see every batch.
-            jit_compile: Whether to compile with XLA. "auto" is as in Keras, but on TensorFlow it
-                also uses XLA on a CPU, unless that is slower at something in the step, such as a
-                convolution.
+            jit_compile: Whether to compile with XLA. "auto" also uses XLA on a CPU where that is
+                faster, by the rules in `kerasx.Trainer.compile`.
             run_eagerly: Whether to run without tracing, so that you can look at values.
 
         Raises:
             ValueError: If the loss or a penalty is unknown, if the loss does not take
-                `label_smoothing`, if adaptive augmentation meets the "wasserstein" or
-                "relativistic" loss, or if the networks share an optimizer or trainable weights.
+                `label_smoothing`, or if the networks share an optimizer or trainable weights. Also
+                for adaptive augmentation with the "wasserstein" or "relativistic" loss, under which
+                the sign of a logit means nothing.
         """
         if getattr(loss, "__module__", None) == losses.__name__:
             loss = loss.__name__  # type: ignore[union-attr]

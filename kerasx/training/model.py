@@ -30,17 +30,32 @@ class Model(_Building, keras.Model):
 
     Use it in place of `keras.Model` when you train on more than one device. Make one with
     `Model(inputs, outputs)`, by subclassing, or from an existing model with `Model.adopt`. Do so
-    inside the scope of the distribution strategy.
+    inside the scope of the distribution strategy, and make the optimizer there too, or give
+    `compile` a function that makes it.
 
     Write any `compute_loss` or `train_step` as for one device: the loss is a mean over the examples
     that the method gets, and is not divided by the number of replicas. kerasx weights each
     replica's gradient by its share of the batch, and sums the gradients before the optimizer clips
     or accumulates them.
 
-    Under gradient accumulation, micro-batches give the update of one whole batch, even if their
-    sizes or masks differ, and any learning rate schedule counts updates.
+    With several workers, only the chief prints and writes files. `kerasx.distribute` has the rules
+    for workers and their data.
 
-    With several workers, only the chief prints and writes files.
+    Under gradient accumulation, micro-batches give the update of one whole batch, and any learning
+    rate schedule counts updates. Each micro-batch counts by its examples, by its unmasked
+    positions, or by its sample weights if the loss is divided by those. A loss with
+    `reduction="sum"` is summed. Trainers, GANs and ensembles do the same.
+
+    Limits of accumulation:
+
+    - A micro-batch has one weight, set by the first masked loss, or else by the first loss that is
+        a mean. If micro-batches differ, the update is only approximate for a term that is divided
+        by something else: an output with another mask or reduction, or `add_loss` beside a mask.
+    - `add_loss` counts as a sum if all compiled losses are sums, and otherwise as a mean.
+    - In a `Trainer` the weight is the number of examples, so return an objective for each example.
+    - A `train_step` that computes its own gradients keeps Keras's equal weights.
+    - BatchNorm still sees one micro-batch at a time.
+    - kerasx warns if a `fit` is too short for one update.
 
     Args:
         *args: `inputs` and `outputs` for a functional model, as for `keras.Model`.
@@ -118,6 +133,15 @@ class Model(_Building, keras.Model):
     def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
         """Configures training, as `keras.Model.compile` does.
 
+        On several TensorFlow replicas, `jit_compile=True` compiles each replica's forward and
+        backward pass, and the gradients are summed and applied outside XLA. kerasx warns, and
+        trains without XLA, in two cases:
+
+        - The replicas exchange values within a pass, as for a masked loss, a synchronized BatchNorm
+            or `global_batch`.
+        - Your `train_step` computes its own gradients. One that calls `super().train_step` is
+            compiled.
+
         Args:
             optimizer: An optimizer, its name, or a function without arguments that makes one. The
                 function is called inside the scope of the model's distribution strategy.
@@ -162,7 +186,9 @@ class Model(_Building, keras.Model):
             format: One of the formats of `keras.Model.export`.
             verbose: Whether to print a description of the artifact.
             input_signature: The shapes and types of the inputs. By default, an adopted model, a
-                GAN or an ensemble takes them from the models that it wraps.
+                GAN or an ensemble takes them from the models that it wraps. If all of those are
+                subclassed, it takes floats of the shapes that they were built for. Give it for
+                another dtype, or for an axis of variable length.
             **kwargs: Options of the format.
         """
         if (

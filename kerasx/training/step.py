@@ -77,6 +77,9 @@ class Step:
     def needs(self, name: str) -> bool:
         """Tells whether this pass uses a network's objective, so that you can skip the others.
 
+        That saves time on torch and with `run_eagerly`. Compiled steps on TensorFlow and JAX drop
+        unused work by themselves.
+
         Args:
             name: The network's name.
 

@@ -44,6 +44,19 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
     `monitor`. `predict` works only if you define `call`. To load a subclass from a `.keras` file,
     register it with `keras.saving.register_keras_serializable()`.
 
+    Details:
+
+    - Every trainable weight must be in exactly one network.
+    - `NAME_loss` includes regularizers, and is averaged over the network's updates in the epoch. It
+        is missing if there were none, and `train_on_batch` then returns NaN for it.
+    - `learning_rate` in the logs is that of the network whose name is first in the alphabet.
+    - Weight averages and `Anneal` act once on each batch, however often the plan updates a network.
+    - Write a `get_config` if Keras cannot serialize an argument of your constructor, or if you
+        change one afterwards. Between saving and loading you may reorder `networks`, but not rename
+        its keys.
+    - Several devices give the weights of one if each term is a mean over examples. For a term that
+        relates examples to each other, use `kerasx.distribute.global_batch`.
+
     Args:
         networks: A dict from names to networks. A name consists of letters, digits and underscores.
             A network is a model or a layer, or a list of them that share an objective and an
@@ -111,6 +124,21 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
         Write it as for one device. Each objective is differentiated with respect to its own
         network's weights only, so you need no `stop_gradient` between networks.
 
+        Call each network that has an optimizer with `training=step.training`. Without it, kerasx
+        raises an error if the network has dropout or BatchNorm, which would run as in inference.
+        Assigning to a weight here is an error too: use `after_update`.
+
+        Details:
+
+        - Do not add `network.losses` yourself. A layer's `add_loss` or activity regularizer counts
+            for the network that has the layer, once for each call. That of the trainer, or of a
+            layer in no network, counts for each network that the pass updates.
+        - Sample weights have one number for each example, so reduce a term to that shape before you
+            multiply. Masks are not applied, except by a `keras.losses.Loss` that you call.
+        - A weight on which the objective does not depend gets a gradient of zero, so momentum and
+            weight decay still act on it. If that holds for all of a network's weights, training
+            raises an error.
+
         Args:
             batch: A batch as the data holds it: `x`, `(x, y)` or `(x, y, sample_weight)`. Sample
                 weights are not applied for you, and `fit` raises an error if they are never used.
@@ -162,9 +190,19 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
     ) -> None:
         """Sets the optimizers, and the order in which the networks are updated.
 
+        On TensorFlow with one CPU, `jit_compile="auto"` uses XLA where that is faster. kerasx
+        decides from the traced step, so your own layers count too. It leaves XLA off if:
+
+        - the step has a convolution, pooling, resizing, an embedding, a recurrent layer, a layer
+            with `supports_jit = False`, or anything else that XLA cannot compile;
+        - XLA would drop a check, from `tf.debugging` or of an index that comes from the data;
+        - the step uses the stateful functions of `tf.random`, whose seeds XLA ignores;
+        - the batches differ in more than their number of rows.
+
         Args:
             optimizers: A dict from a network's name to an optimizer, an optimizer's name, or a
-                function that makes one. A network that is left out is frozen.
+                function that makes one. A network that is left out is frozen: its weights and
+                BatchNorm statistics never change, though its `trainable` is left as it is.
             plan: A list of up to 64 entries that run in turn on each batch, each with a forward
                 pass of its own. An entry is a network's name, a tuple of names that are updated
                 from one pass, or a `kerasx.Phase`. By default each network takes one turn, in the
@@ -172,9 +210,7 @@ class Trainer(GroupModel, BringsCallbacks, Planned):
             steps_per_execution: How many batches each call of the compiled function runs. With
                 "auto", kerasx runs several where that is faster, and one if a callback has to
                 see every batch.
-            jit_compile: Whether to compile with XLA. "auto" is as in Keras, but on TensorFlow it
-                also uses XLA on a CPU, unless that is slower at something in the step, such as a
-                convolution.
+            jit_compile: Whether to compile with XLA. "auto" is as in Keras, except as above.
             run_eagerly: Whether to run without tracing, so that you can look at values.
 
         Raises:

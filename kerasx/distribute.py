@@ -1,4 +1,63 @@
-"""Training on several devices or machines, on any backend."""
+"""Training on several devices or machines, on any backend.
+
+Call `get_strategy`, and make a `kerasx.Model` in the strategy's scope. A model that is made without
+entering the scope trains on one device, with no message. On JAX and torch, kerasx also runs a stock
+model's `fit`, `evaluate` or `predict` if the call is inside that scope, or uses kerasx's callbacks,
+optimizers or `kerasx.data.batches`.
+
+With several workers:
+
+- All workers take the same decisions, such as when to stop. On JAX and torch, `fit` raises an error
+    if their weights differ at its start or after its first epoch.
+- `CSVLogger`, `ModelCheckpoint`, `TensorBoard` and their subclasses run only on the chief, so they
+    must not call `evaluate`. When `fit` returns, the chief's files are complete.
+- Each batch of arrays, `kerasx.data.batches`, `tf.data`, Grain, a generator or a `DataLoader` is a
+    global batch. On TensorFlow, so is that of a `PyDataset` or of `train_on_batch`.
+- On JAX and torch, workers take a `PyDataset`'s batches in turn, except in `predict`. The arguments
+    of `train_on_batch` are this worker's part of the global batch.
+- On JAX and torch, a batch is also only this worker's part with a `DistributedSampler`, arrays that
+    differ between workers, `strategy.auto_shard_dataset = False`, or a torch process group with no
+    Keras distribution. All workers then need equally many batches. On JAX, the parts of a batch
+    must also have one shape.
+- BatchNorm's moving statistics on TensorFlow and torch are the mean of the replicas' own, so the
+    moving variance leaves out the variance between replicas.
+
+With several workers on torch:
+
+- Each call, such as `fit`, begins by copying the chief's weights to the others. Each worker
+    predicts by itself, so the chief may call `predict` alone.
+- Whatever a layer adds to a non-trainable weight is averaged over the workers after each step. A
+    stateful RNN raises an error.
+- A stock model's masked or summed loss is weighted by each worker's number of examples. The loss of
+    a `kerasx.Model` is exact.
+- A stock model with its own `train_step`, and a call that uses nothing of kerasx, keep Keras's
+    `DistributedDataParallel`. That weights all workers equally, whatever their numbers of examples.
+- `ModelParallel` is refused, since kerasx cannot average or save torch's sharded tensors.
+
+On a GPU with torch, reading a value makes Python wait for the device. In a step, kerasx reads only:
+
+- once for `SkipNonFinite`, and once for each table of `LazyAdam`;
+- once each time that a trainer's `after_update` or `after_batch` may run;
+- once for `Diagnose` and three times for `LogSteps`, after each call of the train function;
+- twice in 128 samples of a weight average;
+- the state that `Resume` and `Rollback` keep, whenever they are due;
+- once for the sizes of the batches, if the workers have data of their own;
+- a counter, at the start and after it is loaded or reset;
+- what Keras reads for gradient accumulation and `LossScaleOptimizer`.
+
+Under `keras.distribution.ModelParallel` on JAX, averages and the state of optimizer wrappers are
+sharded like their weights. If the shards are in several processes:
+
+- `Resume` has each worker write its own shards with Orbax, to a mounted folder and not to a URL.
+    You can resume with another mesh, or on one device.
+- The best weights, and the copy that `Rollback` keeps, take up device memory.
+- What needs whole weights in one process is refused: `SaveBest`, an average's `filepath`,
+    `PostHocAveraging`, merging, and Keras's own checkpoints and best weights.
+
+On TensorFlow, a TPU or any other device in another process cannot call your Python code. So
+`kerasx.data.batches` sends it each epoch whole, which must be under 2 GiB. For more data, lower
+`steps_per_epoch`, or read files with `tf.data`.
+"""
 
 from typing import Any
 
@@ -25,6 +84,22 @@ def get_strategy(
     TensorFlow finds its workers in `TF_CONFIG`. JAX and torch find theirs in the
     `KERAS_DISTRIBUTION_*` environment variables, or in those that `torchrun` sets. `LOCAL_RANK`
     says which GPU of its machine a worker takes.
+
+    Details:
+
+    - If `TF_CONFIG` is `{}`, or its task is `evaluator`, the process uses only its own devices.
+    - On JAX, `JAX_LOCAL_DEVICE_IDS` overrides `LOCAL_RANK`, and a worker takes all GPUs if
+        `LOCAL_WORLD_SIZE` is 1. On torch, `KERAS_TORCH_DEVICE=cpu` selects no GPU, and Gloo in
+        place of NCCL.
+    - `torchrun` may use a static or a c10d rendezvous. With JAX, torch must be installed, but is
+        not loaded into the workers. JAX's chief then listens on any free port, so behind a firewall
+        set the `KERAS_DISTRIBUTION_*` variables instead.
+    - You may call `jax.distributed.initialize` or `torch.distributed.init_process_group` yourself.
+        The timeout is then the one that you gave there. On JAX without `get_strategy`, make a Keras
+        distribution, give all workers the same `keras.utils.set_random_seed`, and both make and
+        train the model in the distribution's scope.
+    - There is no `ParameterServerStrategy`, whose asynchronous updates Keras's `fit` cannot drive,
+        and no `CentralStorageStrategy`, which gives wrong metrics.
 
     Args:
         name: One of `STRATEGIES`. `"one_device"` uses the default device. `"mirrored"` uses all
@@ -126,7 +201,8 @@ def global_batch(x: Nested) -> Nested:
 
     Use it in a loss that relates examples to each other, such as a contrastive loss, which would
     otherwise see only the examples of its own replica. Gradients flow back through it. The loss
-    must be a mean, not a sum.
+    must be a mean, not a sum. Sample weights have only this replica's rows, so gather them too, in
+    `compute_loss`.
 
     It works in a loss, in `compute_loss` and in a trainer's `compute_objectives`, but not inside
     `step.gradient`. On one device it changes nothing. Nor does it on JAX, where a step sees the

@@ -23,7 +23,8 @@ pytestmark = pytest.mark.only("torch")
 
 X, Y = regression(18)
 STEPS = 4
-# The waits that a step cannot do without, for each step.
+# The waits that a step cannot do without, for each step. The docstring of `kerasx.distribute` lists
+# them for users.
 NEEDED = {
     optimizers.SkipNonFinite: 1,  # Whether to run the inner optimizer.
     optimizers.LazyAdam: 1,  # How many rows of a table have a gradient.

@@ -42,9 +42,10 @@ class Anneal(Callback):
 
     Args:
         target: What to schedule. It is the name of a float attribute of the optimizer, such as
-            `"weight_decay"`, `"momentum"` or `"beta_1"`; the name of one of a `SAM` or a gradient
-            treatment around the optimizer, such as `"rho"`; `"loss_weights.NAME"`, for the output
-            of that name or index; or a `keras.Variable`.
+            `"weight_decay"`, `"momentum"` or `"clipnorm"`; the name of an attribute of a `SAM` or a
+            `GradientTreatment` around the optimizer, such as `"rho"`, `"clipping"` or
+            `"percentile"`; `"loss_weights.NAME"`, for the output of that name or index; or a
+            `keras.Variable`.
         schedule: Any `LearningRateSchedule`, or a number. Its value replaces that of the target.
         unit: `"step"` or `"epoch"`: which of the two the schedule is called with, counted from 0.
         optimizer: For a model with several optimizers, the one to act on, as the object or by

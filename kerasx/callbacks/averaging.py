@@ -382,7 +382,8 @@ class ExponentialMovingAverage(_Averaging):
 
     Args:
         decay: The share of the average that each step keeps, at least 0 and below 1. The average
-            spans about the last `1 / (1 - decay)` steps.
+            spans about the last `1 / (1 - decay)` steps. With `warmup`, it spans at most about a
+            tenth of the steps so far.
         start_epoch: How many epochs to train before averaging begins. With 0, it begins at once.
         warmup: Whether the decay begins low, as above, so that the untrained first weights are
             soon forgotten. By default it does. With False, `d` is always `decay`.
@@ -463,8 +464,8 @@ class StochasticWeightAveraging(_Averaging):
     Args:
         start_epoch: How many epochs to train before averaging begins. With 0, it begins at once.
         every_steps: The number of steps between samples, counted from when averaging begins. For
-            a cyclical learning rate, pass the length of a cycle. By default a sample is taken at
-            the end of each epoch.
+            a cyclical learning rate, pass the length of a cycle, and let the samples fall where
+            the rate is lowest. By default a sample is taken at the end of each epoch.
         filepath: Where to save the averaged model: a path or fsspec URL that ends in `.keras` or
             `.weights.h5`. It may hold fields such as `{epoch:03d}`, counted from 1, and
             `{val_loss:.3f}`. By default nothing is saved.

@@ -88,6 +88,10 @@ class ReduceLROnPlateau(_Controller):
     `patience` values in a row have failed to improve, as in Paddle and PyTorch. Keras's comes
     one value sooner. NaN and infinity never count as an improvement.
 
+    With `restore_best_weights`, the layers' other state is restored with the weights, and weight
+    averages and `Lookahead` continue from there. Any state variable of the optimizer that holds NaN
+    or infinity is set to zero.
+
     Args:
         monitor: The name of the metric in the epoch's logs. An epoch without a value, as under
             `validation_freq`, is skipped.

@@ -72,10 +72,10 @@ class EvaluateAverage(KeepsAverage):
     with a high learning rate are noisy, and look bad until the rate has fallen. Their average
     does not. `kerasx.tune` ranks its trials by the same score.
 
-    Step `t` multiplies the average by `(1 - 1 / t)**7.94`, and adds the rest from the weights. So
-    the average covers about the last quarter of the steps so far, and needs no setting. The model
-    keeps its raw weights, and trains exactly as without the callback. That takes two more copies
-    of the weights, and a second pass over the validation data.
+    The average covers about the last quarter of the steps so far, and needs no setting. Step `t`
+    sets `average = d * average + (1 - d) * weights`, with `d = (1 - 1 / t)**7.94`. The model keeps
+    its raw weights, and trains exactly as without the callback. The cost is two more copies of the
+    weights, and a second pass over the validation data.
 
     Raises:
         ValueError: From `fit`, if it has no validation data.

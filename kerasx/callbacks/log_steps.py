@@ -31,13 +31,31 @@ class LogSteps(Callback):
     Both values are gathered inside the compiled step, so no update is missed under
     `steps_per_execution`, up to 131,072 in a call.
 
-    The norm is the global L2 norm of the gradient that the update uses,
-    before clipping. Loss scaling is undone, accumulated batches are averaged, and replicas are
-    combined.
+    The learning rate includes every callback's factor, but not the per-layer multipliers of an
+    optimizer wrapper. The norm is the L2 norm of all the gradients that one optimizer applies,
+    before clipping. Loss scaling is undone, accumulated batches are averaged, replicas are
+    combined, and a sparse gradient counts as its dense equivalent. A batch that is skipped for
+    overflow is left out.
 
     The batch logs get the latest `learning_rate` and `gradient_norm`. The epoch logs get the mean
-    norm as `gradient_norm`, and the largest as `max_gradient_norm`. With several optimizers these
-    names belong to the first, and each has its own too, such as `gradient_norm_generator`.
+    norm as `gradient_norm`, and the largest as `max_gradient_norm`. Other callbacks can monitor
+    those, with `mode="min"`. With several optimizers these names belong to the first, and each has
+    its own too, such as `gradient_norm_generator`. TensorBoard then gets only the long names. An
+    optimizer that makes no update in an epoch has no norm in that epoch's logs.
+
+    TensorBoard's points are numbered by each optimizer's `iterations`, so the curves continue in a
+    resumed run, a loaded model or a second `fit`. Repeated updates are written again under the same
+    numbers. The file is flushed after each epoch, before each checkpoint of `Resume`, and when
+    `fit` ends. With several workers, only the chief writes.
+
+    Limits:
+
+    - The values are fetched after each call of the train function, which waits for the device.
+    - The gradients are only read, but XLA compiles another program, which need not round alike.
+    - A `train_step` of your own must call `apply`, `apply_gradients` or `stateless_apply` on the
+      model's optimizers, at most eight times in a step, and on JAX not inside a `lax.cond`.
+    - A training loop of your own must call `on_train_batch_end`.
+    - The callback warns if it has missed updates.
 
     Args:
         log_dir: A folder for TensorBoard. The scalars are written to its subfolder `steps`. The

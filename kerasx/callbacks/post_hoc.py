@@ -44,10 +44,21 @@ class PostHocAveraging(Callback):
     `choose` finds the width that validates best. Training, validation and the model that `fit`
     returns are not affected.
 
-    After `t` steps, an average with the exponent `k` gives the weights of step `s` the share
-    `(s / t)**(k + 1) - ((s - 1) / t)**(k + 1)`. Its width is the standard deviation of that
-    weighting as a fraction of the run, so that `width**2 = (k + 1) / ((k + 2)**2 * (k + 3))`. A
-    width of 0.05 covers about the last eighth of the run, and 0.28 is nearly the plain mean.
+    The width says how far back an average reaches. A width of 0.05 covers about the last eighth of
+    the run, and 0.28 is nearly the plain mean. Precisely, after `t` steps an average with the
+    exponent `k` gives the weights of step `s` the share
+    `(s / t)**(k + 1) - ((s - 1) / t)**(k + 1)`. The width is the standard deviation of that
+    weighting, divided by `t`, so that `width**2 = (k + 1) / ((k + 2)**2 * (k + 3))`.
+
+    Limits:
+
+    - The averages start over when `ReduceLROnPlateau` restores the best weights, when more weights
+      are unfrozen, or when a resumed run has other `widths`. The steps before that are forgotten,
+      so a width of 0.05 then covers the last eighth of the steps that came after.
+    - In a second `fit` with `initial_epoch`, the same callback object continues its averages. Any
+      other needs a folder of its own.
+    - Keep the folder together with that of `Resume`, which holds the current averages but not their
+      snapshots. If some snapshots are lost, a resumed run warns and uses the others.
 
     Args:
         directory: A folder for the snapshots of this run: a path or an fsspec URL.
@@ -123,8 +134,9 @@ class PostHocAveraging(Callback):
         Args:
             model: The model of the run, or a built one of the same architecture. Weights that were
                 not averaged stay as they are.
-            width: The standard deviation of the weighting as a fraction of the run, from 0.005 to
-                0.288. It warns if the snapshots give a weighting that is more than 20% off.
+            width: How far back the average reaches, from 0.005 for about the last 1% of the run to
+                0.288 for all of it. It warns if the snapshots approximate that average with an
+                error of more than 20%, as for a width far below the `widths` that were kept.
             until_step: Treats the run as if it had ended at the last snapshot up to this many
                 steps, such as one from before it diverged. By default all snapshots are used.
             batch_norm_data: Inputs, `(x, y)` or a finite dataset from which to recompute the
@@ -184,8 +196,8 @@ class PostHocAveraging(Callback):
                 compiled.
             data: Held-out data, in any form that `validation_data` takes.
             widths: The widths to try, each from 0.005 to 0.288. By default they are the widths that
-                were kept in the run and nine from 0.02 to 0.25, less any whose weighting would be
-                more than 20% off.
+                were kept in the run and nine from 0.02 to 0.25, without those that the snapshots
+                would approximate with an error of more than 20%.
             monitor: The metric to compare, as `evaluate` names it, so without `val_`.
             mode: `"min"` if lower values are better, `"max"` if higher ones are, or `"auto"` to
                 infer that from the metric or its name.

@@ -40,6 +40,7 @@ class SaveBest(Monitoring):
 
     Each file records its run and its score. So a resumed run, or a second `fit` of the same model,
     replaces a file only by a better one, and the file of another run is never replaced or deleted.
+    If the best file of a resumed run is gone, it warns, and keeps the best of those that remain.
 
     Args:
         filepath: A path or fsspec URL that ends in `.keras`, or in `.weights.h5` for the weights

@@ -42,6 +42,27 @@ class Unfreeze(Callback):
     trainable from then on. Everything else stays as you set it. A layer with LoRA trains its
     adapters and its bias, and its kernel stays frozen.
 
+    The optimizer stays the same object, and a frozen weight takes no optimizer state. The step is
+    compiled once for each stage. Accumulated gradients, the loss scale and exclusions from weight
+    decay carry over too. Weight averages, `use_ema` and `Lookahead` treat an unfrozen weight as one
+    that has been constant so far.
+
+    To continue from a `.keras` checkpoint, pass the same stages and an `initial_epoch`. The file
+    does not say at which step each weight was unfrozen, so that is worked out from the epochs,
+    which are assumed to be of equal length.
+
+    Limits:
+
+    - A `.keras` file stores `trainable` only for layers that have a config in it. So if a stage has
+      unfrozen only part of a layer, of a subclassed layer or of a keras-hub backbone, load its file
+      with `compile=False`. `Resume` has no such limit.
+    - In a trainer or a GAN, each network with an optimizer needs something to train from the start.
+    - It refuses any other model with several optimizers, such as an ensemble that trains jointly,
+      and a plain Keras model with its own `train_step` in a torch process group. For those, make
+      each stage a `fit`, and call `compile` in between.
+    - An optimizer of your own must keep each kind of state variable in a list with one entry for
+      each weight, as Keras's optimizers do.
+
     Args:
         stages: A dict from a number of completed epochs to what is unfrozen then, so that
             `{2: base}` trains `base` from the third epoch on. A value is a layer, a model, a

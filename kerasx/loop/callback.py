@@ -52,7 +52,12 @@ class Callback(Participant, Resumable, Configurable, keras.callbacks.Callback):
 
     The subclass works together with kerasx's other callbacks, keeps working when the model is
     compiled again, and continues in a second `fit` with `initial_epoch`. Store each constructor
-    argument in an attribute of the same name, and `get_config` and `repr` need no code.
+    argument in an attribute of the same name, and `get_config` and `repr` need no code. Do not
+    reuse the names of this class's own attributes, which begin with an underscore.
+
+    `rate_factor` and `after_step` may be traced only once, so a Python attribute that they read
+    keeps the value that it had at the first step. On JAX some operations, such as `ops.where`, need
+    `variable.value` in place of a variable.
 
     Examples:
         >>> class WarmUp(kerasx.callbacks.Callback):
@@ -80,7 +85,8 @@ class Callback(Participant, Resumable, Configurable, keras.callbacks.Callback):
     def create_variables(self) -> None:
         """Override this to make the callback's variables with `add_variable`.
 
-        It is called once for each model, when the model has its weights.
+        It is called once for each model, when the model has its weights, and not again after layers
+        are unfrozen.
         """
 
     def add_variable(self, value: Any, dtype: str = "float32") -> keras.Variable:
@@ -110,8 +116,8 @@ class Callback(Participant, Resumable, Configurable, keras.callbacks.Callback):
         """Records that something has happened, at the present epoch and step.
 
         Call it from any of Keras's hooks, such as `on_epoch_end`. `Resume` keeps the event, and
-        `kerasx.runs.load` lists it. If a kill makes the run repeat these steps, the event is there
-        only once.
+        `kerasx.runs.load` lists it. If a killed run repeats these steps, the event is listed only
+        once. With several workers, the chief's events are kept.
 
         Args:
             kind: A short name for events of this sort, such as `"new_data"`.

@@ -41,7 +41,61 @@ def fit(model: keras.Model, *args: Any, **kwargs: Any) -> History:
     - tells `kerasx.data.batches` the epoch, which decides the order of the examples;
     - releases locks and signal handlers, however the call ends.
 
-    A subclass's own `fit`, and any library that wraps Keras's `fit`, still runs first, and once.
+    A subclass's own `fit`, or a library's wrapper of Keras's `fit`, runs once, around kerasx's.
+    `kerasx.callbacks` has the rules for a second `fit`, and for compiling again.
+
+    After Ctrl-C or an error, the model can be trained and saved as before. Ctrl-C waits for the
+    step in progress, unless you press it twice.
+
+    **Differences from Keras's loop**
+
+    With a plain Keras model, and callbacks that change nothing, the weights and the history are
+    Keras's bit for bit, except that:
+
+    - The logs hold the learning rate.
+    - On TensorFlow, shuffled arrays get a new order in each epoch.
+    - A `PyDataset` gives the same batches with workers as without. Keras may begin an epoch with
+      batches that are left over from the one before.
+    - Data of unknown length is read to its end in every epoch. Keras stops at about the first
+      epoch's length.
+    - On JAX, an epoch that gets no batch leaves the model alone. Keras undoes what callbacks have
+      changed since the last batch.
+    - A call of `steps_per_execution` steps is split in two where the `every_steps` of `Resume` or
+      `Rollback` falls due. Batch hooks are called for both parts.
+
+    **Many steps in one call**
+
+    kerasx runs up to 256 training or validation steps in each call of the compiled function, for
+    about a tenth of a second. The results are those of single steps, and `steps_per_epoch`,
+    `validation_steps` and each `every_steps` stay exact. A `steps_per_execution` above 1 is used as
+    it is. Otherwise a call runs only one step:
+
+    - if a callback must see every batch: one of yours with a batch hook, `TerminateOnNaN`, or a
+      `ModelCheckpoint` or `TensorBoard` that acts on batches. Training and validation are judged
+      separately. Add such a callback if you want single steps;
+    - on JAX, with data from Python, whose code must not run ahead of the steps: a generator,
+      `PyDataset`, `DataLoader`, Grain, or a `tf.data` pipeline that calls Python;
+    - on TensorFlow, with such training data and `Resume`, which must be able to save the last step
+      if the next batch never comes;
+    - on torch, with `run_eagerly`, or with a `make_train_function` of your own;
+    - on JAX, with NNX or `jit_compile=False`;
+    - on several devices, unless the model is a trainer on TensorFlow;
+    - for a trainer that was compiled with `steps_per_execution=1`.
+
+    On JAX, a step with a convolution, or a model with under 1 KB of state, is looped in Python and
+    not compiled into a loop. That still saves the callbacks' work between steps.
+
+    **Gradient accumulation**
+
+    A plain Keras model gives every accumulated batch the same weight, which is right only if they
+    are of one size. `kerasx.Model`, trainers, GANs and ensembles make the update that one whole
+    batch would give, as `kerasx.Model` describes.
+
+    **keras-hub**
+
+    A task's preprocessor runs on each batch, so `kerasx.data.batches` takes raw text as a NumPy
+    array of strings. A preprocessor that draws random numbers, such as that of a masked language
+    model, may draw other ones in a resumed run.
 
     Args:
         model: A compiled model: a plain `keras.Model`, or one of kerasx's.

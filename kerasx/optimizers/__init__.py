@@ -1,4 +1,18 @@
-"""Optimizers that Keras lacks, and wrappers that add to any optimizer and nest in any order."""
+"""Optimizers that Keras lacks, and wrappers that add to any optimizer and nest in any order.
+
+All of them take schedules, work with the callbacks that change the learning rate, save to `.keras`
+files and resume exactly. These rules hold for the wrappers:
+
+- A wrapper shares the hyperparameters of what it wraps. `wrapper.weight_decay` reads and sets the
+  outermost attribute of that name. The `optimizer` of a GAN or an ensemble holds several
+  optimizers: it reads a hyperparameter from the first, and sets it on all.
+- A new value takes effect in the next `fit`. To change one during training, use
+  `kerasx.callbacks.Anneal`.
+- Under `mixed_float16`, `model.optimizer` is Keras's loss scaler. Keep a reference to the wrapper
+  to call its methods.
+- `AdaptiveClipping`, `PercentileClipping`, `Cautious` and `SkipNonFinite` derive from
+  `GradientTreatment`, and follow its rules.
+"""
 
 from kerasx.optimizers.adabelief import AdaBelief
 from kerasx.optimizers.averaged import Averaged

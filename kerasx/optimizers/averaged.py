@@ -25,6 +25,10 @@ class Averaged(Following):
     `averaged_weights()` puts the average in the variables for a while. `finalize_variable_values`,
     which `fit` calls at its end, overwrites them with it.
 
+    If anything else sets weights between two epochs or two calls of `fit`, their average starts
+    over, and the other weights keep theirs. In a training loop of your own, make a new wrapper
+    after setting weights.
+
     Args:
         optimizer: The optimizer to wrap: an instance, a name such as `"adam"`, or a function that
             returns an instance.

@@ -30,30 +30,35 @@ _VANISHING = 1e-5
 class LayerwiseDecay(KnowsModel, RateMultipliers):
     """Wraps an optimizer, and gives earlier layers a lower learning rate than later ones.
 
-    Use it to fine-tune a pretrained network. The variables are sorted into depths, each of which
-    is a block of layers or a layer. One that has `n` depths between it and the output trains with
-    `learning_rate * decay**n`, so the last has the full learning rate. `summary()` returns a table
-    of each variable's multiplier and learning rate.
+    Use it to fine-tune a pretrained network. The variables are sorted into groups called depths,
+    each a block of layers or a single layer. The last depth trains at the full learning rate, the
+    one before it at `learning_rate * decay`, the next at `learning_rate * decay**2`, and so on.
+    `summary()` returns a table of each variable's multiplier and learning rate.
 
-    The order is that of the forward pass of the model that is compiled with it, so parallel towers
-    have the same depths. Without a model it is the order of the variables. With the `Unfreeze`
-    callback, layers that will be unfrozen later have their depth from the start.
+    The order is that of the compiled model's forward pass, so parallel towers have the same depths.
+    Without a model it is the order of the variables. Layers count as one chain, in the order of
+    their calls, if a subclass's `call` needs more than layers and `keras.ops`, or calls a layer on
+    a constant. A trainer's network that is a list is a chain in the order of the list.
+
+    With the `Unfreeze` callback, layers that will be unfrozen later have their depth from the
+    start. You get a warning if `layers` leaves one of them out.
 
     Args:
         optimizer: The optimizer to wrap: an instance, a name such as `"adam"`, or a function that
             returns an instance.
         decay: The ratio of one depth's learning rate to that of the next. In (0, 1].
         layers: The depths from first to last, as a list of layers, nested models or patterns. A
-            pattern is a regular expression that matches whole parts of `variable.path`. A model
-            stands for its blocks, or else its `layers`. A layer with nothing to train takes no
-            depth, and variables in none of the depths keep the full learning rate.
+            pattern is a regular expression that matches whole parts of `variable.path`. You can
+            also pass one model, whose blocks or layers are then the depths. A layer with nothing to
+            train takes no depth, and variables in none of the depths keep the full learning rate.
         name: The optimizer's name.
-        group_by: `"block"` makes one depth of each numbered block, such as `conv2_block1` or
-            `transformer_layer_0`. For other names, give a regular expression: variables whose paths
-            are the same up to the end of its match are one block. What lies before, between or
-            after the blocks is one depth each. With `layers`, only their variables are grouped.
-            `"layer"` makes one depth of each outermost layer that the paths tell apart. The default
-            is `"block"` if the paths name several blocks, and otherwise `"layer"`.
+        group_by: `"block"` makes one depth of each numbered block, such as `conv2_block1`,
+            `block1a`, `expanded_conv_1` or `transformer_layer_0`. For other names, give a regular
+            expression: variables whose paths are the same up to the end of its match are one
+            block. Each run of layers before, between or after the blocks is one more depth. With
+            `layers`, only their variables are grouped. `"layer"` makes one depth of each outermost
+            layer that the paths tell apart. The default is `"block"` if the paths name several
+            blocks, and otherwise `"layer"`.
 
     Attributes:
         layers: The `layers` argument as a list of patterns, or None.

@@ -44,6 +44,12 @@ class LazyAdam(OwnDecay, Rule):
     w -= learning_rate * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
     ```
 
+    A step passes over the whole table in these cases, also on TensorFlow:
+
+    - The table has a regularizer, or is used as an output layer too. Every row then counts as used.
+    - The optimizer clips or accumulates gradients, which makes them dense.
+    - There are multipliers, a weight average or `Lookahead`.
+
     Args:
         learning_rate: The learning rate: a number, a schedule, or a function that returns a number.
         beta_1: The decay rate of `m`, the moving average of the gradient. In [0, 1).

@@ -28,9 +28,13 @@ class Lookahead(Following):
     fast = slow
     ```
 
-    The slow weights begin as the weights before the first step. If anything else sets the weights
-    between two epochs of `fit`, a new period begins from those weights. In a training loop of your
-    own, make a new wrapper after setting weights.
+    The slow weights begin as the weights before the first step. If anything else sets weights
+    between two epochs or two calls of `fit`, a new period begins from them. Weights that were not
+    set keep their slow copies. In a training loop of your own, make a new wrapper after setting
+    weights.
+
+    An average inside `Lookahead`, from `Averaged` or `use_ema`, samples the weights before they are
+    pulled back.
 
     Args:
         optimizer: The optimizer to wrap: an instance, a name such as `"adam"`, or a function that
@@ -77,7 +81,8 @@ class Lookahead(Following):
     def slow_weights(self) -> Iterator[None]:
         """Returns a context in which the model holds the slow weights, to evaluate or save them.
 
-        Leaving the context restores the fast weights exactly.
+        Leaving the context restores the fast weights exactly. In a callback on JAX, read
+        `self.model` first, which brings the variables back from the compiled step.
         """
         # At the start of a period, the fast weights are the slow ones.
         differ = self.built and _variables.to_numpy(self._steps) % self.sync_period

@@ -58,8 +58,8 @@ class Muon(KnowsModel, Rule):
 
     A head is a `Dense`, `EinsumDense` or convolution. Each network of a trainer or an ensemble has
     its own. If no model was compiled with the optimizer, the last layer among its variables counts
-    as the head. A subclassed model may use its backend's own operations on the way to its one
-    head. Where such operations hide which layers are heads, Muon asks for `heads` before training.
+    as the head. If a subclassed model uses its backend's own operations, and these hide which
+    layers are heads, an error before training asks you for `heads`.
 
     Args:
         learning_rate: The learning rate of both rules: a number, a schedule, or a function that
@@ -72,9 +72,9 @@ class Muon(KnowsModel, Rule):
         beta_2: The decay rate of AdamW's second moment. In [0, 1).
         epsilon: A small positive number that prevents division by zero.
         include: Patterns for further weights to orthogonalize, if they have two or more axes.
-            Of a weight that is no known kernel, the last axis counts as the outputs. A pattern
+            Unless Muon knows the weight's layer, it reads the last axis as the outputs. A pattern
             is a regular expression that matches whole parts of `variable.path`.
-        exclude: Patterns for weights that get AdamW, whatever else holds.
+        exclude: Patterns for weights that get AdamW, even if `include` matches them.
         heads: Patterns for all the output heads. By default they are found from the forward pass.
         weight_decay: Each step also subtracts `learning_rate * weight_decay * w` from each weight.
         name: The optimizer's name.

@@ -22,9 +22,9 @@ class RateMultipliers(Multipliers):
     """Wraps an optimizer, and multiplies the learning rate of chosen layers or variables.
 
     Use it where PyTorch would use parameter groups, such as to train a pretrained backbone more
-    slowly than a new head. It scales the update, weight decay included. It does not scale the
-    gradient, since Adam would undo that. `summary()` returns a table of each variable's multiplier
-    and learning rate.
+    slowly than a new head. It scales the innermost optimizer's update, weight decay included,
+    whatever wrappers are in between. It does not scale the gradient, since Adam would undo that.
+    `summary()` returns a table of each variable's multiplier and learning rate.
 
     Args:
         optimizer: The optimizer to wrap: an instance, a name such as `"adam"`, or a function that

@@ -26,9 +26,13 @@ class SAM(ascent.Ascending, Wrapper):
     The norm is taken over all variables and replicas. From Foret et al. 2021, "Sharpness-Aware
     Minimization for Efficiently Improving Generalization".
 
-    Both passes see the same dropout masks. The logs and BatchNorm statistics are those of the
-    first. SAM works in Keras's own `train_step`, in one that calls `super().train_step`, and in
-    kerasx's trainers.
+    Both passes see the same dropout masks, and the same noise from Keras's seed generators and from
+    a trainer's `step`. Calls of `tf.random` draw new numbers in each pass. The logs and BatchNorm
+    statistics are those of the first pass. With `gradient_accumulation_steps`, each batch finds its
+    own nearby point.
+
+    SAM works in Keras's own `train_step`, in one that calls `super().train_step`, and in a trainer,
+    a GAN or an ensemble, where each network has its own second pass.
 
     Args:
         optimizer: The optimizer to wrap: an instance, a name such as `"adam"`, or a function that

@@ -27,6 +27,10 @@ class SkipNonFinite(Skipping, BringsCallbacks, GradientTreatment):
     The metrics still include the batch, so that epoch's loss may be NaN.
     `kerasx.callbacks.Rollback` undoes that as well.
 
+    Under gradient accumulation each batch is checked separately, so a bad one does not spoil the
+    others. Sparse gradients stay sparse. A `LossScaleOptimizer` skips an overflow before this
+    wrapper can count it.
+
     Args:
         optimizer: The optimizer to wrap: an instance, a name such as `"adam"`, or a function that
             returns an instance.

@@ -39,6 +39,11 @@ class SOAP(Rule):
     Besides Adam's two copies of a weight, an axis of length `n` takes `2 * n**2` floats, which is
     32 MB at the default `max_side`. Updating its basis takes time in proportion to `n**3`.
 
+    If the first gradient has less than full rank, as it has for most matrices, rounding decides a
+    part of each basis. Runs on another backend or number of replicas then train equally well, but
+    reach other weights. On a torch device that lacks `eigh`, such as Apple's GPUs, the bases are
+    found on the CPU.
+
     Args:
         learning_rate: The learning rate: a number, a schedule, or a function that returns a number.
         beta_1: The decay rate of Adam's first moment. In [0, 1).

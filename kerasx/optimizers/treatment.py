@@ -28,7 +28,9 @@ class GradientTreatment(Wrapper):
     state that changes in variables. Store each constructor argument in an attribute of the same
     name, and `get_config` works without an override.
 
-    When treatments are nested, the outermost sees a gradient first and an update last.
+    A treatment sees the gradient of a whole update: summed over replicas, unscaled and accumulated.
+    A sparse gradient is made dense for it. The exception is `accepts`, which sees each batch's
+    gradient. When treatments are nested, the outermost sees a gradient first and an update last.
 
     Args:
         optimizer: The optimizer to wrap: an instance, a name such as `"adam"`, or a function that

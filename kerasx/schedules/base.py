@@ -24,8 +24,9 @@ class Schedule(Configurable, LearningRateSchedule):
     arrays and tensors as steps, and works in combinators, plots and the `Anneal` callback.
 
     Store each constructor argument in an attribute of the same name, and the subclass gets
-    `get_config` and `repr` for free. To load a saved model that uses it, register the subclass
-    with `keras.saving.register_keras_serializable`.
+    `get_config` and `repr` for free. Do not reuse the names of this class's own attributes, which
+    begin with an underscore. To load a saved model that uses the subclass, register it with
+    `keras.saving.register_keras_serializable`.
 
     Examples:
         >>> class InverseSqrt(kerasx.schedules.Schedule):

@@ -27,11 +27,19 @@ class LambdaLR(Schedule):
     Keras's safe mode. Variables that the function closes over keep the values that they had at
     construction.
 
-    The function may use arithmetic, comparisons, and the common elementwise functions of
-    `keras.ops`. It cannot apply Python's `if`, `min` or `max`, `math` or NumPy to the step. If it
-    needs other operations of `keras.ops`, register it with
-    `keras.saving.register_keras_serializable`. It then receives the step as a float tensor, and is
-    saved by name.
+    The function may use arithmetic, comparisons, `&` and `|`, and from `keras.ops`: `where`,
+    `minimum`, `maximum`, `clip`, `cast` and the math functions below. It cannot apply Python's
+    `if`, `min` or `max`, `math` or NumPy to the step. If it needs other elementwise operations of
+    `keras.ops`, register it with `keras.saving.register_keras_serializable`. It then receives the
+    step as a float tensor, and is saved by name, so import it before you load the model.
+
+    A formula given as text may hold `step`, `pi`, numbers, arithmetic, comparisons, `and`, `or`,
+    `not`, `a if c else b`, `where`, `min` and `max` of two values, and the math functions. It may
+    span lines, and have up to 2,000 characters.
+
+    The math functions are `abs`, `ceil`, `cos`, `exp`, `floor`, `log`, `log1p`, `sin`, `sqrt`,
+    `square`, `tanh` and `trunc`. Only the values at steps 0 and 1 are checked. On every backend,
+    dividing by 0 with `/` or `//` gives infinity, and `0 / 0` or `% 0` gives NaN.
 
     Args:
         learning_rate: The learning rate that the function's value multiplies.

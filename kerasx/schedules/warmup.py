@@ -78,14 +78,39 @@ class WarmupDecay(Schedule):
         lr = end_lr + (learning_rate - end_lr) * f(p)  for w <= step < total_steps
         lr = end_lr                                    afterwards
 
+    `fit` allows for `validation_split`, `initial_epoch`, `steps_per_epoch`, `steps_per_execution`,
+    gradient accumulation and the updates that the optimizer has already made. It assumes that a
+    `train_step` of your own applies each optimizer once per batch. It cannot foresee early stopping
+    or updates that are skipped for overflow, so such a run ends above `end_lr`.
+
+    Give `total_steps` yourself if the data has no length and there is no `steps_per_epoch`, if you
+    call or plot the schedule before `fit`, or if you use it with `train_on_batch` or `Anneal`. A
+    `fit` that goes past a given length warns, and trains at `end_lr` from there. One that would
+    train at 0 throughout raises an error. The length in a loaded model counts as given.
+
+    If `fit` has set the length:
+
+    - When a later or resumed `fit` ends at another step, the rate goes on from where it is, and the
+      rest of the curve is stretched to end with that `fit`. If the decay was over, the rate jumps
+      up to where a single run of the whole length would have it.
+    - Each optimizer of a trainer, GAN or ensemble counts its own updates. If optimizers share the
+      schedule and their counts differ, the later ones get copies.
+    - A new optimizer that reuses the schedule of an earlier run gets a copy, with the new run's
+      length.
+    - Inside another schedule, it covers only its own part of the run. It ends at its milestone in
+      `Sequential`, counts epochs in `PerEpoch`, and allows for the offsets of `Shifted` and
+      `LinearWarmup`. A schedule of your own is assumed to pass its step on unchanged.
+
+    `find_learning_rate`, and a `fit` that fails before its first step, leave the length unset.
+
     Args:
         learning_rate: The peak learning rate, reached at the end of the warm-up.
-        warmup: The fraction of the run that is spent warming up, from 0 to 1.
+        warmup: The fraction of the run that is spent warming up, from 0 to 1. With 1 there is no
+            decay, and the learning rate drops to `end_lr` at `total_steps`.
         decay: `"cosine"` for `f(p) = (1 + cos(pi * p)) / 2`, or `"linear"` for `f(p) = 1 - p`.
         total_steps: The number of optimizer updates in the run. By default, the first `fit` that
             uses the schedule as a learning rate sets it to the optimizer's step count at the end
-            of that `fit`. It is then saved in the config. If a later or resumed `fit` needs
-            another length, the schedule goes on from where it is, and ends with that `fit`.
+            of that `fit`. It is then saved in the config.
         end_lr: The final learning rate, at most `learning_rate`.
 
     Attributes:

@@ -1,4 +1,13 @@
-"""Fine-tunes a pretrained text encoder in stages: a new head, then LoRA from the top down."""
+"""Fine-tunes a pretrained text encoder in stages: a new head, then LoRA from the top down.
+
+By default it teaches all-MiniLM-L6-v2, from Hugging Face, four topics of Debian's package
+`fortunes`. The head trains alone for two epochs. Then the adapters of the upper half of the blocks
+join, and then all adapters. You can stop it at any time, and run it again to resume.
+
+It writes the adapters and the head to `--output_dir`, for keras-hub's `load_lora_weights` and
+`load_task_weights`. It needs
+`pip install keras==3.15.1 keras-hub==0.32.0 huggingface_hub safetensors`.
+"""
 
 import csv
 import logging

@@ -1,4 +1,12 @@
-"""Trains a small transformer on the bytes of a text file, as a long run that survives anything."""
+"""Trains a small transformer on the bytes of a text file, as a long run that survives anything.
+
+An endless generator draws pieces from a memory map of the file, whose last tenth is held out. The
+run validates averaged weights every `--steps_per_epoch` steps, rolls back a divergence, keeps its
+three best checkpoints, and logs each step for TensorBoard. After a kill or a pause, run the same
+command again. It prints a sample when it has finished:
+
+    python examples/train_language_model.py --text_file=book.txt --time_limit=60
+"""
 
 import os
 from collections.abc import Iterator

@@ -55,8 +55,42 @@ class Diagnose(Callback):
 
     Beside `Rollback`, or if `SkipNonFinite` has kept the step from the weights, it records the
     event `diagnosed` in place of the error. Training then goes on as it would without `Diagnose`.
+    `SkipNonFinite` looks only at gradients, so without `Rollback` an update that would break a
+    weight or the optimizer state still raises the error.
 
-    It keeps one copy of the weights and the optimizer state on the device.
+    It works with a `train_step` of your own, a trainer, a GAN or an ensemble, and on several
+    replicas or workers. You may add it to a resumed run, or remove it. It keeps one copy of the
+    weights and the optimizer state on the device, and a few more while it examines a step. It also
+    waits for the result of each call of the train function.
+
+    If `Diagnose` is all that a `fit` has of kerasx, shuffled arrays keep Keras's order, also on
+    TensorFlow. So a NaN that you saw without it comes again.
+
+    The report's `layer` depends on its `stage`:
+
+    - `"input"`: None.
+    - `"layer"`: the innermost layer or operation that computed the value. For code between layers,
+      it is the model or layer whose `call` has that code. One of Keras's layers, such as an LSTM,
+      counts as a whole.
+    - `"loss"`: the layer of the regularizer or the `add_loss`, or else None.
+    - `"gradient"`: the first layer of the backward pass whose gradient is not finite. If the loss's
+      own gradient is not, it is the output layer.
+    - `"update"`: the layer of the first weight whose value, optimizer state or statistic broke.
+
+    Limits:
+
+    - The replay is not compiled, and cannot repeat the random numbers of `tf.random` or
+      `torch.compile`. If the step does not fail again, the message says so, and tells only where
+      the fault showed. If it cannot tell which step of a call failed, `step` is the call's first,
+      and `batch` is None.
+    - A step that fails or overflows the loss scale runs more than once. Python attributes that it
+      changes, and the state of `tf.random`, are not restored. With those, an overflow changes the
+      course of a healthy run.
+    - A first axis as long as the batch is taken for the batch, so `rows` is misleading for a
+      time-major sequence of that length.
+    - It does not watch the buffers of a wrapped torch module. Once an epoch's mean loss is NaN, it
+      misses a later step of that epoch whose loss alone is not finite.
+    - It does not examine weights that hold NaN before the first step: `fit` refuses them.
 
     Args:
         max_events: How many bad steps are examined and recorded in a run that goes on after them.
@@ -64,11 +98,14 @@ class Diagnose(Callback):
     Attributes:
         report: None until a step has failed. Then it describes the step that raised the error, or
             else the first that this process has recorded.
-            `step` is the number of optimizer updates before it.
+            `step` is the number of updates before it, by the optimizer that has made the most. A
+            step that applies no Keras optimizer is numbered by its batch.
             `stage` is "input", "layer", "loss", "gradient" or "update". `layer` is the name of the
-            first layer at fault, or None. `rows` lists the positions in the batch, and is empty if
-            the fault belongs to none. `batch` is `(x,)`, `(x, y)` or `(x, y, sample_weight)`, as
-            NumPy arrays. `message` says all that in words.
+            first layer at fault, or None. `rows` lists the positions in the batch, over all
+            replicas. It is empty if the values have no batch axis, as with a weight. `batch` is
+            `(x,)`, `(x, y)` or `(x, y, sample_weight)`, as NumPy arrays. For an ensemble with
+            `bagging`, `own_order` or `folds`, a dict of what its members need replaces `x`.
+            `message` says all that in words.
 
     Raises:
         FloatingPointError: From `fit`, with the report's message.

@@ -37,9 +37,9 @@ class Resume(order.BringsCallbacks, Callback):
     """Writes checkpoints of a run, so that running the same script again continues it exactly.
 
     Pass it to `fit`. If `directory` holds a checkpoint, training continues from there, and ends
-    with the same weights and History as a run that was never interrupted. A finished run trains no
-    further unless you raise `epochs`, and is returned only to the experiment that it was. So give
-    each experiment, trial or fold a folder of its own.
+    with the same weights and History as a run that was never interrupted. It works on any Keras
+    model. If the run has finished, `fit` restores it and trains nothing unless you raise `epochs`.
+    Give each experiment, trial or fold a folder of its own.
 
     A checkpoint holds the weights, the optimizers, the random generators, the position in the
     data, the History, and the state of the other callbacks: those of kerasx, Keras's
@@ -49,6 +49,9 @@ class Resume(order.BringsCallbacks, Callback):
     To change your mind about an unfinished run, edit the script and run it again. It goes on with
     the new learning rate, batch size, callbacks or frozen layers, and a warning names each change.
 
+    The edge cases follow the example. `kerasx.data` tells how each kind of data is resumed, and
+    `kerasx.runs` what holds for disks and object stores.
+
     Args:
         directory: The folder for this run's checkpoints: a path or an fsspec URL. All workers must
             be able to read it.
@@ -56,20 +59,27 @@ class Resume(order.BringsCallbacks, Callback):
             `fit` need not be repeated here.
         every_epochs: Writes a checkpoint after every so many epochs, and after the last.
         every_steps: Also writes one after every so many batches, counted over all epochs,
-            whatever `steps_per_execution` is.
+            whatever `steps_per_execution` is. Batches that only accumulate gradients count too.
         every_seconds: Also writes one whenever the last is so many seconds old.
         keep: How many checkpoints to keep. With two or more, a run survives a damaged one.
         background: Whether training continues while a checkpoint is written. That takes one copy
-            of the state in the host's memory.
+            of the state in the host's memory. Training still waits if the next checkpoint is due
+            before the last is complete, and a failed write raises its error at the next batch.
         verbose: With 1, it prints where a run is resumed even if `fit` is silent.
         reopen: Whether to continue a run that a callback, such as early stopping, has stopped.
             That callback's patience then starts again. By default such a run continues only if
-            that callback is gone, or has more patience.
+            that callback is gone or has more patience, or if it is your own, has `get_state` and
+            has other arguments.
         start_from: Another run's folder, or one of its checkpoints, from which to begin while
-            `directory` has no checkpoint of its own. That run is only read.
-        keep_every_epochs: Also keeps the checkpoint of every so many epochs, for good.
+            `directory` has no checkpoint of its own. That run is only read, and may still be
+            training. `fit` refuses a callback that would write inside its folder. For
+            `fit_sequentially`, give the folder: a member that it has not reached starts anew.
+        keep_every_epochs: Also writes a checkpoint after every so many epochs, which is never
+            deleted, even if you later remove this argument.
         reset_optimizer: Whether an optimizer of another kind than the saved one may take over,
-            with fresh state. At the start from `start_from`, one of the same kind is reset too.
+            with fresh state and bias correction. It keeps the count of updates, so its schedule
+            goes on. One of the same kind is reset only when the run begins from `start_from`, so
+            you can leave this in the script.
 
     Raises:
         ValueError: For a bad argument. From `fit`, if the folder holds a run with other weights or
@@ -90,6 +100,105 @@ class Resume(order.BringsCallbacks, Callback):
         Resuming from ...first after epoch 2.
         >>> history.epoch
         [0, 1, 2]
+
+    **What else a checkpoint holds**
+
+    - Every Keras or torch optimizer that the model holds, also one that it builds in `train_step`.
+    - The state of stateful RNNs, variables that Keras does not track, and torch modules' buffers.
+    - What `adapt` has learned, which replaces what the restarted script has adapted. A layer of
+      yours with an `adapt` method is saved through its `save_own_variables` and `save_assets`.
+    - The generators of Keras, Python, NumPy and the backend: the global ones, and those that your
+      layers, losses, optimizers, callbacks and datasets hold.
+    - A trainer's position in its plan, and an ensemble's progress.
+    - Inside an epoch, the running metrics, the accumulated gradients, and the batch counts of
+      `TensorBoard` and `ModelCheckpoint`.
+
+    kerasx finds these by following attributes, containers of up to 1,000 items, and closures, six
+    levels deep. It warns if something that it saved is no longer there. It misses what only a
+    module's global name refers to, so keep that as an attribute of a layer. Frozen weights and
+    other large arrays that do not change are stored only once.
+
+    A callback's state may hold None, numbers, text, arrays and variables, in lists and in dicts
+    with text keys. `set_state` is called after `on_train_begin`. A run that resumes inside an epoch
+    calls `on_epoch_begin` again, and then `set_state` once more. You may reorder the callbacks:
+    each gets the state of its class whose constructor arguments are most like its own, or else by
+    their order. A `CSVLogger` with `append=True` drops the rows of repeated epochs, and keeps those
+    of other runs.
+
+    On TensorFlow, batches of varying length may round differently after a resume, since the first
+    batch decides how the step is traced. The state of `tf.random` cannot be saved, and kerasx warns
+    if a compiled step uses it.
+
+    **Signals**
+
+    - A step or a callback that is running ends first, though the callback's calls of `evaluate` and
+      `predict` are cut short. A wait for data goes on for two seconds at most.
+    - Validation ends after the present batch, unless the weights are sharded over processes. For
+      that, `Resume` copies the state before each validation: to host memory, or with
+      `background=False` to a temporary file.
+    - If the `fit` has validation or a data loader, the checkpoint does not wait for a slow callback
+      between two epochs. The resumed run calls it again.
+    - Your own signal handler is still called. If it exits, the checkpoint is written first. The
+      handlers and the folder's lock are released however `fit` ends.
+    - If the process hangs, kerasx ends it with code 143 five seconds after the checkpoint, or ten
+      on the chief of several workers.
+    - On TensorFlow, a wait for data is not cut short in a `tf.data` pipeline that calls no Python,
+      in any pipeline under a strategy, or in a `make_train_function` of your own.
+
+    **Changes to the script**
+
+    - A new float learning rate or schedule is multiplied by the reductions so far. The factor of a
+      decay callback, such as `ExponentialDecay`, is no reduction: it goes with that callback.
+    - A new or changed `LearningRateScheduler` acts from the next epoch. If you remove it, the
+      optimizer's own rate applies again, times kerasx's reductions.
+    - If you remove a callback of yours that set the rate, a rate between 0 and the optimizer's own
+      stays, as a reduction. Any other is dropped, unless another callback of yours may have set it.
+    - A callback starts fresh if its `layer` or `optimizer` changes. So does an average with another
+      `every_steps`, or with a new `start_epoch` that is yet to come.
+    - A weight that you freeze loses its optimizer state. A stateful RNN loses its state if the
+      batch size changes.
+    - If `gradient_accumulation_steps` changes within an update, the waiting gradients count as the
+      same share of the next one. If you stop accumulating, they make an update of their own.
+    - The count of updates never changes, so allow for it in a schedule with a fixed number of
+      steps. `fit` raises an error if the rate would be 0 for the rest of the run.
+    - Another global seed has no effect, and any `seed` that was left to its default is restored.
+    - The members of an ensemble follow these rules, each by its own callbacks. Under
+      `fit_sequentially`, those that have finished stay as they are. Other folds are refused.
+    - A new layer without weights is refused if it changes the order in which Keras lists the layers
+      with weights. That can happen in a functional model with several branches.
+    - If a checkpoint holds NaN that `Rollback` has yet to undo, the optimizer and the callbacks
+      cannot change. The error names the file to delete.
+
+    To find changes, kerasx compares the configs of the layers, optimizers, schedules, losses and
+    metrics, and the arguments of the callbacks and of `fit`. It compares arrays and
+    `kerasx.data.batches` by a checksum, which above 67 million numbers covers evenly spaced parts.
+    It compares other datasets by their length, batch size and seed, and a function by its name, its
+    code and the numbers that it uses.
+
+    **A finished run**
+
+    If nothing is left to train, any such change is an error, which leaves the model as it was. So
+    are fewer `epochs` than were trained, and a change in any of these:
+
+    - the seed given to `keras.utils.set_random_seed`, and the layers' initializers and seeds;
+    - the initial weights, if the model was built under that seed. A script with no seed may start
+      from other weights, but must not draw another split of its data;
+    - the arguments of any kerasx callback but `Resume` and `TimeLimit`;
+    - the arguments of a dataset, loader or generator, and the examples or file names that it holds,
+      in any order;
+    - the restored model's score on a validation dataset, to one part in a thousand. That is not
+      checked for a generator, or if two passes give different scores.
+
+    Unless it shows in that score, kerasx cannot see a change in the code of your model, in a
+    callback of yours without `get_state`, inside files, or behind `tf.data.Dataset.from_generator`.
+
+    **Several workers**
+
+    The chief writes the checkpoints, with each worker's random state and position in the data. The
+    number of replicas or workers may change. If each worker reads data of its own, the run is then
+    not exact, and kerasx warns. A signal to one worker ends all at the same step. But if only some
+    get it while a validation batch stalls, the others end with an error. The chief writes the
+    checkpoint first, unless its backend aborts the process, as JAX does.
     """
 
     _TRANSIENT = (*Callback._TRANSIENT, "_prepared", "_folder", "_progress", "_saver")
@@ -320,7 +429,19 @@ class Resume(order.BringsCallbacks, Callback):
         self._saver.end_epoch(epoch + 1)
 
     def _about(self, state: State) -> State:
-        """What a checkpoint holds beside the inventory's `state`."""
+        """What a checkpoint holds beside the inventory's `state`.
+
+        - "identity": the weights' classes of layer, types and shapes, the order of parallel layers,
+          and an ensemble's folds. A resumed run must match them.
+        - "places": where the weights and the optimizers' averages are among the arrays.
+        - "slots": a `runs.optimizers.Saved` for each optimizer and wrapper, by its path.
+        - "spans": what decides the run's length, and how far each `WarmupDecay` is stretched.
+        - "start", "details", "validated": for the comparison with a finished run, what made the
+          first state; the datasets and the callbacks that only watch; and a checksum of the weights
+          that were last validated on a dataset.
+        - "owner": an `owners.Owner`. "seeds": those of the model and the data that were left to
+          their default.
+        """
         run, model = self._run, self.model
         layout = self._layout.of(state)
         return {

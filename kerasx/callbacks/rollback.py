@@ -37,16 +37,29 @@ class Rollback(Callback):
     `rolled_back`. The data is not rewound, so the batches in between are skipped. An epoch whose
     batches are all skipped logs NaN. To learn the cause of a NaN, add `Diagnose`.
 
-    It keeps one copy of that state in host memory, and a second one during a check.
+    It keeps one copy of that state in host memory, and a second one during a check. A checkpoint
+    that `Resume` writes inside an epoch includes the copy. That costs nothing if `Resume` has the
+    same `every_steps`, or a multiple of it. You may add `Rollback` to a resumed run, or remove it.
+    A trainer, a GAN or an ensemble is rolled back as a whole.
+
+    Limits:
+
+    - A schedule repeats the steps that were undone. Python attributes of your own callbacks are not
+      restored.
+    - The last update before a check may do harm that shows neither in the weights nor in that
+      step's loss. That state passes the check, and the run ends in a `FloatingPointError`.
+    - The first check of a run cannot see a spike, since it has no earlier loss to compare with.
+    - Between two checks the weights may be broken, and `ModelCheckpoint(save_freq=N)` would save
+      them. Checkpoints at the end of an epoch are safe.
 
     Args:
         every_steps: The number of batches between two checks, counted from the start of the run
             and over all epochs. Batches that only accumulate gradients count too.
         spike: The loss has spiked if its mean since the last check is more than `spike` times the
-            usual loss, which is the median magnitude at the last ten checks, or the largest if the
-            loss has been negative. A check of fewer examples, as at the end of an epoch, needs a
-            mean that is higher in proportion. Must be above 1. Pass None if the loss is meant to
-            jump: only NaN and infinity then count.
+            usual loss. Must be above 1. Pass None if the loss is meant to jump: only NaN and
+            infinity then count. The usual loss is the median magnitude at the last ten checks, or
+            the largest if the loss has been negative. If a check covers fewer examples than usual,
+            as at the end of an epoch, the threshold rises in proportion.
         factor: Each rollback multiplies the learning rate by this, for the rest of the run. Must
             be above 0 and at most 1.
         max_in_a_row: How many rollbacks may follow each other with no passing check in between.

@@ -23,6 +23,9 @@ class TimeLimit(Callback):
     Each job trains at least one step, so that the run always makes progress. The members of an
     ensemble's `fit_sequentially` share one limit.
 
+    A paused `fit` leaves the averaged or best weights in the model if a callback keeps them, as any
+    `fit` does. To call `fit` again in the same process, build the data anew, as a new job would.
+
     Args:
         seconds: The limit in seconds of wall-clock time, counted from the call of `fit`. Set it
             below the scheduler's limit by the time of one step, one validation and one checkpoint.

@@ -42,13 +42,21 @@ def batches(
     as an uninterrupted one, on any backend and with any number of workers. `evaluate` and
     `predict` get every example, unshuffled.
 
-    If `fit` is given `steps_per_epoch`, which may be at most 10**8, each epoch continues where the
-    last one ended, and the examples are reshuffled whenever all of them have been used.
+    If `fit` is given `steps_per_epoch`, which may be at most 10**8, each epoch has exactly that
+    many batches, whatever `steps_per_execution` is, and continues where the last one ended. The
+    examples are reshuffled whenever all of them have been used.
+
+    Each call of `fit`, `evaluate` or `predict` keeps track of its own order, so fits on several
+    threads can share one dataset. With several workers, all must hold the same arrays. If you wrap
+    the dataset in a `PyDataset` of your own, forward `on_epoch_begin` to it, so that it still
+    follows the epoch.
 
     Args:
         arrays: `x`, `(x, y)` or `(x, y, sample_weight)`. Each part may be a list or dict of arrays,
             so several inputs without targets are `([x1, x2],)`. They are read in place, also if
-            they are slices, windows or memory maps. float64 becomes `floatx`, batch by batch.
+            they are slices, windows or memory maps. So is a DataFrame, unless pandas must join its
+            columns, which it then does once. float64 becomes `floatx`, batch by batch. On
+            TensorFlow, arrays may hold strings.
         batch_size: The number of examples in a batch, over all replicas together.
         seed: The seed of the shuffling, an integer of at least 0. By default it is the one given to
             `keras.utils.set_random_seed`, or else 0.

@@ -51,8 +51,11 @@ def compare(directories: Iterable[str | os.PathLike[str]]) -> Comparison:
     """Makes a table of several runs' best and last scores, and of the settings that differ.
 
     A metric has a best value if its direction is known: from a callback's `mode`, from the metric,
-    or from its name. A setting is listed if two runs have it with different values. So the
-    arguments of a callback that only one run has are not, but `callbacks` names that callback.
+    or from its name. It is the best of the whole history, even if the loss or the data changed on
+    the way.
+
+    A setting is listed if two runs have it with different values. If only one run has a callback,
+    the setting `callbacks` shows that, and the callback's arguments are not listed.
 
     Args:
         directories: The folders of the runs, as paths or URLs, or runs from `kerasx.runs.load`.

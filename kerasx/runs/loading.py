@@ -26,9 +26,10 @@ class Event(NamedTuple):
     """Something that happened in a run.
 
     Attributes:
-        kind: Its sort, such as `"resumed"` or `"best"`.
+        kind: Its type, such as `"resumed"` or `"best"`. Ctrl-C counts as `"interrupted"`, and a
+            member of an ensemble that stops has a `"stopped"` of its own.
         epoch: The epoch in progress, counted from 0 as in the history.
-        step: The updates that were done by then.
+        step: The optimizer's `iterations` by then. With several optimizers, it is the highest.
         message: What happened, in words.
     """
 
@@ -40,7 +41,7 @@ class Event(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """One checkpoint of a run. It is a path, so `Resume` takes it as `start_from`.
+    """One checkpoint of a run. It can be used as a path, such as the `start_from` of `Resume`.
 
     Attributes:
         epoch: The epochs that were complete, which is the number in its file name.
@@ -63,7 +64,7 @@ class Checkpoint:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SavedRun:
-    """A run as `kerasx.runs.load` found it. It is a path: that of its folder.
+    """A run as `kerasx.runs.load` found it. It can be used as the path of its folder.
 
     Attributes:
         name: The folder as it was given, without the secrets of a URL.
@@ -72,11 +73,13 @@ class SavedRun:
         history: A dict of lists of one length: `"epoch"`, counted from 0, and each logged name.
             A value that an epoch did not log is NaN.
         events: The `Event`s, oldest first.
-        settings: A flat dict of the versions of the libraries, the values of kerasx's flags, and
-            the settings of `fit`, the layers, the optimizers and the callbacks.
+        settings: A flat dict for the latest job: the versions of the libraries, the values of
+            kerasx's flags under `"--name"`, and the settings of `fit`, the layers, the optimizers
+            and the callbacks.
         checkpoints: The `Checkpoint`s that are in the folder, oldest first.
         updated: When the run last wrote to the folder, or None if that was not recorded.
-        members: For a run of `fit_sequentially`, the run of each member, by its index.
+        members: For a run of `fit_sequentially`, the run of each member, by its index. The
+            checkpoints are in those.
     """
 
     name: str
@@ -99,6 +102,10 @@ class SavedRun:
 
     def load_weights(self, model: keras.Model, which: str = "raw") -> None:
         """Puts the run's weights in a model, as they are in the folder now.
+
+        The best file is found from any working directory, also after the folder was moved, with the
+        file or without it. If an ensemble has no best weights of its own, each member gets its own
+        best.
 
         Args:
             model: A built model of the run's architecture. It need not be compiled, and its
@@ -133,7 +140,18 @@ def load(directory: str | os.PathLike[str]) -> SavedRun:
 
     It needs no model and no data, takes no lock, and writes nothing. So it also reads a run that
     is training, up to its last complete epoch. It reads no weights until you call `load_weights`.
-    Folders of earlier releases have no events, versions or flags.
+
+    Limits:
+
+    - At a URL, what you read of a live run may lag by a second or two.
+    - On a disk, a run is `"running"` while it holds the folder's lock. If a mount's locks do not
+      reach other machines, a live run reads `"interrupted"` from those, so look at `updated`.
+    - At a URL, on Windows and on a file system without locks, a run shows that it is alive by a
+      write every 30 seconds. A killed one reads `"running"` for up to three minutes.
+    - A job of `fit_sequentially` that is killed just between two members reads `"finished"` until
+      it is run again.
+    - Folders of earlier releases have no events, versions, flags or times, and `"averaged"` finds
+      only the averages of callbacks there. One of format 1 never reads `"finished"`.
 
     Args:
         directory: The folder that was given to `Resume`: a path or an fsspec URL.

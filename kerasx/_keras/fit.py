@@ -22,7 +22,8 @@ def intercept(cls: type, name: str, around: Function) -> None:
     """Replaces the method `cls.name` by `around(method, *args, **kwargs)`, for good.
 
     Keras wraps its methods in a traceback filter. Going inside that filter also reaches a method
-    that was bound earlier, and lets others patch and unpatch the class whenever they like.
+    that was bound earlier, and lets others patch and unpatch the class whenever they like. So
+    kerasx is the innermost wrapper. Where there is no such filter, it wraps the class's method.
     """
 
     def wrap(method: Function) -> Function:

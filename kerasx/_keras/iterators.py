@@ -30,6 +30,7 @@ def make(model: keras.Model, **arguments: Any) -> Any:
 
 
 def adapter(iterator: Any) -> Any:
+    """Keras's adapter, which converts the user's data for the backend and shuffles arrays."""
     return read(iterator, "data_adapter", _FEATURE)
 
 
@@ -55,7 +56,7 @@ def reads_tf_data(iterator: Any) -> bool:
 
 
 def shuffles(iterator: Any) -> int | None:
-    """The counter that seeds Keras's own shuffling of the data, if it has one."""
+    """The counter that seeds Keras's own shuffling, if any. kerasx sets it, and saves it."""
     return getattr(adapter(iterator), "_epoch", None)
 
 

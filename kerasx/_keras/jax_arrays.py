@@ -45,7 +45,10 @@ def note_shardings(model: keras.Model) -> None:
 
 
 def never_emptied(model: keras.Model) -> Context:
-    """A context in which Keras's loops leave the arrays in the variables."""
+    """A context in which Keras's loops leave the arrays in the variables.
+
+    Keras empties them during a loop, and would leave them empty after an error.
+    """
     return patched(model, _purge_model_variables=lambda *args, **kwargs: None)
 
 

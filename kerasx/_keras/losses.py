@@ -1,4 +1,4 @@
-"""The inside of a model's compiled loss."""
+"""The inside of a model's compiled loss, to weight each output's loss and to train on replicas."""
 
 from typing import Any
 

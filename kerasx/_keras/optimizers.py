@@ -80,6 +80,7 @@ def around_decay(optimizer: keras.Optimizer, around: Callable[[Function], Functi
 
 
 def is_decayed(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    """Whether weight decay applies to `variable`, for code that scales or replaces the decay."""
     feature = "change an optimizer's weight decay"
     read(keras.Optimizer, "_apply_weight_decay", feature)  # If gone, decay would apply twice.
     return bool(read(optimizer, "_use_weight_decay", feature)(variable))
@@ -251,7 +252,10 @@ def prepare_saving() -> None:
 
 
 def convert_stored(convert: Function) -> None:
-    """From now on Keras loads `convert(optimizer, stored arrays)` into each optimizer."""
+    """From now on Keras loads `convert(optimizer, stored arrays)` into each optimizer.
+
+    That is how the optimizer wrappers in files of format 1 are opened.
+    """
 
     def load_state(
         load: Function, saveable: Any, weights_store: Any, *args: Any, **kwargs: Any

@@ -1,4 +1,4 @@
-"""Keras keeps its global seed and its distribution for each thread."""
+"""Lets another thread save a run. Keras keeps its global seed and distribution for each thread."""
 
 import contextvars
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A run with nothing left to train is returned only to the experiment that it was."""
+"""Checks that the script which finds a finished run is the same experiment that trained it."""
 
 import contextlib
 import math

@@ -1,4 +1,19 @@
-"""What `Resume` adds to the inventory: how far the run has come, in its epochs and its data."""
+"""What `Resume` adds to the inventory: how far the run has come, in its epochs and its data.
+
+- "history": pairs of an epoch and its logs.
+- "events": lists of a kind, an epoch, a step and a message. They are restored with the rest, so a
+  run that repeats steps has their events once.
+- "shuffles": the counter behind Keras's own shuffling.
+- "generators": the random generators that the data and the user's callbacks hold.
+- "counters": the batches that `TensorBoard` and `ModelCheckpoint` have counted.
+- "in_epoch": each replica's metrics, the learning rates last used, the last batch's logs, and
+  whether a callback has asked to stop.
+- "workers": for each worker but the chief, its random states, "generators" and "data", as the bytes
+  of a zip file.
+
+A run that resumes inside an epoch calls `on_epoch_begin`, since many callbacks cannot do without
+it. The state is then restored once more, to undo what that changed.
+"""
 
 import warnings
 from collections.abc import Callable

@@ -1,4 +1,10 @@
-"""Runs one batch again and again from the same state, eagerly and with probes."""
+"""Runs one batch again and again from the same state, eagerly and with probes.
+
+`Diagnose` uses it once `_watch.py` has found that a call broke something. `_probes.py` notes where
+NaN appears, and `_causes.py` tests each place by a replay without it. Each backend's `replaying.py`
+has the copies and the eager mode. During a replay `keras.Loss.__call__` is wrapped, and so are
+TensorFlow's stateless random functions if the step uses XLA.
+"""
 
 import itertools
 import warnings

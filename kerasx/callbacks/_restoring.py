@@ -1,4 +1,14 @@
-"""Restores a checkpoint in a run whose script may have changed since, and says what has."""
+"""Restores a checkpoint in a run whose script may have changed since, and says what has.
+
+The inventory restores by position, so the saved state is first rewritten into one that this script
+could have saved. These modules each fit a part:
+
+- `_revising.py`: the callbacks' states, and the raw weights in place of a dropped average.
+- `runs/layers.py`: what is kept by a layer's number, and the layers' seeds.
+- `_refitting.py`: the optimizers' slots, counts and rates, by the roles from `state/slots.py`.
+- `_spans.py`: the length of each `WarmupDecay`.
+- `data/position.py`: the position in the data, to another batch size.
+"""
 
 from kerasx._util import _variables
 from kerasx._util._types import State

@@ -5,6 +5,11 @@ with it an epoch goes on where the last one stopped.
 
 Beginning a pass may draw random numbers or advance a shuffle, and a dataset may shuffle itself in
 its hooks. So passes begin, and hooks are called, at the same moments as in Keras's loop.
+That includes iterators that Keras makes and never reads: a new `DataLoader` iterator draws from the
+generator that an unseeded `Dropout` uses, and a new `tf.data` iterator takes the next shuffle.
+
+On TensorFlow, Keras shuffles arrays in one and the same order in every epoch, so there the feed
+gives Keras's adapter a new seed for each pass. On JAX and torch the order stays Keras's.
 """
 
 import contextlib

@@ -3,6 +3,16 @@
 A position is the start of a pass over the data, with what decided that pass's order, and how much
 of it has been read. A resumed run begins the same pass and reads on without training, unless the
 source has a state of its own.
+
+A checkpoint holds the position under "data". Its main keys are:
+
+- "passes": the finished passes. "epochs", "count": this pass's finished epochs, and their batches.
+- "start": the random state at the start of this pass. "hooks": that of each call of a dataset's own
+  epoch hooks. "seed": on TensorFlow, the seed of shuffled arrays.
+- "batch_size", "pass_length": if they are known. "lead": what to subtract from the checkpoint's
+  "batches" after a change of the batch size.
+- "mark": the source's own state. "last_batch": a checksum of the last batch.
+- "is_cut_short": whether a signal has cut a read short.
 """
 
 import contextlib

@@ -1,6 +1,8 @@
 """What each kind of data can do to get back to a position.
 
 A *mark* is a source's own state after some batches, such as that of a Grain iterator.
+
+If another kind of data can return to a position faster than by reading, add a `Source` for it.
 """
 
 import inspect

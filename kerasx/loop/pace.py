@@ -1,6 +1,11 @@
 """How many steps one call of a train or test function runs, where the user leaves that open.
 
 Only speed may depend on it, since it follows the clock.
+
+Whatever must act at a certain step asks for a period, or sees every batch. A function gets more
+than one step only if it `takes_any_count`. The backends make such a function by a loop around the
+trace of Keras's single step, which keeps its rounding: see `jax/looping.py`,
+`tensorflow/stretches.py` and, for trainers, `tensorflow/chunks.py`.
 """
 
 import contextlib

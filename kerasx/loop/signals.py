@@ -4,6 +4,17 @@ The handler only takes note, and the loop acts on that between two steps. But th
 there: it may wait for a loader whose workers have died of the same signal, in code that runs no
 handler. So the loop marks where it is `waiting`, and a thread saves in its place. That thread
 interrupts the loop only where it is `reading`: a callback may be in the middle of writing a file.
+
+There are two kinds of wait:
+
+- For the batches of a call. The state is that of the last step, and is saved as it is. Workers
+  agree after each such wait, so that none begins a step for which another has no batch. On
+  TensorFlow, `backends/tensorflow/relay.py` takes that wait out of the graph.
+- Between epochs. Validation and callbacks change the state, so a copy is made before them. The
+  chief writes it alone, since the other workers may be inside a validation step.
+
+Some waits cannot take an exception, such as those inside TensorFlow, and a pool whose workers have
+died can keep Python from exiting. The thread then ends the process.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""The state of a run's callbacks: kerasx's, stock ones and the user's."""
+"""The state of a run's callbacks: kerasx's, stock ones and the user's.
+
+A checkpoint holds each state under "callbacks", by class name and number. The entry "__about__"
+there has each callback's settings, config and variables, and whether it stopped the run.
+"""
 
 import collections
 import os

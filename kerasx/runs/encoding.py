@@ -1,4 +1,16 @@
-"""A state as JSON and raw arrays in a zip file. docs/formats.md describes the format."""
+"""A state as JSON and raw arrays in a zip file. docs/formats.md describes the format.
+
+In the JSON, two kinds of value are replaced by a reference:
+
+- An array is `{"__array__": entry, "dtype": ..., "shape": ...}`. The zip entry holds the raw bytes
+  in C order, and in a checkpoint it is named after a SHA-256 of its content. "file" names the
+  shared file, if the entry is there. For an array that is sharded over processes, the entry is its
+  number in the Orbax checkpoint that "shards" names. "axes" then lists the mesh axes that it was
+  split along, and "bit_sum" is the sum of its elements' bits as unsigned integers, modulo 2**32.
+- A list that grows with the run, a `Journal`, is `{"__journal__": [parts, latest]}`. Each part is
+  an array with the bytes of a zip file of this same kind, whose `state.json` is a list of older
+  items. `latest` is the list of the items after those.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,12 @@
-"""The folder that `Resume` keeps. docs/formats.md describes the format."""
+"""The folder that `Resume` keeps. docs/formats.md describes the format.
+
+A run goes on if one of the JSON files is missing or damaged. Beside `latest.json` they are:
+
+- `new-run.json`: the run's "owner" and "settings", from the first file that a callback writes until
+  the first checkpoint.
+- `appended-rows.json`: the last 1,000 rows that the run has appended to each CSV file, by its path.
+- `pictures.json`: the stamps of the run's last 1,000 sample grids, by the SHA-256 of each.
+"""
 
 import contextlib
 import os

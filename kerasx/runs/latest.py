@@ -1,4 +1,13 @@
-"""The small file that holds what has happened since a run's last complete checkpoint."""
+"""The small file that holds what has happened since a run's last complete checkpoint.
+
+It is JSON with these keys, and is deleted when a run ends with everything saved:
+
+- "version", and "checkpoint": the file name of the checkpoint that it continues, or None.
+- "job", "status", "time": the token of the call of `fit`, its status, and the time of the write.
+- "history", "events": their items from the indices "history_from" and "events_from" on.
+- "lasting": the indices of the events that the next job keeps.
+- "about": the run's settings, until the job's first checkpoint.
+"""
 
 import contextlib
 import json

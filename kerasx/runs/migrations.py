@@ -1,4 +1,18 @@
-"""Converts what earlier releases stored, as it is read. No other module knows their layouts."""
+"""Converts what earlier releases stored, as it is read. No other module knows their layouts.
+
+A run that began before format 3 has "former_defaults", and keeps the defaults of its time:
+
+- Seeds are 0, a moving average has no warm-up, and `LayerwiseDecay` has one depth for each layer.
+- Unfrozen weights share the optimizer's step count, and micro-batches count equally.
+- On a stock model, a schedule counts updates only beside a callback that changes the learning rate,
+  or if it holds a `WarmupDecay`.
+- The run owns the files without a stamp whose names its callbacks had.
+
+If "data" has no "seed", or -1, the run keeps the one order in which Keras shuffles arrays on
+TensorFlow. A checkpoint without "slots" lists the optimizers' classes and shapes in "identity". One
+without "__about__" has the callbacks' settings in "settings". Format 1 has no shared files and no
+journals. Formats 1 and 2 have former names for some arguments, such as `start` for `start_epoch`.
+"""
 
 import functools
 import math

@@ -1,4 +1,13 @@
-"""Writing and reading one checkpoint: its own zip file, and those that it shares with others."""
+"""Writing and reading one checkpoint: its own zip file, and those that it shares with others.
+
+Frozen weights go in a shared file at once. Any other array of 8 KB or more does so from the second
+checkpoint that finds it unchanged.
+
+A checkpoint's state has the parts of the inventory (`state/inventory.py`,
+`callbacks/_progress.py`), the keys of `Resume._about` and of `Recorder.describe`, and the place in
+the run. That is "epochs", the complete epochs; "batches", those of the current epoch, or None
+between epochs; and "stopped", whether a callback has ended the run.
+"""
 
 import contextlib
 import dataclasses

@@ -1,1 +1,1 @@
-"""What a run consists of, and the folder that keeps it."""
+"""What the state of a run consists of, and snapshots of it in memory."""

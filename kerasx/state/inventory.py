@@ -1,4 +1,19 @@
-"""The one list of what a run consists of. Saving, restoring, rewinding and copying all use it."""
+"""The one list of what a run consists of. Saving, restoring, rewinding and copying all use it.
+
+The parts whose names do not tell what they hold are:
+
+- "more_optimizers": the further variables of optimizer wrappers, and further optimizers' state.
+- "accumulated": for each optimizer that accumulates in a kerasx model, the weight of its waiting
+  micro-batches.
+- "reductions", "first_steps": for each optimizer, the factor on its schedule, and the steps at
+  which unfrozen weights joined.
+- "learned", "held": what `adapt` learned, and other state of layers and losses, by the layer's
+  position and the path from the layer to that state.
+
+Parts are restored by position, so `callbacks/_restoring.py` first fits a state to a changed script.
+When the weights are rewound, whatever derives from them must follow: a callback through
+`followers`, and an optimizer wrapper by deriving from `Following`.
+"""
 
 import contextlib
 import random

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from kerasx import plots, runs
 from kerasx._util._secrets import hidden
 from kerasx._util._text import printable
+from kerasx.plots._axes import without_window
 from kerasx.runs.report import report
 
 
@@ -65,9 +66,7 @@ def _plot(given: argparse.Namespace) -> str:
     # A GAN, for one, logs no "loss".
     names = [name for run in loaded for name in run.history if name != "epoch"]
     usual = min(names, key=lambda n: (n != "loss", not n.endswith("loss")), default="loss")
-    figure: Any = plots.plot_history(
-        loaded, given.metric or usual, plots._axes_without_window()
-    ).figure
+    figure: Any = plots.plot_history(loaded, given.metric or usual, without_window()).figure
     output = os.path.expanduser(given.output)
     os.makedirs(os.path.dirname(output) or ".", exist_ok=True)
     # Left to itself, matplotlib would add an ending to a name without one.

@@ -1,4 +1,10 @@
-"""The entry point. Importing it wraps Keras's `fit`, `evaluate` and `predict`."""
+"""The entry point. Importing it wraps Keras's `fit`, `evaluate` and `predict`.
+
+It also wraps `CallbackList.set_model`, to notice kerasx's callbacks in any list; an optimizer's
+call of its schedule, so that kerasx's schedules count updates; and on JAX and torch Keras's
+serializer, which would import TensorFlow. Features wrap more when they are first used: Keras's
+`train_step`, `compile` and loader of saved state, and the methods of keras-hub's tasks.
+"""
 
 import contextlib
 import contextvars

@@ -4,7 +4,6 @@ Each function draws on a new figure, or on the `ax` that you pass, and returns t
 and metric names are drawn as they are: `$` begins no formula.
 """
 
-from kerasx.plots._axes import without_window as _axes_without_window  # noqa: F401
 from kerasx.plots.history import plot_history
 from kerasx.plots.reliability import plot_reliability
 from kerasx.plots.schedules import plot_schedules

@@ -36,6 +36,8 @@ def schedule_of(optimizer: keras.Optimizer) -> Any:
 
 def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that the optimizer was built for."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):  # An older one keeps no list.
+        return trained_variables(optimizer.inner_optimizer)
     return list(read(optimizer, "_trainable_variables", "tell what an optimizer trains"))
 
 

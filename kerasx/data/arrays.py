@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasx._util import _checks
 from kerasx._util._types import Data, Nested
 from kerasx._util._variables import narrowed
 
@@ -48,10 +49,14 @@ def to_arrays(arrays: Nested) -> Nested:
 
 def class_weights(y: np.ndarray, class_weight: Mapping[int, float]) -> np.ndarray:
     """The sample weights that Keras makes of `class_weight`."""
+    try:
+        by_class = {int(label): weight for label, weight in class_weight.items()}
+    except (AttributeError, TypeError, ValueError):
+        _checks.refuse("class_weight", "a dict whose keys are class indices", class_weight)
     if y.ndim > 1:
         y = np.argmax(y, -1) if y.shape[-1] > 1 else np.squeeze(y, -1)
     weights = np.ones(y.shape, keras.config.floatx())
-    for label, weight in class_weight.items():
+    for label, weight in by_class.items():
         weights[np.round(y) == label] = weight
     return weights
 

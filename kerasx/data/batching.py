@@ -15,6 +15,7 @@ from kerasx._util import _checks
 from kerasx._util._types import Data, Nested
 from kerasx._util._variables import narrowed
 from kerasx.backends import backend
+from kerasx.data import frames
 from kerasx.data.arrays import (
     class_weights,
     in_place,
@@ -70,7 +71,9 @@ def batches(
 
     Raises:
         ValueError: If the arrays are empty or differ in length, or an argument is out of range.
-            With `drop_remainder`, `batch_size` must not exceed the number of examples.
+            With `drop_remainder`, `batch_size` must not exceed the number of examples. Also if a
+            DataFrame mixes text and numbers. `fit` refuses a DataFrame or Series of text where the
+            model's inputs or loss take only numbers.
 
     Examples:
         >>> x, y = np.zeros((5, 3)), np.arange(5)
@@ -81,6 +84,11 @@ def batches(
         >>> [labels.tolist() for _, labels in dataset]
         [[1, 0], [3, 4], [2]]
     """
+    if getattr(batch_size, "shape", ()) != ():
+        raise ValueError(
+            f"`batch_size` must be an integer. Received an array of shape {np.shape(batch_size)}. "
+            "Pass inputs and targets as one tuple: `batches((x, y), batch_size)`."
+        )
     return Batches(arrays, batch_size, seed, drop_remainder, shuffle)
 
 
@@ -141,6 +149,7 @@ class Batches(Seeded, FromArrays):
         sizes = [len(array) for array in leaves]
         if len(set(sizes)) != 1 or not sizes[0]:
             raise ValueError(f"`arrays` must all have one length above 0. Received lengths {sizes}")
+        self.frames = frames.described(arrays)
         self.arrays = in_place(keras.tree.lists_to_tuples(arrays))
         self.size = sizes[0]
         self.drop_remainder = _checks.boolean("drop_remainder", drop_remainder)
@@ -163,6 +172,8 @@ class Batches(Seeded, FromArrays):
     def view(
         self, model: keras.Model, reading: Reading, steps: int | None, class_weight: Any = None
     ) -> tuple[Data, int | None]:
+        read = {k: v for k, v in self.frames.items() if reading.trains or v.part == "x"}
+        frames.check_text(read, model)
         view = copy.copy(self)
         view._reading = reading
         if class_weight is not None:

@@ -76,10 +76,12 @@ def test_predict_and_evaluate_get_every_example_in_order():
     assert [len(rows) for rows in seen(data, epochs=2)] == [8, 8]
 
 
-def test_class_weights_apply():
+@pytest.mark.compiled("text")
+@pytest.mark.parametrize("key", [1, "1"], ids=["number", "text"])
+def test_class_weights_apply(key):
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
     model.compile(keras.optimizers.SGD(0.0), "mae")
-    history = model.fit(batches((X, np.ones(11)), 4), class_weight={1: 3.0}, verbose=0).history
+    history = model.fit(batches((X, np.ones(11)), 4), class_weight={key: 3.0}, verbose=0).history
     assert history["loss"] == pytest.approx([3])
 
 
@@ -133,3 +135,22 @@ def test_a_batch_copies_only_its_own_rows(tmp_path):
 def test_a_data_frame_of_mixed_types_is_numbers():
     frame = pandas.DataFrame({"a": [True, False], "b": [1.5, 2], "c": pandas.array([3, 4])})
     np.testing.assert_equal(batches(frame, 2, shuffle=False)[0][0], [[1, 1.5, 3], [0, 2, 4]])
+
+
+def test_targets_in_place_of_the_batch_size_are_explained():
+    with pytest.raises(ValueError, match=r"`batches\(\(x, y\), batch_size\)`"):
+        batches(X, pandas.Series(X[:, 0]), 4)
+
+
+def test_text_where_numbers_belong_is_named():
+    model, words = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), ["a"] * 11
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"`x` .* mix text and numbers.* \['town'\]"):
+        batches(pandas.DataFrame({"age": X[:, 0], "town": words}), 4)
+    with pytest.raises(ValueError, match=r"`x` must hold numbers, but has text in \['town'\]"):
+        model.predict(batches(pandas.DataFrame({"town": words}), 4))
+    for dtype in ("object", "string", "category"):
+        with pytest.raises(ValueError, match=r"`y` must hold numbers.*cat\.codes"):
+            model.fit(batches((X, pandas.Series(words, dtype=dtype)), 4))
+    with pytest.raises(ValueError, match=r"`class_weight` .* class indices.*churn"):
+        model.fit(batches((X, np.ones(11)), 4), class_weight={"churn": 9})

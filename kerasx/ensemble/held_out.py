@@ -119,6 +119,7 @@ def _unseen(
     For a training example, that is the member of the same set that has left it out.
     """
     members, folds, data = list(ensemble.members), ensemble._folds, _as_dataset(data, batch_size)
+    ensemble._columns.check_packed(data)
     if folds is None or folds.of_example is None:
         yield from ((members, batch) for batch in _batches(data, batch_size, steps))
         return

@@ -22,6 +22,7 @@ from kerasx.callbacks.time_limit import TimeLimit
 from kerasx.data.arrays import is_arrays
 from kerasx.ensemble import combiner_fit, joint, member_callbacks, merge, scoring
 from kerasx.ensemble import members as making
+from kerasx.ensemble.columns import Columns
 from kerasx.ensemble.combine import Combiner
 from kerasx.ensemble.feeding import Feeder
 from kerasx.ensemble.folds import Folds
@@ -48,6 +49,10 @@ class Ensemble(SoupMaker):
     Given the same batches, `fit`, `fit_sequentially` and `fit_member` produce the same members. On
     torch, that holds only if each `Dropout` has a seed, since the members otherwise share one
     random generator.
+
+    Once trained on a DataFrame, as inputs or targets, an ensemble refuses one with other column
+    names or another order. `save` and `save_weights` keep the names. Arrays and frames with
+    numbered columns are read by position, as is any data by a member, a soup or an export.
 
     `bagging`, `own_order` and `folds` can be combined, and work with all three methods. They need
     the training data as arrays or `kerasx.data.batches`. With `own_order` or `folds`:
@@ -149,6 +154,7 @@ class Ensemble(SoupMaker):
         with backend.scope(members[0]):
             super().__init__(**kwargs)
         self.members = members
+        self._columns = Columns(members)
         self._choose_seed(seed)
         self.seed = default if seed is None else seed
         self.bagging = _checks.boolean("bagging", bagging)
@@ -276,7 +282,8 @@ class Ensemble(SoupMaker):
             watched = any(watches_batches(callback, "train") for own in made for callback in own)
             cls = member_callbacks.WatchedMembers if watched else member_callbacks.Members
             kept.factories, kept.callback = factories, cls(made)
-        history = super().fit(**self._fed(arguments) | {"callbacks": [kept.callback, *shared]})
+        with self._columns.training(arguments):
+            history = super().fit(**self._fed(arguments) | {"callbacks": [kept.callback, *shared]})
         self.merge_sub_models()
         combiner_fit.after_training(self, arguments)
         return history
@@ -360,6 +367,11 @@ class Ensemble(SoupMaker):
             _checks.refuse("seed", rule, None)
         callbacks = self._callbacks_of(index, arguments)
         return self._fit_one(index, arguments | {"callbacks": callbacks})
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.train_on_batch`."""
+        with self._columns.training(named_arguments(keras.Model.train_on_batch, args, kwargs)):
+            return super().train_on_batch(*args, **kwargs)
 
     def merge_sub_models(self) -> None:
         """Gives each layer named in `merge_layers` its mean weights over all members.
@@ -465,12 +477,14 @@ class Ensemble(SoupMaker):
     def _fit_one(self, index: int, arguments: Arguments) -> History:
         if not self.compiled:
             raise ValueError("You must call `compile()` before training the ensemble.")
-        member, arguments = self.members[index], self._fed(arguments, index)
+        member = self.members[index]
         scores = functools.partial(scoring.compute_metrics, member)
         asked = {"steps_per_execution": self._asked["steps_per_execution"]}
         how = self.steps_per_execution, asked, self._asks_for_xla
-        with steps.driven(member, *how, compute_metrics=scores):
-            return member.fit(**arguments)
+        with self._columns.training(arguments):
+            fed = self._fed(arguments, index)
+            with steps.driven(member, *how, compute_metrics=scores):
+                return member.fit(**fed)
 
     def _prepare(self, get_batch: Callable[[], Nested]) -> None:
         for index, member in enumerate(self.members):

@@ -15,6 +15,7 @@ from kerasx._util import _checks
 from kerasx._util._patching import patched
 from kerasx._util._types import Data, Nested, T
 from kerasx.ensemble import calibrating, combiner_fit, held_out, uncertainty
+from kerasx.ensemble.columns import Columns
 from kerasx.ensemble.combine import Calibration, Combiner, stack
 from kerasx.ensemble.feeding import inputs_of
 from kerasx.ensemble.folds import Folds
@@ -27,6 +28,7 @@ _STORED = (
     "folds_checksum",
     "folds_sample",
     "earlier_rows",
+    "columns",
 )
 
 
@@ -34,6 +36,7 @@ class Predictor(GroupModel):
     """The methods of `Ensemble` that predict, make folds, train the combiner and calibrate."""
 
     members: list[keras.Model]
+    _columns: Columns
     _combiner: Combiner
     _folds: Folds | None
     _kept: types.SimpleNamespace
@@ -72,6 +75,31 @@ class Predictor(GroupModel):
         if self._apart == "logits":
             outputs = tuple(map(self._combiner.as_logits, outputs, exact))
         return stack(outputs, axis=1) if self._apart else self._combiner(outputs, exact=exact)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.evaluate`."""
+        self._columns.check_call(keras.Model.evaluate, args, kwargs)
+        return super().evaluate(*args, **kwargs)
+
+    def predict(self, x: Data, *args: Any, **kwargs: Any) -> Nested:
+        """As `keras.Model.predict`."""
+        self._columns.check(x)
+        return super().predict(x, *args, **kwargs)
+
+    def predict_on_batch(self, x: Nested) -> Nested:
+        """As `keras.Model.predict_on_batch`."""
+        self._columns.check(x)
+        return super().predict_on_batch(x)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.test_on_batch`."""
+        self._columns.check_call(keras.Model.test_on_batch, args, kwargs)
+        return super().test_on_batch(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Nested:
+        if args and hasattr(args[0], "iloc"):  # No more than this, since steps trace it.
+            self._columns.check(args[0])
+        return super().__call__(*args, **kwargs)
 
     def predict_members(self, x: Nested, **kwargs: Any) -> Nested:
         """Predicts with every member, without combining or calibrating the outputs.
@@ -178,6 +206,7 @@ class Predictor(GroupModel):
                 groups than folds, or if an argument is not one label for each example. Also if
                 members would now leave out examples that they have been trained on.
         """
+        self._columns.check(x)
         return self._own_folds().make(inputs_of(x), stratify, groups, folds)
 
     def predict_out_of_fold(self, x: Data, **kwargs: Any) -> Nested:
@@ -198,6 +227,7 @@ class Predictor(GroupModel):
         Raises:
             ValueError: If the ensemble has no folds, or they were made of other examples.
         """
+        self._columns.check(x)
         folds, x = self._own_folds(), inputs_of(x)
         return held_out.out_of_fold(folds, self.members, self._combiner.shares, x, kwargs)
 
@@ -283,6 +313,8 @@ class Predictor(GroupModel):
             this is Platt scaling.
         - So that it does not fit noise, the bias stays 0 unless it lowers the summed loss by more
             than its number of parameters.
+        - The data cannot tell how rare a class is that it lacks. So that class's bias stays 0, and
+            the others' sum to 0. The bias of a label that is always on or always off stays 0 too.
         - If all `n` predictions are right, each counts as wrong with the chance `1 / (n + 2)`.
         - Masked positions and the loss's `ignore_class` are left out.
         - float32 rounds a confident sigmoid or softmax to 0 or 1. kerasx reads the logits behind it
@@ -305,7 +337,8 @@ class Predictor(GroupModel):
 
         Raises:
             ValueError: If no output holds classes or labels, if the targets are missing or do not
-                match the outputs, or if the predictions are not finite.
+                match the outputs, if an output's targets are all the same, or if the predictions
+                are not finite.
         """
         chunks = held_out.predictions(self, (x, y, sample_weight), batch_size, steps)
         found = calibrating.calibrations(self._combiner, chunks)
@@ -314,7 +347,7 @@ class Predictor(GroupModel):
         return self.temperature
 
     def save_own_variables(self, store: Any) -> None:
-        """Writes the calibration and the folds. Keras calls it when saving.
+        """Writes the calibration, the folds and the column names. Keras calls it when saving.
 
         Args:
             store: The dict-like part of the file that belongs to the ensemble.
@@ -326,6 +359,8 @@ class Predictor(GroupModel):
                 {name: own.temperature for name, own in found.items()}
             )
             store["biases"] = _as_bytes({name: own.bias for name, own in found.items()})
+        if self._columns.names:
+            store["columns"] = _as_bytes(self._columns.names)
         if self._folds and self._folds.of_example is not None:
             store["example_folds"] = self._folds.of_example
             store["folds_checksum"] = np.array([self._folds.checksum], "int64")
@@ -333,7 +368,7 @@ class Predictor(GroupModel):
             store["earlier_rows"] = self._folds.earlier
 
     def load_own_variables(self, store: Any) -> None:
-        """Reads the calibration and the folds, if the file has them. Keras calls it when loading.
+        """Reads what `save_own_variables` wrote, if the file has it. Keras calls it when loading.
 
         Args:
             store: The dict-like part of the file that belongs to the ensemble.
@@ -350,6 +385,7 @@ class Predictor(GroupModel):
             name: Calibration(t, tuple(biases.get(name, ()))) for name, t in temperatures.items()
         }
         self._set_calibration(found or None)
+        self._columns.names = json.loads(own["columns"].tobytes()) if "columns" in own else {}
         if self._folds and "example_folds" in own:
             self._folds.of_example = own["example_folds"]
             self._folds.checksum = int(own["folds_checksum"][0])

@@ -79,9 +79,11 @@ class SoupMaker(Predictor):
                 do not seem to share a starting point. Also if `monitor` is not a logged metric.
         """
         judge = Monitor(monitor, mode)
+        self._columns.check_packed(validation_data)
         return self._soup(batch_norm_data, force).mix_greedily(validation_data, judge)
 
     def _soup(self, batch_norm_data: Data, force: bool) -> "Soup":
+        self._columns.check_packed(batch_norm_data)
         soup = Soup(self.members, self._combiner.shares, batch_norm_data, force)
         if self.compiled:
             with backend.scope(self):

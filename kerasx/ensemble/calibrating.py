@@ -16,7 +16,7 @@ from kerasx.ensemble.uncertainty import by_class, classifying, log_softmax
 
 # The limits of 1 / temperature, for logits whose usual gap between two classes is 1.
 _SLOPES = (1e-4, 1e3)
-# A weak prior on the biases, which keeps that of a class without examples finite.
+# A weak prior on the biases, which keeps them finite if the classes can be separated.
 _RIDGE = 0.01
 _MOST_SATURATED = 0.01
 _MASKED = -1e20  # A class with a lower logit has been ruled out by the model.
@@ -58,9 +58,13 @@ def calibrations(combiner: Combiner, chunks: Sequence[Chunk]) -> list[Calibratio
         if head is not None and any(each.weights.size > 0 for each in own):
             _check_not_saturated(head, own)
     return [
-        _best(_Cases(*map(np.concatenate, zip(*own, strict=True))), count) if own else Calibration()
-        for own, count in zip(cases, units, strict=True)
+        _best(head, _joined(own), count) if head is not None and own else Calibration()
+        for head, own, count in zip(found, cases, units, strict=True)
     ]
+
+
+def _joined(cases: Sequence[_Cases]) -> _Cases:
+    return _Cases(*map(np.concatenate, zip(*cases, strict=True)))
 
 
 def _labels_in(head: Head, logits: np.ndarray, has_units: bool) -> int:
@@ -78,7 +82,7 @@ def _has_units(model: keras.Model, index: int) -> bool:
 
 def _check_not_saturated(head: Head, cases: Sequence[_Cases]) -> None:
     """Refuses probabilities that are so often rounded to a wrong 0 or 1 that their size matters."""
-    rounded = _Cases(*map(np.concatenate, zip(*cases, strict=True)))
+    rounded = _joined(cases)
     log_true = (rounded.targets * log_softmax(rounded.logits)).sum(-1)
     lowest = -16 if head.kind == "labels" else -85  # Just above what `Head.logits` gives for 0.
     if (share := np.average(log_true < lowest, weights=rounded.weights)) > _MOST_SATURATED:
@@ -124,27 +128,40 @@ def _cases(
     return _Cases(logits[counted], targets[counted], weights[counted], units[counted])
 
 
-def _best(cases: _Cases, labels: int) -> Calibration:
+def _best(head: Head, cases: _Cases, labels: int) -> Calibration:
     """Biases are kept if they lower the loss by more than their number, which is Akaike's rule.
 
     Otherwise they would mostly fit the noise of the held-out data.
     """
     if not cases.weights.size or not (np.isfinite(cases.logits.max(-1))).all():
         raise ValueError("Calibration needs finite predictions, of examples with a weight above 0.")
+    if cases.targets.any(0).sum() < 2:
+        raise ValueError(
+            f"`y` must have examples of at least two classes for output {head.name!r}. Received "
+            f"only class {cases.targets[0].argmax()}."
+        )
     logits = np.maximum(cases.logits - cases.logits.max(-1, keepdims=True), _MASKED)
     gaps = -np.partition(logits, -2)[:, -2]
     gaps = gaps[(gaps > 0) & (gaps < -_MASKED)]
     scale = float(np.median(gaps)) if gaps.size else 1.0
     cases = cases._replace(logits=logits / scale, weights=cases.weights / cases.weights.mean())
-    free = labels or logits.shape[-1] - 1
-    plain, shifted = _fit(cases, labels, False), _fit(cases, labels, True)
+    seen = _seen(cases, labels)
+    free = seen.sum() if labels else seen.sum() - 1
+    plain, shifted = _fit(cases, labels, seen[:0]), _fit(cases, labels, seen)
     _, slope, bias = shifted if shifted[0] < plain[0] - free else plain
     return Calibration(scale / slope, tuple(bias.tolist()))
 
 
-def _fit(cases: _Cases, labels: int, with_bias: bool) -> tuple[float, float, np.ndarray]:
-    """The least total loss, and the slope and biases that give it."""
-    loss, slope, bias = _minimize(cases, labels, with_bias)
+def _seen(cases: _Cases, labels: int) -> np.ndarray:
+    """Which biases the data can tell. Any other would go to infinity, and rule a class out."""
+    if not labels:
+        return np.asarray(cases.targets.any(0))
+    return np.all([np.bincount(cases.units, side, labels) > 0 for side in cases.targets.T], 0)
+
+
+def _fit(cases: _Cases, labels: int, seen: np.ndarray) -> tuple[float, float, np.ndarray]:
+    """The least total loss, and the slope and biases that give it. An empty `seen` fits none."""
+    loss, slope, bias = _minimize(cases, labels, seen)
     scores = _scores(cases, labels, slope, bias)
     rows = np.arange(len(scores))
     if (cases.targets[rows, scores.argmax(-1)] == 1).all():
@@ -155,7 +172,7 @@ def _fit(cases: _Cases, labels: int, with_bias: bool) -> tuple[float, float, np.
         shift = doubt * (cases.logits[rows, second] > -math.sqrt(-_MASKED))
         targets *= 1 - shift[:, None]
         targets[rows, second] += shift
-        return _minimize(cases._replace(targets=targets), labels, with_bias)
+        return _minimize(cases._replace(targets=targets), labels, seen)
     return loss, slope, bias
 
 
@@ -168,25 +185,30 @@ def _scores(cases: _Cases, labels: int, slope: float, bias: np.ndarray) -> np.nd
     return scores
 
 
-def _minimize(cases: _Cases, labels: int, with_bias: bool) -> tuple[float, float, np.ndarray]:
+def _minimize(cases: _Cases, labels: int, seen: np.ndarray) -> tuple[float, float, np.ndarray]:
     """The log loss is convex in the slope and the biases, so L-BFGS finds its one minimum."""
     from scipy import optimize  # It is slow to import.
 
     count = len(cases.weights)
 
+    def allowed(bias: np.ndarray) -> np.ndarray:
+        # Raising all classes that were seen would be the same as lowering the others.
+        return np.where(seen, bias - (0 if labels or not seen.size else bias[seen].mean()), 0)
+
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        bias = point[1:]
+        bias = allowed(point[1:])
         log_p = log_softmax(_scores(cases, labels, point[0], bias))
         loss = -cases.weights @ (cases.targets * log_p).sum(-1) + _RIDGE * bias @ bias / 2
         errors = (np.exp(log_p) - cases.targets) * cases.weights[:, None]
         by_bias = np.bincount(cases.units, errors[:, 1], labels) if labels else errors.sum(0)
-        gradient = np.append((errors * cases.logits).sum(), by_bias[: len(bias)] + _RIDGE * bias)
+        by_bias = allowed(by_bias[: len(bias)] + _RIDGE * bias)
+        gradient = np.append((errors * cases.logits).sum(), by_bias)
         return loss / count, gradient / count
 
-    start = np.append(1.0, np.zeros((labels or cases.logits.shape[-1]) * with_bias))
+    start = np.append(1.0, np.zeros(len(seen)))
     bounds = [_SLOPES, *[(None, None)] * (len(start) - 1)]
     options = {"ftol": 1e-14, "gtol": 1e-10, "maxiter": 500}
     found = optimize.minimize(
         loss_and_gradient, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
     )
-    return found.fun * count, float(found.x[0]), found.x[1:]
+    return found.fun * count, float(found.x[0]), allowed(found.x[1:])

@@ -87,10 +87,29 @@ def test_a_bias_that_would_only_fit_noise_is_left_out():
     assert (ensemble.temperature, ensemble.logit_bias) == (pytest.approx(expected, 1e-4), 0)
 
 
-def test_a_class_without_held_out_examples_stays_possible():
-    ensemble, rows = made(3, 1, 0, members=1), CLASSES < 2
+def test_a_class_without_held_out_examples_keeps_its_logit():
+    ensemble, rows = made(3, 1, [0, 2, 0], members=1), CLASSES < 2
     ensemble.calibrate(SCORES[rows], CLASSES[rows], batch_size=3000)
-    assert np.isfinite(ensemble.logit_bias).all() and np.ptp(ensemble.logit_bias) < 12
+
+    def loss(point):
+        logits = (SCORES[rows] + [0, 2, 0]) / point[0] + [point[1], -point[1], 0]
+        return -special.log_softmax(logits, -1)[np.arange(rows.sum()), CLASSES[rows]].mean()
+
+    temperature, bias = optimize.minimize(loss, [1, 0]).x
+    assert ensemble.temperature == pytest.approx(temperature, 1e-3)
+    np.testing.assert_allclose(ensemble.logit_bias, [bias, -bias, 0], 1e-3)
+    share = special.softmax(ensemble.predict(SCORES, 3000, 0), -1)[:, 2].mean()
+    assert share > (CLASSES == 2).mean() / 3
+    with pytest.raises(ValueError, match=r"at least two classes .* only class 1"):
+        ensemble.calibrate(SCORES[CLASSES == 1], CLASSES[CLASSES == 1], batch_size=3000)
+
+
+def test_a_label_that_is_always_off_gets_no_bias():
+    ensemble = made(2, 1, 2, members=1)
+    ensemble.compile(loss=BinaryCrossentropy(from_logits=True))
+    x, y = np.hstack([LOGITS, LOGITS]), np.hstack([POSITIVE, 0 * POSITIVE])
+    ensemble.calibrate(x, y, batch_size=3000)
+    assert ensemble.logit_bias[0] < -0.5 and ensemble.logit_bias[1] == 0
 
 
 def test_a_part_of_the_training_rows_is_predicted_out_of_fold():

@@ -419,7 +419,10 @@ class AlternatingGAN(Trainer):
         parts = keras.utils.unpack_x_y_sample_weight(structures.in_plain_dicts(data))
         real, labels, weights = untargeted.restored(parts)
         if self.conditional and labels is None:
-            raise ValueError("A conditional GAN needs `(x, labels)` data, and there are no labels.")
+            raise ValueError(
+                "A conditional GAN got no labels. Pass arrays as two arguments, `fit(x, labels)`, "
+                "or pass a dataset whose batches are pairs of examples and labels."
+            )
         return Batch(real, labels if self.conditional else None, weights)
 
     def _take_turn(self, batch: Batch, index: int, phase: Phase | None = None) -> None:

@@ -271,6 +271,8 @@ def test_a_conditional_gan_learns_its_labels():
     assert samples[1::2].mean() - samples[::2].mean() > 2
     with pytest.raises(ValueError, match="labels"):
         gan.generate(4)
+    with pytest.raises(ValueError, match=r"`fit\(x, labels\)`"):
+        gan.fit((labels, labels))
 
 
 def test_hooks_can_be_overridden():

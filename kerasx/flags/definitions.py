@@ -7,7 +7,6 @@ from absl import flags
 from keras.optimizers.schedules import LearningRateSchedule
 
 from kerasx import distribute
-from kerasx._util._config import describe
 from kerasx._util._secrets import hidden
 from kerasx.flags import _names, parsing
 from kerasx.runs import environment
@@ -29,6 +28,9 @@ def DEFINE_schedule(
 
     The flag accepts a number, or a call of a kerasx or Keras schedule, such as
     `--learning_rate='StepLR(0.1, step_size=1000)'`. The text is parsed, never executed.
+
+    A flag file never holds the `total_steps` that `fit` gives a `WarmupDecay`, so it fits a run of
+    any length, even if you write it after training.
 
     Args:
         name: The flag's name, without the leading dashes.
@@ -235,7 +237,7 @@ class _Syntax(flags.ArgumentParser, flags.ArgumentSerializer):
         raise flags.IllegalFlagValueError(message)
 
     def serialize(self, value: Any) -> str:
-        return describe(value)
+        return environment.flag_text(value)
 
     def flag_type(self) -> str:
         return self._kind

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from kerasx._util import _checks, _text
 from kerasx.runs.loading import SavedRun, load
+from kerasx.runs.settings import shown
 
 # Each run has its own, and they change no result.
 _PATHS = (" directory", " filepath", " log_dir")
@@ -39,7 +40,7 @@ class Comparison(dict[str, list[Any]]):
         for row in (row for row in scores if str(row[0]).startswith("epoch of best ")):
             row[1:] = [None if epoch is None else epoch + 1 for epoch in self[str(row[0])]]
         # A setting is shown in full: two may differ only in a late digit.
-        settings = [[str(x) for x in row] for row in rows(self.settings)]
+        settings = [[shown(str(name)), *map(str, row)] for name, *row in rows(self.settings)]
         parts: list[Any] = [scores, *[settings] * bool(self.settings)]
         # The longer side runs down the page.
         tables = [t if len(t) >= len(t[0]) else list(zip(*t, strict=True)) for t in parts]
@@ -65,7 +66,8 @@ def compare(directories: Iterable[str | os.PathLike[str]]) -> Comparison:
             `pandas.DataFrame` takes. Its keys are `"run"`, `"status"` and `"epochs done"`; for
             each metric, such as `loss`, `"best loss"`, `"epoch of best loss"` and `"last loss"`;
             and the names of the settings that differ. What a run lacks is None. Epochs count from
-            0 in the dict, as in a history, and from 1 in the printed table.
+            0 in the dict, as in a history, and from 1 in the printed table. The table also prints
+            a key that ends in `learning_rate learning_rate` as `schedule's learning_rate`.
 
     Raises:
         ValueError: If there is no folder, or one holds no run.

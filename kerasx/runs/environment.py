@@ -12,6 +12,7 @@ import numpy as np
 
 from kerasx._util._config import describe
 from kerasx._util._secrets import hidden
+from kerasx.runs import settings
 
 # The absl flags that `kerasx.flags` has defined, by name.
 FLAGS = weakref.WeakValueDictionary[str, Any]()
@@ -19,8 +20,14 @@ FLAGS = weakref.WeakValueDictionary[str, Any]()
 
 def current() -> dict[str, str]:
     """The versions of the libraries and the values of kerasx's flags, each as its `repr`."""
-    flags = {f"--{name}": hidden(describe(flag.value)) for name, flag in sorted(FLAGS.items())}
+    flags = {f"--{name}": flag_text(flag.value) for name, flag in sorted(FLAGS.items())}
     return {name: repr(str(text)) for name, text in _libraries().items()} | flags
+
+
+def flag_text(value: object) -> str:
+    """A flag's value as the user gave it, so that it means the same in a run of another length."""
+    with settings.as_given(value):
+        return hidden(describe(value))
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from kerasx._util._text import printable, table
 from kerasx.runs.comparing import epochs_done, scores
 from kerasx.runs.loading import Event, SavedRun
+from kerasx.runs.settings import shown
 
 # Of a run with more events than the first, only the latest of each kind are listed.
 _MOST_EVENTS, _MOST_OF_A_KIND = 50, 10
@@ -26,16 +27,16 @@ def report(run: SavedRun, is_complete: bool = False) -> str:
     lines += [
         f"Member {i}: {m.status} after epoch {epochs_done(m)}" for i, m in run.members.items()
     ]
-    lines += [f"Last written at {_shown(run.updated)}"] * (run.updated is not None)
+    lines += [f"Last written at {_time(run.updated)}"] * (run.updated is not None)
     values = [
         (name, s.last, s.best, None if s.best_epoch is None else s.best_epoch + 1)
         for name, s in scores(run).items()
     ]
     listed = run.events if is_complete else _latest(run.events)
     events = [(event.epoch + 1, event.step, event.kind, event.message) for event in listed]
-    files = [(os.path.basename(c.path), c.step, _shown(c.time)) for c in run.checkpoints]
+    files = [(os.path.basename(c.path), c.step, _time(c.time)) for c in run.checkpoints]
     settings = [
-        (name, str(value))
+        (shown(name), str(value))
         for name, value in run.settings.items()
         if is_complete or (value is not None and _MAIN_SETTING.fullmatch(name))
     ]
@@ -62,5 +63,5 @@ def _latest(events: Sequence[Event]) -> Sequence[Event]:
     return kept
 
 
-def _shown(moment: datetime.datetime | None) -> str | None:
+def _time(moment: datetime.datetime | None) -> str | None:
     return None if moment is None else f"{moment:%Y-%m-%d %H:%M:%S %Z}"

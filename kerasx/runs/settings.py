@@ -9,6 +9,7 @@ import functools
 import inspect
 import math
 import os
+import re
 import sys
 import warnings
 import zlib
@@ -23,7 +24,7 @@ from kerasx._util import _optimizers, _variables, _walk
 from kerasx._util._constants import to_bytes
 from kerasx._util._patching import patched, setting, together
 from kerasx._util._secrets import hidden
-from kerasx._util._types import Arguments, Data, Function
+from kerasx._util._types import Arguments, Context, Data, Function
 from kerasx.runs import contents
 from kerasx.schedules import reduced
 from kerasx.schedules._parts import spanning
@@ -51,10 +52,14 @@ def of_run(model: keras.Model, fit: Arguments, callbacks: Iterable[object]) -> S
         found |= {f"optimizer {index} {key}": value for key, value in _optimizer(part).items()}
     schedulers = [c for c in callbacks if isinstance(c, keras.callbacks.LearningRateScheduler)]
     found["LearningRateScheduler"] = [callback.schedule for callback in schedulers]
-    sources = map(optimizers.rate_source, _optimizers.all_optimizers(model))
-    fitted = [s for source in sources for s, _ in spanning(source) if s._set_by_fit]
-    with together(patched(s, total_steps=None, _stretch=None) for s in fitted):  # As in the script.
+    with as_given(*map(optimizers.rate_source, _optimizers.all_optimizers(model))):
         return described(found | _compiled(model)) | of_loss(model) | frozen(model)
+
+
+def as_given(*values: object) -> Context:
+    """A context in which the schedules among `values` lack the lengths that `fit` has set."""
+    fitted = [s for value in values for s, _ in spanning(value) if s._set_by_fit]
+    return together(patched(s, total_steps=None, _stretch=None) for s in fitted)
 
 
 def of_loss(model: keras.Model) -> Settings:
@@ -99,7 +104,13 @@ def loss_names(model: keras.Model) -> str:
 
 def changes(saved: Settings, now: Settings) -> list[str]:
     """The differences in settings that both have: another Keras may have more or fewer."""
-    return [f"{n} was {old} and is {now[n]}" for n, old in saved.items() if now.get(n, old) != old]
+    changed = [name for name, old in saved.items() if now.get(name, old) != old]
+    return [f"{shown(name)} was {saved[name]} and is {now[name]}" for name in changed]
+
+
+def shown(name: str) -> str:
+    """A setting's name as it is printed. A schedule's own `learning_rate` would double the word."""
+    return re.sub(r"\blearning_rate (?=learning_rate\b)", "schedule's ", name)
 
 
 def described(values: Mapping[str, Any], model: keras.Model | None = None) -> Settings:

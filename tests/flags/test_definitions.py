@@ -4,9 +4,12 @@ import sys
 import pytest
 from absl import flags
 from absl.testing import flagsaver
+from keras.optimizers import SGD
 
-from kerasx import schedules
+from kerasx import runs, schedules
+from kerasx.callbacks import Resume
 from kerasx.flags import DEFINE_callbacks, DEFINE_optimizer, DEFINE_schedule, DEFINE_strategy
+from tests.helpers import count, counter
 
 ARGUMENTS = [
     "--rate=LinearWarmup(CosineDecay(0.05, 4000), 200, 0, 0.05)",
@@ -49,6 +52,21 @@ def test_values_go_to_a_flag_file_and_back(arguments, tmp_path):
     second = defined(f"--flagfile={tmp_path / 'run.flags'}")
     assert second.flags_into_string() == first.flags_into_string()
     assert (second.optimizer, second.callbacks) == (first.optimizer, first.callbacks)
+
+
+@pytest.mark.compiled("WarmupDecay(1.0)")
+@pytest.mark.parametrize(
+    "text",
+    ["WarmupDecay(1.0)", "Product(WarmupDecay(1.0), 0.5)", "WarmupDecay(1.0, total_steps=9)"],
+)
+def test_a_flag_is_written_without_the_length_that_fit_has_set(text, tmp_path):
+    values = defined(f"--rate={text}")
+    given = values["rate"].serialize()
+    count(counter(SGD(values.rate)), [Resume(tmp_path)], 2)
+    assert values["rate"].serialize() == given == f"--rate={runs.load(tmp_path).settings['--rate']}"
+    assert "total_steps" in repr(values.rate)
+    values.rate = schedules.WarmupDecay(0.5, total_steps=7)
+    assert values["rate"].serialize() == "--rate=WarmupDecay(learning_rate=0.5, total_steps=7)"
 
 
 def test_a_windows_flag_file_with_quotes_and_an_override(tmp_path):

@@ -13,6 +13,7 @@ from kerasx.callbacks.monitoring import Monitoring
 from kerasx.loop import events
 from kerasx.loop.callback import OptimizerChoice, check_optimizer_choice
 from kerasx.loop.order import Later
+from kerasx.schedules._steps import as_step
 from kerasx.state.inventory import Snapshot
 from kerasx.step.rates import RateReduction
 
@@ -63,20 +64,20 @@ class _Controller(Monitoring):
     def _multiply(self, factor: float, epoch: int, epsilon: float = 0.0) -> bool:
         """Scales each learning rate, within the limits. Returns whether any changed."""
         names = {optimizer: name for name, optimizer in self._run.optimizers().items()}
-        changed, changes = False, {}
+        rates, changes = self._run.steering.rates, {}
         for cut in self._cuts:
-            old = float(self._run.steering.rates.rate(cut.optimizer))
-            new = min(max(old * factor, min(old, self.min_lr)), self.max_lr)
-            # A schedule that is passing through zero must still take the change.
-            if old == 0 or abs(new - old) > epsilon:
-                self._run.steering.rates.multiply(cut, new / old if old else factor)
+            if old := float(rates.rate(cut.optimizer)):
+                new, least = min(max(old * factor, min(old, self.min_lr)), self.max_lr), epsilon
+            else:  # A schedule that passes through 0 takes the change. One that has ended does not.
+                old = float(rates.rate(cut.optimizer, as_step(cut.optimizer.iterations) + 1))
+                new, least = old * factor, 0.0
+            if abs(new - old) > least:
+                rates.multiply(cut, new / old)
                 self._say(epoch, f"changes the rate from {old:.4g} to {new:.4g}")
-                changed = True
-                if old or factor < 1:
-                    changes[names.get(cut.optimizer, cut.optimizer.name)] = old, new
+                changes[names.get(cut.optimizer, cut.optimizer.name)] = old, new
         if changes:
             events.rate_changed(self._run, self, changes)
-        return changed
+        return bool(changes)
 
 
 @register
@@ -104,7 +105,9 @@ class ReduceLROnPlateau(_Controller):
             improvements nor toward `patience`.
         min_lr: A lower bound on the learning rate. It never lifts the learning rate above what
             the optimizer alone would use, so it leaves a warm-up as it is.
-        epsilon: A reduction is skipped if it would change the learning rate by no more than this.
+        epsilon: A reduction is skipped if it would change the learning rate by no more than this,
+            as when a schedule has ended at 0. A schedule that is 0 for only one step, as between
+            two cycles, is still reduced.
         mode: `"min"` if lower values are better, `"max"` if higher ones are, or `"auto"` to
             infer that from the metric or its name.
         restore_best_weights: Whether each reduction also restores the weights of the best epoch.

@@ -47,6 +47,19 @@ def test_cuts_outlast_a_warm_up(warm_up, first):
     assert rates(counter(SGD(rate)), listed, 5) == [0.5, 1, 0.5, 0.25, 0.125]
 
 
+def test_a_schedule_that_has_ended_at_zero_is_not_reduced():
+    model, plateau = counter(SGD(schedules.WarmupDecay(1.0, 0.0, "linear"))), halving()
+    assert rates(model, [Scores(FLAT), plateau], 2) == [1, 0.5]
+    assert plateau.cut_epochs == []
+    assert rates(model, [], 4, initial_epoch=2) == [0.5, 0.25]
+
+
+def test_a_schedule_that_passes_through_zero_is_reduced(capsys):
+    model = counter(SGD(schedules.PiecewiseLR([2, 3], [1, 0, 1])))
+    assert rates(model, [Scores([1, 1, 0, -1]), halving(verbose=1)], 4) == [1, 1, 0, 0.5]
+    assert "from 1 to 0.5" in capsys.readouterr().out
+
+
 def test_a_relative_scheduler_applies_each_cut_once():
     scheduler = keras.callbacks.LearningRateScheduler(lambda _, rate: rate * 0.9)
     assert rates(counter(), [scheduler, Scores(FLAT), halving()], 3) == [0.9, 0.81, 0.3645]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from kerasx._util import _variables
 from kerasx._util._patching import setting
 from kerasx._util._types import State
+from kerasx.callbacks._restoring import Restorer
 from kerasx.callbacks._revising import listed
 from kerasx.data import sources
 from kerasx.loop.evaluation import is_by_kerasx
@@ -26,14 +27,23 @@ def other_length(state: State, run: Run) -> list[str]:
     )
 
 
-def refuse_changes(directory: str, state: State, changes: list[str]) -> None:
-    if changes:
-        further = "pass `reopen=True`" if state["stopped"] else "raise `epochs`"
-        raise ValueError(
-            f"{directory} holds a finished run of another experiment: {listed(changes)}. Give "
-            f"each experiment, trial and fold a folder of its own. To train that run further, "
+def refuse_changes(restorer: Restorer, changes: list[str]) -> None:
+    if not changes:
+        return
+    further = "pass `reopen=True`" if restorer.state["stopped"] else "raise `epochs`"
+    if restorer.is_branch:
+        advice = (
+            f"That leaves the branch nothing to train. Either {further}, or give an earlier "
+            "checkpoint as `start_from`."
+        )
+    else:
+        advice = (
+            "Give each experiment, trial and fold a folder of its own. To train that run further, "
             f"{further}. To go on from an earlier checkpoint, use `start_from` in a new folder."
         )
+    raise ValueError(
+        f"{restorer.shown} holds a finished run of another experiment: {listed(changes)}. {advice}"
+    )
 
 
 def validates_on_dataset(run: Run) -> bool:
@@ -44,7 +54,7 @@ def validates_on_dataset(run: Run) -> bool:
 
 
 @contextlib.contextmanager
-def checking_score(run: Run, directory: str, state: State) -> Iterator[None]:
+def checking_score(run: Run, restorer: Restorer) -> Iterator[None]:
     """A context in which to restore a finished run, which is then validated once more.
 
     If the validation data gives another score than it did, it raises, and undoes the restoring.
@@ -54,9 +64,9 @@ def checking_score(run: Run, directory: str, state: State) -> Iterator[None]:
         return
     before = _variables.detached(run.inventory.save("model", "optimizers"))
     yield
-    if changes := _other_scores(run, state["validated"]):
+    if changes := _other_scores(run, restorer.state["validated"]):
         run.inventory.restore(before)
-        refuse_changes(directory, state, changes)
+        refuse_changes(restorer, changes)
 
 
 def _other_scores(run: Run, validated: int | None) -> list[str]:

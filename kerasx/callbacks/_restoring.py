@@ -26,6 +26,13 @@ _NOT_UNDONE = (
     "The newest checkpoint in {folder} holds NaN or infinity that Rollback had yet to undo, which "
     "it cannot do with other settings. Delete {name}, or train one step with the former settings."
 )
+_DIVERGED = (
+    "The run in {shown} has diverged: {name} holds NaN or infinity in {broken}. To go on from an "
+    "earlier checkpoint, use `start_from` in a new folder. To start over, delete the folder."
+)
+_DIVERGED_ORIGIN = (
+    "{shown} holds NaN or infinity in {broken}. Give an earlier checkpoint as `start_from`."
+)
 
 
 class Restorer:
@@ -33,15 +40,19 @@ class Restorer:
 
     Attributes:
         state: The checkpoint, as far as it has been fitted.
-        shown: Its folder, for messages.
+        shown: Where it is from, for messages: the run's folder, or the checkpoint of `start_from`.
+        is_branch: Whether it is from `start_from`.
         changes: What differs, in words.
     """
 
     _refit: _refitting.Refit
 
-    def __init__(self, run: Run, state: State, shown: str, reopen: bool) -> None:
+    def __init__(
+        self, run: Run, state: State, folder: str, origin: str | None, reopen: bool
+    ) -> None:
         """Fits the callbacks' states, since they decide whether a stopped run goes on."""
-        self._run, self.state, self.shown = run, state, shown
+        self._run, self.state = run, state
+        self.shown, self.is_branch = origin or folder, origin is not None
         self._revision = _revising.revise(state, run, reopen)
         self.changes = self._revision.changes
         run.revised = self._revision.changed
@@ -53,9 +64,8 @@ class Restorer:
         tied = migrations.lists_tied_weights_twice(state, model)
         now = identity.identity(model, run.arguments["x"])
         if found := identity.difference(state["identity"], now, model, tied):
-            raise ValueError(
-                f"{self.shown} holds a run with a different {found}. Use another folder."
-            )
+            advice = "A branch needs the same." if self.is_branch else "Use another folder."
+            raise ValueError(f"{self.shown} holds a run with a different {found}. {advice}")
         self.changes[:0] = layers.refit(state, model)
         self._revision.show_raw_weights(state)
         former_optimizers.describe(
@@ -81,8 +91,18 @@ class Restorer:
             migrations.keep_former_accumulation(run.model, run.hooks)
         run.model.stop_training = state["stopped"]
         has_other_state = refit.has_changed or self._revision.dropped or self._revision.changed
-        if state["batches"] is not None and has_other_state and _variables.non_finite(run.model):
-            raise ValueError(_NOT_UNDONE.format(folder=self.shown, name=name_of(state)))
+        # Inside an epoch, `Rollback` may yet undo NaN.
+        if state["batches"] is None or has_other_state:
+            self._refuse_non_finite()
+
+    def _refuse_non_finite(self) -> None:
+        if not (broken := _variables.non_finite(self._run.model)):
+            return
+        name = name_of(self.state)
+        if self.state["batches"] is not None and not self.is_branch:
+            raise ValueError(_NOT_UNDONE.format(folder=self.shown, name=name))
+        message = _DIVERGED_ORIGIN if self.is_branch else _DIVERGED
+        raise ValueError(message.format(shown=self.shown, name=name, broken=", ".join(broken)))
 
     def events(self) -> list[tuple[str, str]]:
         """The kind and message of those that the changes make."""

@@ -46,12 +46,12 @@ def listed(changes: list[str], most: int = _MOST_CHANGES) -> str:
     return "; ".join([*changes[:most], *more])
 
 
-def warn_of_changes(directory: str, changes: list[str]) -> None:
-    """For a run that has epochs left to train."""
+def warn_of_changes(directory: str, changes: list[str], origin: str | None) -> None:
+    """For a run that has epochs left to train. `origin` is the checkpoint of `start_from`."""
     if changes:
+        rest = f"It starts from {origin}." if origin else "For a new run, use another folder."
         warnings.warn(
-            f"The run in {directory} goes on with other settings: {listed(changes)}. For a new "
-            "run, use another folder.",
+            f"The run in {directory} goes on with other settings: {listed(changes)}. {rest}",
             stacklevel=2,
         )
 

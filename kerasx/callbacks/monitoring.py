@@ -6,6 +6,7 @@ from kerasx._util._types import Logs, State
 from kerasx.callbacks._monitor import Monitor
 from kerasx.loop import order
 from kerasx.loop.callback import Callback
+from kerasx.loop.planned import Planned
 from kerasx.runs.settings import loss_names
 
 
@@ -40,9 +41,16 @@ class Monitoring(Callback):
             )
         )
         if self.monitor.startswith("val_") and not supplied:
+            advice = "Pass `validation_data` or `validation_split`, or monitor a training metric."
+            if self.monitor == "val_loss" and isinstance(run.model, Planned):
+                advice = (
+                    "Even with it, a trainer or a GAN logs no 'val_loss', but a loss for each "
+                    "network. Pass a logged name as `monitor`, such as 'NAME_loss' for the "
+                    "network NAME, or 'val_NAME_loss' along with `validation_data`."
+                )
             raise ValueError(
                 f"{type(self).__name__} monitors {self.monitor!r}, but `fit` has no validation "
-                "data. Pass `validation_data` or `validation_split`, or monitor a training metric."
+                f"data. {advice}"
             )
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:

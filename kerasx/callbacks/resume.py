@@ -83,7 +83,8 @@ class Resume(order.BringsCallbacks, Callback):
 
     Raises:
         ValueError: For a bad argument. From `fit`, if the folder holds a run with other weights or
-            another kind of optimizer, or a finished run with other settings, seeds or data.
+            another kind of optimizer, a finished run with other settings, seeds or data, or a run
+            whose weights were NaN or infinite at the end of its last epoch.
         SystemExit: From `fit`, with code 143, when the process has received SIGTERM or SIGUSR1
             and the last finished step is in a checkpoint.
         OSError: From `fit`, if the disk or the store fails, and retries have not helped.
@@ -353,7 +354,7 @@ class Resume(order.BringsCallbacks, Callback):
             if epochs < run.arguments["initial_epoch"]:
                 rule = f"at most the {epochs} epochs saved in {self._started_at or self._shown}"
                 _checks.refuse("initial_epoch", rule, run.arguments["initial_epoch"])
-            self._restorer = Restorer(run, saved, self._started_at or self._shown, self.reopen)
+            self._restorer = Restorer(run, saved, self._shown, self._started_at, self.reopen)
             run.epoch = max(epochs, run.arguments["epochs"]) if saved["stopped"] else epochs
             run.begun, run.must_restore = epochs + (batches is not None), True
 
@@ -505,7 +506,7 @@ class Resume(order.BringsCallbacks, Callback):
         longer = _finished.other_length(state, run)
         if run.has_epochs_left:
             restorer.restore(self._progress)
-            warn_of_changes(restorer.shown, changes)
+            warn_of_changes(self._shown, changes, self._started_at)
             self._saver.recorder.resume(state, restorer.events(), self._started_at)
         elif changes and not longer and self._has_members_left():
             restorer.restore(self._progress)
@@ -514,8 +515,8 @@ class Resume(order.BringsCallbacks, Callback):
             first = settings.changes(
                 state["start"] | state["details"], self._start | self._compared
             )
-            _finished.refuse_changes(restorer.shown, state, [*changes, *longer, *first])
-            with _finished.checking_score(run, restorer.shown, state):
+            _finished.refuse_changes(restorer, [*changes, *longer, *first])
+            with _finished.checking_score(run, restorer):
                 restorer.restore(self._progress)
         self._start = self._start if self._started_at else state["start"]
         if self._talks():

@@ -7,13 +7,14 @@ import os
 import shutil
 import warnings
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from kerasx._util import _checks, _paths, _retries, _variables
 from kerasx._util._config import register
 from kerasx._util._secrets import hidden
-from kerasx._util._types import State
+from kerasx._util._types import Logs, State
 from kerasx.callbacks.monitoring import Monitoring
 from kerasx.loop import events
 from kerasx.loop.files import Files
@@ -40,7 +41,9 @@ class SaveBest(Monitoring):
 
     Each file records its run and its score. So a resumed run, or a second `fit` of the same model,
     replaces a file only by a better one, and the file of another run is never replaced or deleted.
-    If the best file of a resumed run is gone, it warns, and keeps the best of those that remain.
+    If the best file of a resumed run or a branch is gone, it is written again if the checkpoint
+    holds those very weights. Otherwise it warns, and keeps the best of those that remain. It also
+    warns if `fit` ends with nothing saved because no value was finite.
 
     Args:
         filepath: A path or fsspec URL that ends in `.keras`, or in `.weights.h5` for the weights
@@ -85,6 +88,8 @@ class SaveBest(Monitoring):
     _kept: list[_Saved]
     # The best cost of the epochs so far. After a kill, a file may hold that of a later epoch.
     _lowest = math.inf
+    # The cost of the last new best and the checksum of its weights, to know them in a checkpoint.
+    _checksum: Sequence[float] = ()
 
     def __init__(
         self,
@@ -116,14 +121,23 @@ class SaveBest(Monitoring):
 
     def get_state(self) -> State:
         files = [saved._replace(path=hidden(saved.path)) for saved in self._kept]
-        return {"files": files, "lowest": self._lowest}
+        return {"files": files, "lowest": self._lowest, "checksum": list(self._checksum)}
 
     def set_state(self, state: State) -> None:
         self._kept = [_Saved(*saved) for saved in migrations.best_files(state)]
         self._lowest = state.get("lowest", math.inf)
+        self._checksum = state.get("checksum", ())
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        if self._seen and not self._kept and self._run.is_chief:
+            warnings.warn(
+                f"SaveBest has saved nothing to {hidden(self.filepath)}, since every value of "
+                f"{self.monitor!r} was NaN or infinite. Check the data that it is computed on.",
+                stacklevel=2,
+            )
 
     def _reset(self) -> None:
-        self._kept, self._lowest = [], math.inf
+        self._kept, self._lowest, self._checksum = [], math.inf, ()
 
     def _continues(self) -> bool:
         # As `ModelCheckpoint`, it also keeps its best in a fit that begins at epoch 0 again.
@@ -143,7 +157,7 @@ class SaveBest(Monitoring):
         path = self._run.path("filepath", self.filepath, epoch, logs)
         ahead = [saved.path for saved in self._kept if saved.cost <= cost]
         if cost < self._lowest or not (ahead or math.isnan(cost)):
-            self._lowest = cost
+            self._lowest, self._checksum = cost, (cost, _variables.fingerprint(self.model))
             events.best(self._run, self.monitor, logs[self.monitor])
         if math.isnan(cost) or len(ahead) >= (self.keep or 1) or path in ahead:
             return
@@ -184,9 +198,9 @@ class SaveBest(Monitoring):
 
     def _find_files(self) -> None:
         files, measure = self._files, self._measure()
-        there = files.stamps().items()
-        later = {path: stamp for path, stamp in there if files.is_of_later_stage(stamp)}
-        known = later | {path: stamp for path, stamp in there if files.is_own(path, stamp)}
+        there = files.stamps()
+        later = {path: stamp for path, stamp in there.items() if files.is_of_later_stage(stamp)}
+        known = later | {path: stamp for path, stamp in there.items() if files.is_own(path, stamp)}
         found = {
             path: _Saved(stamp["cost"], stamp["epoch"], path)
             for path, stamp in known.items()
@@ -203,8 +217,17 @@ class SaveBest(Monitoring):
             and not later
             and all(saved.cost > self._kept[0].cost for saved in found.values())
         ):
-            self._report_loss(self._kept[0])
+            best, path = self._kept[0], self._present_path(self._kept[0])
+            if path is None or path in there or not self._is_in_model(best):
+                self._report_loss(best)
+            else:
+                files.save_model(self.model, path, **self._facts(best))
+                found[path] = best._replace(path=path)
         self._rank(list(found.values()))
+
+    def _is_in_model(self, saved: _Saved) -> bool:
+        """Whether the model holds the weights of that file, as after a checkpoint of its epoch."""
+        return [*self._checksum] == [saved.cost, _variables.fingerprint(self.model)]
 
     def _present_path(self, saved: _Saved) -> str | None:
         if saved.epoch and _paths.fields(self.filepath) <= {"epoch"}:
@@ -234,13 +257,16 @@ class SaveBest(Monitoring):
         return True
 
     def _report_loss(self, best: _Saved) -> None:
-        path = hidden(self._present_path(best) or self.filepath)
-        lost = f"The best model of this run, that of epoch {best.epoch}, is not at {path} any more"
+        was, path = hidden(best.path), hidden(self._present_path(best) or self.filepath)
+        lost = f"The best model of this run, that of epoch {best.epoch}, is not at {was} any more"
+        lost += f", so it cannot be copied to {path}" * (path != was)
         if not self._run.has_epochs_left:
             raise ValueError(
-                f"{lost}, and no epoch is left to train. Put the file there, or train further."
+                f"{lost}, and no epoch is left to train. Put the file at {path}, or train further."
             )
-        warnings.warn(f"{lost}. SaveBest keeps the best of those that remain.", stacklevel=2)
+        warnings.warn(
+            f"{lost}. SaveBest goes on without it, and may keep a worse one.", stacklevel=2
+        )
 
 
 def _copy(path: str, target: Path) -> None:

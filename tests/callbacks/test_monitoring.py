@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 
-from kerasx import callbacks
+from kerasx import callbacks, gan
 from tests.helpers import OLD_KERAS, Scores, count, counter, mlp, ones, regression, w
 
 
@@ -78,6 +78,20 @@ def test_a_validation_metric_without_validation_raises_before_training():
     with pytest.raises(ValueError, match="no validation data"):
         count(model, [callbacks.ReduceLROnPlateau()], 1)
     assert w(model) == 0
+
+
+def test_a_gan_is_told_that_it_has_no_val_loss(tmp_path):
+    model = gan.AlternatingGAN(mlp(outputs=4), mlp(outputs=1), 4)
+    model.compile("sgd", "sgd")
+    with pytest.raises(ValueError, match="a GAN logs no 'val_loss'"):
+        model.fit(regression()[0], callbacks=[callbacks.SaveBest(tmp_path / "a.keras")], verbose=0)
+
+
+def test_a_fit_that_has_saved_no_best_model_says_so(tmp_path):
+    with pytest.warns(UserWarning, match="saved nothing .* 'val_loss' was NaN or infinite"):
+        count(
+            counter(), [Scores([math.nan, math.inf]), callbacks.SaveBest(tmp_path / "a.keras")], 2
+        )
 
 
 def test_an_unwritable_path_raises_before_training(tmp_path):

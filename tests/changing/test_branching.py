@@ -4,6 +4,7 @@ import os
 import shutil
 
 import keras
+import numpy as np
 import pytest
 from keras.optimizers import SGD
 
@@ -98,6 +99,58 @@ def test_a_branch_copies_the_best_model_and_leaves_the_sources_files_alone(tmp_p
     assert script("b", "b/best.keras", 3, start_from=source) == (1, 1)
     assert script("b", "b/best.keras", 4, start_from=source) == (4, 4)
     assert files(source) == before
+
+
+@pytest.mark.compiled("True")
+@pytest.mark.parametrize("averages", [False, True])
+def test_a_branch_takes_a_replaced_best_model_from_its_checkpoint(averages, tmp_path):
+    def script(name, scores, **arguments):
+        best, resume = (
+            SaveBest(tmp_path / name / "best.keras"),
+            Resume(tmp_path / name, **arguments),
+        )
+        average = [callbacks.PolyakAveraging()] * averages
+        count(counter(), [Scores(scores), *average, best, resume], 4)
+        return best.best_epoch, w(keras.saving.load_model(best.filepath))
+
+    script("a", [2, 1, 3, 0], keep_every_epochs=1)
+    _, second, third, _ = runs.load(tmp_path / "a").checkpoints
+    assert script("b", [2, 1, 3, 4], start_from=second) == (2, 1.5 if averages else 2)
+    assert script("b", [2, 1, 3, 4], start_from=second)[0] == 2
+    with pytest.warns(UserWarning, match=r"epoch 2, is not at \S*a.best\.keras any more, so it"):
+        assert script("c", [2, 1, 3, 4], start_from=third)[0] == 4
+
+
+def test_a_branch_gets_advice_for_a_branch(tmp_path):
+    def script(name, rate, epochs, **arguments):
+        model = counter(SGD(kerasx.schedules.WarmupDecay(rate)))
+        count(model, [Resume(tmp_path / name, **arguments)], epochs)
+
+    script("a", 1.0, 2)
+    with pytest.raises(ValueError, match="Either raise `epochs`, or give an earlier checkpoint"):
+        script("b", 0.5, 2, start_from=tmp_path / "a")
+    change = r"0 schedule's learning_rate was 1\.0 and is 0\.5.* It starts from \S*000002\.zip\.$"
+    with pytest.warns(UserWarning, match=change):
+        script("b", 0.5, 3, start_from=tmp_path / "a")
+    table = runs.compare([tmp_path / "a", tmp_path / "b"])
+    assert table["optimizer 0 learning_rate learning_rate"] == [1.0, 0.5]
+    assert "optimizer 0 schedule's learning_rate" in repr(table)
+
+
+def test_a_run_that_has_diverged_goes_on_from_an_earlier_checkpoint(tmp_path):
+    def script(name, epochs, *listed, **arguments):
+        count(model := counter(), [*listed, Resume(tmp_path / name, **arguments)], epochs)
+        return w(model)
+
+    ruin = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, _: epoch and ruin.model.set_weights([np.full((1, 1), np.nan)])
+    )
+    script("a", 2, ruin)
+    with pytest.raises(ValueError, match=r"000002\.zip holds NaN .*kernel.*`start_from`.*delete"):
+        script("a", 3)
+    with pytest.raises(ValueError, match=r"000002\.zip holds NaN .* Give an earlier checkpoint"):
+        script("b", 3, start_from=tmp_path / "a")
+    assert script("b", 3, start_from=tmp_path / "a" / "epoch-000001.zip") == 3
 
 
 def test_members_that_train_in_turn_start_from_theirs(tmp_path):

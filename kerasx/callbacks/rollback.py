@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,11 @@ from kerasx.loop.order import Stage
 from kerasx.runs.encoding import storable
 from kerasx.step.rates import RateReduction
 
+_ADVICE = (
+    " The cause may be in the data: with `Diagnose`, its `report` names the examples. To skip only "
+    "the batches that give NaN, wrap the optimizer in `SkipNonFinite` in place of Rollback."
+)
+
 
 @register
 class Rollback(Callback):
@@ -34,8 +40,9 @@ class Rollback(Callback):
     It then restores the state of the last check that passed, or else that of the start of the
     epoch: the weights, the optimizer state with its step count, weight averages, random state,
     running metrics and the variables that callbacks hold. It warns, and records the event
-    `rolled_back`. The data is not rewound, so the batches in between are skipped. An epoch whose
-    batches are all skipped logs NaN. To learn the cause of a NaN, add `Diagnose`.
+    `rolled_back`. The data is not rewound, so the batches in between are skipped. From the second
+    rollback on, the warning also counts all batches skipped so far. An epoch whose batches are all
+    skipped logs NaN. To learn the cause of a NaN, add `Diagnose`.
 
     It keeps one copy of that state in host memory, and a second one during a check. A checkpoint
     that `Resume` writes inside an epoch includes the copy. That costs nothing if `Resume` has the
@@ -44,6 +51,8 @@ class Rollback(Callback):
 
     Limits:
 
+    - An example with a NaN costs up to `every_steps` batches in every epoch. Mend the data, or use
+      `kerasx.optimizers.SkipNonFinite` in place of `Rollback`, to skip only that batch.
     - A schedule repeats the steps that were undone. Python attributes of your own callbacks are not
       restored.
     - The last update before a check may do harm that shows neither in the weights nor in that
@@ -237,9 +246,16 @@ class Rollback(Callback):
             f"Training diverged {place}, by batch {now['total']} of the run: {fault}. Rollback "
             f"goes back, skips the last {lost} batches{lowered}."
         )
+        if earlier := self._count_skipped():
+            message += f" It has now skipped {earlier + lost} of the run's {now['total']} batches."
         self.add_event("rolled_back", message)
         if self._run.is_chief:
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message + _ADVICE * bool(earlier), stacklevel=2)
+
+    def _count_skipped(self) -> int:
+        """The batches that earlier rollbacks have skipped. `Resume` keeps their events."""
+        messages = " ".join(event[3] for event in self._run.events if event[0] == "rolled_back")
+        return sum(map(int, re.findall(r"skips the last (\d+) batches", messages)))
 
     def _broken_variable(self, good: State, now: State) -> str | None:
         is_finite = _variables.all_finite

@@ -61,10 +61,14 @@ def train(make, arrays, *listed, epochs=2):
 @pytest.mark.compiled("stock", "gan")
 @pytest.mark.parametrize("make", [stock, gan, ensemble])
 def test_the_batches_since_the_last_check_are_skipped(make):
-    with pytest.warns(UserWarning, match="in epoch 2, by batch 18 .* skips the last 3 batches"):
+    with pytest.warns(
+        UserWarning, match="in epoch 2, by batch 18 .* skips the last 3 batches"
+    ) as said:
         found = train(make, data([4, 11]), rollback := Rollback(3), callbacks.LogSteps())
     expected = train(make, data(without=[3, 4, 5, 9, 10, 11]), callbacks.LogSteps())
     assert rollback.rollbacks == 4
+    last = [text for text in (str(x.message) for x in said) if "Rollback" in text][-1]
+    assert "skipped 12 of the run's 24 batches" in last and "SkipNonFinite" in last
     assert_same_weights(found, expected, 1e-6)
     assert_same_logs(found.history.history, expected.history.history, 1e-6)
 

@@ -1,5 +1,6 @@
 """Which layers and weights are trainable in which epoch."""
 
+import difflib
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -76,9 +77,10 @@ class Plan:
                 return [self._within(layer) for layer in named]
             if weights := [w for w in self._thawable(self._model) if _matches(key, w)]:
                 return [[weight] for weight in weights]
-            names = ", ".join(layer.name for layer in self._model.layers[:20])
-            rule = f"made of names of layers ({names}), or patterns for the paths of weights"
-            _checks.refuse("stages", rule, key)
+            raise ValueError(
+                "`stages` must be made of names of layers, or patterns for the paths of weights, "
+                f"but {key!r} matches nothing in '{self._model.name}'. {self._suggestion(key)}"
+            )
         if id(key) not in self._parts:
             _checks.refuse("stages", f"made of parts of '{self._model.name}'", _name(key))
         if isinstance(key, keras.Layer):
@@ -86,6 +88,15 @@ class Plan:
         if id(key) not in self._learnable:
             _checks.refuse("stages", "made of weights that gradients can train", _name(key))
         return [[key]]
+
+    def _suggestion(self, key: str) -> str:
+        """What may have been meant by a name that matches nothing."""
+        for pattern in f"{key}_.*", f"{key}.*":
+            if found := [w.path for w in self._thawable(self._model) if _matches(pattern, w)]:
+                return f"Did you mean the pattern {pattern!r}, which matches {found[0]}?"
+        if near := difflib.get_close_matches(key, {layer.name for layer in self._layers}):
+            return f"Did you mean {' or '.join(map(repr, near))}?"
+        return f"Its layers include {', '.join(x.name for x in self._model.layers[:20])}."
 
     def _within(self, layer: keras.Layer) -> list[Any]:
         return [*all_layers(layer), *self._thawable(layer)]

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -68,7 +69,8 @@ class Unfreeze(Callback):
             `{2: base}` trains `base` from the third epoch on. A value is a layer, a model, a
             variable, a layer's name, a regular expression for the paths of weights as
             `RateMultipliers` takes it, or a list of those. A layer that is listed both by itself
-            and as part of a larger one is unfrozen at its own epoch.
+            and as part of a larger one is unfrozen at its own epoch. `fit` warns if it is too
+            short to reach a stage.
         batch_norm: Whether the `BatchNormalization` layers among those listed are unfrozen too.
             With False they stay frozen throughout, and keep their pretrained statistics.
         verbose: 1 prints the number of trainable parameters at each change of stage, and 0 prints
@@ -161,6 +163,13 @@ class Unfreeze(Callback):
         _check_model(run.model)
         run.build()
         self._begin(run.model, run)
+        if (epochs := run.arguments["epochs"]) is not None and max(self.stages) >= epochs:
+            first = min(epoch for epoch in self.stages if epoch >= epochs)
+            warnings.warn(
+                f"Unfreeze has a stage that starts after {first} epochs, so this fit of {epochs} "
+                "leaves it frozen.",
+                stacklevel=2,
+            )
 
     def _begin(self, model: keras.Model, run: Run) -> None:
         # A saved state fits the stage in which it was saved, not the one that may now be due.

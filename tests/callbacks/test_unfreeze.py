@@ -32,7 +32,7 @@ from tests.helpers import (
     w,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Unfreeze has a stage")
 X, Y = regression(12)
 # Tracing takes most of the time, so only the tests of the compiled step have it.
 EAGER = {"run_eagerly": BACKEND == "tensorflow"}
@@ -362,7 +362,9 @@ def test_a_thawed_layer_that_has_no_depth_is_warned_of():
         (lambda m: {}, "with an entry"),
         (lambda m: {-1: "a"}, "whole numbers of epochs.*-1"),
         (lambda m: {1: []}, "made of layers"),
-        (lambda m: {1: "nothing"}, r"names of layers \(a, b, c.*'nothing'"),
+        (lambda m: {1: "nothing"}, r"'nothing' matches nothing.* include a, b, c"),
+        (lambda m: {1: "batch"}, r"the pattern 'batch_\.\*', which matches .*gamma"),
+        (lambda m: {1: "batch_normalisation"}, "Did you mean 'batch_normalization"),
         (lambda m: {1: Dense(1, name="stranger")}, "parts of .*'stranger'"),
         (lambda m: {1: "a", 2: m.layers[0]}, "one epoch.*a'"),
         (lambda m: {1: m.layers[-1].moving_mean}, "gradients can train.*moving_mean"),
@@ -376,6 +378,11 @@ def test_bad_stages_are_refused_and_freeze_nothing(stages, message):
     with pytest.raises(ValueError, match=message):
         fit(model, [Unfreeze(stages(model))], 2)
     assert len(model.trainable_weights) == 8
+
+
+def test_a_stage_that_the_fit_does_not_reach_is_reported():
+    with pytest.warns(UserWarning, match="starts after 2 epochs, so this fit of 2 leaves it"):
+        count(counters(SGD()), [Unfreeze({2: "late"})], 2)
 
 
 def test_what_cannot_work_is_refused_before_training():

@@ -36,7 +36,7 @@ def _needing_matplotlib() -> Iterator[None]:
 
         yield
     except ImportError as error:
-        raise ImportError("kerasx.plots needs matplotlib: pip install 'kerasx[plots]'") from error
+        raise ImportError("kerasx.plots needs matplotlib. Run `pip install matplotlib`.") from error
 
 
 def add_legend(ax: "Axes", lines: Iterable[Any], **how: Any) -> None:

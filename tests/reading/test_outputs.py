@@ -164,7 +164,7 @@ def test_errors_take_one_line(folders, tmp_path, capsys, monkeypatch):
     assert "not supported" in error("plot", folders[0], f"--output={tmp_path}/plot.odd")
     assert "`metric` must be" in error("plot", folders[0], "--output=plot.png", "--metric=los")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "kerasx[plots]" in error("plot", folders[0], "--output=plot.png")
+    assert "pip install matplotlib" in error("plot", folders[0], "--output=plot.png")
     assert main(["show", folders[0]]) == 0 and not list(tmp_path.iterdir())
 
 

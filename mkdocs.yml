@@ -29,14 +29,17 @@ nav:
       - fine-tuning.md
   - Long runs:
       - resume.md
+      - divergence.md
       - changing.md
       - reading.md
   - Several models:
       - ensemble.md
+      - merging.md
       - trainer.md
       - gan.md
   - Your set-up:
       - distribution.md
+      - flags.md
       - tools.md
       - migration.md
       - extending.md

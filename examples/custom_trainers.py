@@ -1,4 +1,4 @@
-"""Trainers to copy: CycleGAN, VAE-GAN, domain adaptation, distillation, a teacher and a penalty.
+"""Trainers to copy: CycleGAN, VAE-GAN, domain adaptation, distillation and a mean teacher.
 
 Run it to train each for an epoch, with small networks on random data.
 """
@@ -119,19 +119,6 @@ class MeanTeacher(kerasx.Trainer):
             own.assign(decay * own + (1 - decay) * other)
 
 
-class PenalizedGAN(kerasx.Trainer):
-    """A GAN whose plan has an entry of its own for an R1 gradient penalty."""
-
-    def compute_objectives(self, real, step):
-        critic = partial(self.networks["critic"], training=step.training)
-        if step.phase == "penalty":
-            slope = step.gradient(critic, real)
-            return {"critic": {"r1": 2 * ops.sum(ops.square(slope), axis=1)}}
-        fake = self.networks["generator"](step.normal(2), training=step.training)
-        d, g = losses.hinge(critic(real), critic(fake))
-        return {"critic": d, "generator": g}
-
-
 def network(outputs):
     return keras.Sequential([layers.Dense(16, "tanh"), layers.Dense(outputs)])
 
@@ -169,10 +156,6 @@ def main():
 
     networks = {"student": network(4), "teacher": network(4)}
     train(MeanTeacher(networks), ["student"], x, y, frozen=["teacher"])
-
-    penalty = kerasx.Phase("critic", every_batches=4, name="penalty")
-    networks = {"generator": network(4), "critic": network(1)}
-    train(PenalizedGAN(networks), ["critic", penalty, "generator"], x)
 
 
 if __name__ == "__main__":

@@ -129,7 +129,7 @@ def test_a_search_from_flags(run, tmp_path):
 
 @pytest.mark.parametrize(
     ("script", "count", "logged"),
-    [("custom_trainers.py", 6, "critic_r1="), ("custom_gans.py", 4, "augment_probability=")],
+    [("custom_trainers.py", 5, "student_gap="), ("custom_gans.py", 4, "augment_probability=")],
 )
 def test_each_recipe_trains(run, script, count, logged):
     printed = run(script)

@@ -10,6 +10,14 @@ from keras import ops
 
 BACKEND = keras.backend.backend()
 OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+
+
+def skip_on_old_keras(reason, *backends):
+    """For what Keras itself lacks or gets wrong before its newest release. No backend means all."""
+    if OLD_KERAS and BACKEND in (backends or [BACKEND]):
+        pytest.skip(f"an older Keras {reason}")
+
+
 # The seconds after which a wait has hung. No passing test comes near them.
 HUNG = 1200
 

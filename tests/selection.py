@@ -10,7 +10,13 @@ MARKERS = [
     "compiled(*ids): the cases that TensorFlow and JAX run; torch and --all-cases ignore it",
 ]
 # The errors with which an older Keras refuses what it lacks, with or without kerasx.
-LACKING = ["`steps_per_execution` must be 1 with the PyTorch backend"]
+LACKING = [
+    "`steps_per_execution` must be 1 with the PyTorch backend",
+    "Expected an instance of `keras.regularizers.Regularizer`",
+    "Expected an instance of `keras.constraints.Constraint`",
+    "Unrecognized data type: x=<kerasx.data.grain.",
+    "XlaCallModule from your TensorFlow installation supports up to",  # For a newer JAX's export.
+]
 
 
 def pytest_addoption(parser):
@@ -52,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_call():
     try:
         return (yield)
-    except ValueError as error:
+    except (NotImplementedError, ValueError) as error:
         if OLD_KERAS and any(words in str(error) for words in LACKING):
             pytest.skip(f"this Keras lacks it: {error}")
         raise

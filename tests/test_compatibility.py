@@ -10,7 +10,7 @@ import keras
 import pytest
 
 from tests import jobs
-from tests.helpers import BACKEND
+from tests.helpers import BACKEND, skip_on_old_keras
 
 SET_UPS = {
     "tensorflow": ["plain", "XLA", "mixed_float16", "MirroredStrategy"],
@@ -39,6 +39,7 @@ def test_it_ends_with_the_recorded_weights(name, set_up, request):
 @pytest.mark.only("jax")
 def test_with_nnx_enabled():
     """Keras reads the setting when it is imported."""
+    skip_on_old_keras("may have no NNX")
     script = (
         "import keras; from tests import jobs; assert keras.config.is_nnx_enabled()\n"
         "print(max(jobs.error(name, jobs.weights(job({}))) for name, job in jobs.JOBS.items()))"

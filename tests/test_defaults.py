@@ -161,7 +161,7 @@ def test_an_attribute_reaches_the_wrapper_that_uses_it():
     def trained(optimizer):
         model = mlp()
         model.compile(optimizer, "mse")
-        model.fit(*regression(8), verbose=0)
+        model.fit(*regression(8), shuffle=False, verbose=0)
         return model.get_weights()
 
     inner = optimizers.SAM(keras.optimizers.RMSprop(rho=0.8))

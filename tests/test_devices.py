@@ -12,7 +12,17 @@ from tests import jobs
 from tests.combined import test_contract as contract
 from tests.combined import test_other_exports as others
 from tests.combined.script import SCORE
-from tests.helpers import BACKEND, Scores, counter, mlp, ones, outcome, regression, w
+from tests.helpers import (
+    BACKEND,
+    Scores,
+    counter,
+    mlp,
+    ones,
+    outcome,
+    regression,
+    skip_on_old_keras,
+    w,
+)
 
 if BACKEND == "torch":
     import torch
@@ -54,6 +64,7 @@ def compiled(optimizer, cls=keras.Model):
 
 @pytest.fixture(scope="module")
 def stock():
+    skip_on_old_keras("waits for the device in its own operations")
     return waits_per_step(compiled(SGD()))
 
 
@@ -128,6 +139,7 @@ def test_a_trainers_hook_waits_once_to_learn_whether_its_optimizer_has_updated(s
 
 
 def test_an_average_asks_the_device_twice_in_128_steps():
+    skip_on_old_keras("waits for the device in its own operations")
     model, marks = counter(), []
     with pretended() as waits:
         mark = keras.callbacks.LambdaCallback(

@@ -10,7 +10,7 @@ import pytest
 
 import kerasx
 from kerasx.backends import backend, torchrun
-from tests.helpers import HUNG, in_jobs, mlp, regression
+from tests.helpers import HUNG, in_jobs, mlp, regression, skip_on_old_keras
 
 
 @pytest.fixture
@@ -66,6 +66,7 @@ def test_jax_workers_that_share_a_machine_take_one_gpu(variables, gpus, second_w
 def test_torch_follows_the_device_of_keras_and_the_local_rank(
     device, variables, gpus, exchange, second_worker, monkeypatch
 ):
+    skip_on_old_keras("has no process groups")
     chosen = []
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.set_device", chosen.append)

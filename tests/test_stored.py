@@ -239,7 +239,7 @@ def configurable():
 @pytest.mark.parametrize("make", MODELS)
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_stored_model_trains_on_as_if_never_saved(make):
-    if OLD_KERAS and make in (adopted, trainer, pack, soap):
+    if OLD_KERAS and make in (adopted, trainer, pack, soap, muon):
         pytest.skip("Keras 3.16 wrote it, and earlier ones cannot read its layers")
     loaded = keras.saving.load_model(STORED / f"{make.__name__}.keras")
     assert_same_weights(train(loaded, 1), train(make(), 2), 1e-4)

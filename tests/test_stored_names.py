@@ -10,6 +10,7 @@ import pytest
 import kerasx
 from kerasx import callbacks
 from tests import jobs
+from tests.helpers import skip_on_old_keras
 from tests.test_public import ARGUMENTS
 from tests.test_stored import STORED, X, Y, compiled, stored_configs
 
@@ -45,6 +46,7 @@ def test_a_subclass_loads_its_config_under_the_names_of_its_own_constructor():
 
 
 def test_a_stored_optimizer_keeps_its_interval():
+    skip_on_old_keras("cannot read the layers that 3.16 wrote")
     loaded = keras.saving.load_model(STORED / "averaged.keras")
     assert loaded.optimizer.inner_optimizer.inner_optimizer.every_steps == 2
 

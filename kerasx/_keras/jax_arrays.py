@@ -54,7 +54,9 @@ def never_emptied(model: keras.Model) -> Context:
 
 def sharding_also(model: keras.Model, variables: Variables) -> Context:
     """A context in which JAX shards a step's state as `(Keras's state, values of variables)`."""
-    if keras.distribution.distribution() is None:
+    # In older releases, Keras's step lays out its own results.
+    is_older = hasattr(model, "_record_training_state_sharding_spec")
+    if is_older or keras.distribution.distribution() is None:
         return contextlib.nullcontext()
     spec = read(model, "_get_state_sharding_spec", "add to a distributed step")
     return patched(

@@ -30,7 +30,7 @@ def anywhere(name: str, value: Any, suffixes: tuple[str, ...] = ("",)) -> str:
     if not path.endswith(suffixes):
         _checks.refuse(name, "a path that ends in " + " or ".join(suffixes), value)
     if is_url(path := path.removeprefix("file://")) and (reason := _urls.why_unknown(path)):
-        rule = f"a path, or a URL that the extra `kerasx[storage]` can open ({reason})"
+        rule = f"a path, or a URL that the package `fsspec` can open ({reason})"
         _checks.refuse(name, rule, value)
     return os.path.expanduser(path)
 

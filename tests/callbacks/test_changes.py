@@ -25,6 +25,7 @@ from tests.helpers import (
     mlp,
     ones,
     regression,
+    skip_on_old_keras,
     w,
 )
 
@@ -95,6 +96,8 @@ CHANGES = {
 )
 @pytest.mark.parametrize("named", CHANGES)
 def test_a_change_is_named(named, tmp_path):
+    if "delta" in named:
+        skip_on_old_keras("leaves it out of the loss's config")
     train(tmp_path, **CHANGES[named](0))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The run in")

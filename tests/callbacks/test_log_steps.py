@@ -20,6 +20,7 @@ from kerasx.optimizers import Lookahead
 from tests.gan.nets import small_gan, train
 from tests.helpers import (
     BACKEND,
+    OLD_KERAS,
     Interrupt,
     assert_same_weights,
     count,
@@ -109,6 +110,7 @@ def test_every_update_is_logged(tmp_path_factory, each, accumulation, wrapper, c
         loss_scale_factor=factor,
     )
     jit = BACKEND == "jax" or (xla and XLA)
+    each = 1 if OLD_KERAS and BACKEND == "torch" else each
     model = linear(WRAPPERS[wrapper](sgd), cls, steps_per_execution=each, jit_compile=jit)
     folder, seen = tmp_path_factory.mktemp("log"), []
     watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(logs))

@@ -21,6 +21,7 @@ from tests.helpers import (
     counter,
     mlp,
     regression,
+    skip_on_old_keras,
     w,
 )
 
@@ -123,7 +124,10 @@ def test_a_finished_run_stays_finished_until_epochs_are_raised(tmp_path):
 
 
 def test_kerass_own_shuffling_of_arrays_goes_on(tmp_path):
+    skip_on_old_keras("shuffles with no seed", "tensorflow")
+
     def train(*listed):
+        keras.utils.set_random_seed(0)
         model = mlp()
         model.compile("sgd", "mse")
         model.fit(*regression(), 8, 4, 0, [*listed, kerasx.callbacks.TerminateOnNonFinite()])

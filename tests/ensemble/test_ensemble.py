@@ -208,7 +208,7 @@ def test_saving_keeps_every_member_and_optimizer(tmp_path, recwarn):
     loaded = keras.saving.load_model(tmp_path / "all.keras")
     gathered = compiled([keras.saving.load_model(tmp_path / f"{i}.keras") for i in range(3)], None)
     for each in (ensemble, loaded, gathered):
-        each.fit(X, Y, verbose=0)
+        each.fit(X, Y, shuffle=False, verbose=0)
     assert len(loaded.members) == 3
     assert_same_weights(ensemble, loaded, 1e-6)
     assert_same_weights(ensemble, gathered, 1e-6)

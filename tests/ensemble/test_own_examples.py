@@ -28,6 +28,7 @@ from tests.helpers import (
     outcome,
     regression,
     seeded,
+    skip_on_old_keras,
 )
 
 X, Y = regression(35)
@@ -89,6 +90,8 @@ SHAPED = {
 @pytest.mark.parametrize("way", ["fit", "fit_sequentially"])
 def test_bagging_weights_whole_examples(way, name):
     """Batches of 4 are as long as the sequences, and the last batch is not."""
+    if name in ("masked", "image", "by name"):
+        skip_on_old_keras("drops masks, and gives NaN for a batch of no weight", "torch")
     make, x, y, loss, metric, shape = SHAPED[name]
     ensemble, expected = Ensemble([make()], bagging=True, seed=1), make()
     for model in (ensemble, expected):

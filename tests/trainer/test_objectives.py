@@ -6,7 +6,7 @@ from keras.optimizers import SGD
 
 import kerasx
 from kerasx import Phase
-from tests.helpers import Push, assert_same_logs, assert_same_weights
+from tests.helpers import Push, assert_same_logs, assert_same_weights, skip_on_old_keras
 from tests.trainer.by_hand import Noise
 from tests.trainer.nets import ONES, Given, counter, counters, counts, fit, uphill
 from tests.trainer.recipes import X, Y, net
@@ -136,6 +136,8 @@ def test_metrics_count_each_batch_once_and_networks_built_late_are_saved(tmp_pat
 
 
 def test_single_batches_and_sample_weights_reach_the_objectives():
+    skip_on_old_keras("leaves the arrays of `train_on_batch` unconverted", "torch")
+
     def objectives(networks, batch, step):
         x, _, weights = batch
         return {"a": -networks["a"](x)[:, 0] * weights}

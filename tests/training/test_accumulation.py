@@ -22,6 +22,7 @@ from tests.helpers import (
     outcome,
     regression,
     seeded,
+    skip_on_old_keras,
     w,
 )
 
@@ -125,6 +126,8 @@ def fit_in_parts(make, arrays, sizes, reduction="sum_over_batch_size", wrapper="
     st.booleans(),
 )
 def test_a_model_gets_the_update_of_the_whole_batch(sizes, reduction, wrapper, in_ensemble):
+    skip_on_old_keras("changes a mask in place, which breaks the gradient", "torch")
+
     def make():
         return kerasx.ensemble.Ensemble([tagger(keras.Model)]) if in_ensemble else tagger()
 

@@ -7,6 +7,7 @@ import pytest
 import kerasx
 from tests.helpers import (
     BACKEND,
+    OLD_KERAS,
     assert_same_logs,
     assert_same_weights,
     count,
@@ -59,7 +60,8 @@ def test_it_equals_keras(steps_per_execution):
         model = mlp(cls, middle=middle)
         optimizer = keras.optimizers.SGD(0.05, momentum=0.5, clipnorm=0.5)
         model.compile(optimizer, "mse", metrics=["mae"], steps_per_execution=steps_per_execution)
-        shuffle = BACKEND != "tensorflow"  # There kerasx shuffles where Keras fails to.
+        # On TensorFlow kerasx shuffles where Keras fails to. An older Keras has no seed for it.
+        shuffle = BACKEND != "tensorflow" and not OLD_KERAS
         logs = model.fit(x, y, 8, 2, 0, None, 0.3, shuffle=shuffle, sample_weight=weights).history
         if steps_per_execution == 1 or BACKEND != "jax":  # Where stock Keras can.
             logs["batch"] = model.train_on_batch(x, y)
@@ -103,7 +105,7 @@ def test_every_kind_saves_and_trains_on(make, tmp_path, recwarn):
     assert type(loaded) is type(model)
     assert isinstance(loaded, kerasx.Model)
     for each in (model, loaded):
-        each.fit(*data, verbose=0)
+        each.fit(*data, shuffle=False, verbose=0)
     assert_same_weights(model, loaded, 1e-6)
     assert_same_weights(values(model.optimizer.variables), values(loaded.optimizer.variables), 1e-6)
     assert not [warning for warning in recwarn if warning.category is UserWarning]

@@ -126,6 +126,7 @@ def _own_gpus() -> list[int] | None:
 
 def _placing(stock: Function, batch: Tensor, layout: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Gives each device its rows of a global batch, or all rows if they do not divide."""
+    layout = getattr(layout, "backend_layout", layout)  # Older Keras may pass its own kind.
     if batch is None or not cluster.reads_global_batches.get():
         if batch is not None and not layout.is_fully_addressable:
             _check_same_shape(batch.shape)

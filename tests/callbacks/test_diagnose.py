@@ -379,6 +379,15 @@ def test_on_two_replicas_rows_count_in_the_whole_batch(cls, request):
     np.testing.assert_equal(diagnose.report.batch, (x[4:8], Y[4:8]))
 
 
+@pytest.mark.only("jax")
+def test_the_global_seed_may_be_on_other_devices_than_the_model():
+    keras.backend.clear_session(free_memory=False)
+    with keras.distribution.DataParallel().scope():
+        keras.random.normal((2,))
+    assert failure(noisy(), spoilt(5))[:2] == (1, "input")
+    keras.backend.clear_session(free_memory=False)
+
+
 def test_what_it_cannot_replay_is_refused_before_training():
     with pytest.raises(ValueError, match="`max_events` must be"):
         Diagnose(max_events=0)

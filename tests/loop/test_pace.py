@@ -21,6 +21,7 @@ from tests.helpers import (
     downhill,
     mlp,
     regression,
+    skip_on_old_keras,
     two_counters,
 )
 
@@ -190,6 +191,9 @@ def test_an_error_in_the_data_comes_after_the_steps_before_it(resumes, tmp_path)
 
 @pytest.mark.parametrize("extra", [lambda x: None, lambda x: [x[:, 0], x[0, 0]]])
 def test_the_logs_of_a_step_of_the_user_s_are_left_as_they_are(extra):
+    if extra(X) is None:
+        skip_on_old_keras("cannot show None in its progress bar")
+
     class Own(keras.Model):
         def train_step(self, *args):
             found, logs = super().train_step(*args), {"extra": extra(args[-1][0])}

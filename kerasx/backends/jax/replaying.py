@@ -26,8 +26,7 @@ def _sums(arrays: list[Tensor]) -> Tensor:
 
 def _copied(arrays: list[Tensor]) -> list[Tensor]:
     """Copies that lie on the devices of their originals, which a step may then delete."""
-    if keras.distribution.distribution() is None:
-        return list(_copies(arrays))
+    # Even with no distribution, Keras's global seed stays on the devices where it was first used.
     groups = collections.defaultdict(list)
     for index, array in enumerate(arrays):
         groups[frozenset(array.sharding.device_set)].append(index)

@@ -106,7 +106,7 @@ def fitted(optimizer, epochs, *listed, model=None, **fit):
         Adam,
         optimizers.RAdam,
         optimizers.Prodigy,
-        getattr(keras.optimizers, "ScheduleFreeAdamW", Adam),
+        getattr(keras.optimizers, "ScheduleFreeAdamW", keras.optimizers.Nadam),
     ],
 )
 def test_another_kind_takes_over_only_if_asked_and_as_a_new_one_would(make, tmp_path):

@@ -1,6 +1,10 @@
-"""Runs the Python blocks of each page in order, as one script in an empty folder."""
+"""Runs the Python blocks of each page in order, as one script in an empty folder.
+
+The page's shell commands that run that script, or read its runs, come after it.
+"""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -8,15 +12,13 @@ import pytest
 from tests import warm
 
 ROOT = Path(__file__).parents[1]
-PAGES = {
-    path.name: blocks
-    for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if (blocks := re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE))
-}
+TEXTS = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
 
 @pytest.mark.only("tensorflow", reason="the manual is written for the default backend")
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", sorted(name for name in TEXTS if "```python" in TEXTS[name]))
 def test_the_examples_run(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(PAGES[page]))
-    assert warm.python("page.py", cwd=tmp_path).returncode == 0
+    text = TEXTS[page].replace("\\\n", "")
+    (tmp_path / "train.py").write_text("\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", text)))
+    for command in ["train.py", *re.findall(r"(?m)^python ((?:train\.py|-m kerasx) .*)", text)]:
+        assert warm.python(*shlex.split(command, comments=True), cwd=tmp_path).returncode == 0

@@ -291,11 +291,11 @@ def test_a_best_file_that_cannot_be_fetched_is_not_taken_for_lost(url, tmp_path)
         is_down = True
         with pytest.raises(OSError, match=r"best\.keras.*Run again once it can be read"):
             train(tmp_path, 2)
-        with pytest.warns(match="is not at"):
-            train(tmp_path / "copy", 2, overwrite=True, run="copy")
+        train(tmp_path / "copy", 2, overwrite=True, run="copy")  # The checkpoint has those weights.
         is_down = False
         train(tmp_path, 2)
-    assert w(keras.saving.load_model(tmp_path / "best.keras")) == 1
+    for folder in tmp_path, tmp_path / "copy":
+        assert w(keras.saving.load_model(folder / "best.keras")) == 1
 
 
 def test_pictures_and_events_at_a_url(url, tmp_path):

@@ -114,7 +114,7 @@ def test_bad_input_opens_no_figure(draw, message):
 
 def test_without_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"kerasx\[plots\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         plots.plot_schedules(0.1, 10)
 
 

@@ -141,7 +141,8 @@ class Oracle:
         self.sum, self.examples, self.waiting, self.steps = np.zeros(2), 0, 0, self.steps + 1
 
     def end_epoch(self):
-        if self.script.halves and self.has_best:
+        is_at_zero = self.script.decays and self.steps >= self.end
+        if self.script.halves and self.has_best and not is_at_zero:
             self.factor, self.reductions = self.factor / 2, self.reductions + 1
         self.epoch, self.done, self.has_best = self.epoch + 1, 0, self.script.halves
 

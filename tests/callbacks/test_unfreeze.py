@@ -27,6 +27,7 @@ from tests.helpers import (
     mlp,
     regression,
     seeded,
+    skip_on_old_keras,
     two_counters,
     values,
     w,
@@ -142,6 +143,8 @@ STOCK = ["Adadelta", "Adafactor", "Adagrad", "Adamax", "Ftrl", "Lamb", "Lion", "
 def test_any_optimizer_trains_the_rest_as_if_nothing_were_thawed(name):
     if not hasattr(keras.optimizers, name):
         pytest.skip("not in this Keras")
+    if name == "Muon":
+        skip_on_old_keras("has a Muon that cannot train", "tensorflow")
     ends = []
     for listed in ([], [Unfreeze({2: "late"})]):
         model = two_counters()

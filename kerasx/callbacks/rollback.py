@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -124,13 +123,13 @@ class Rollback(Callback):
         self._reset()
 
     def get_state(self) -> State:
-        counts = {"rollbacks": self.rollbacks, "in_a_row": self._in_a_row}
+        counts = {"rollbacks": self.rollbacks, "in_a_row": self._in_a_row, "skipped": self._skipped}
         scales = [cut.product for cut in self._cuts]
         return counts | {"rule": self._rule.get_state(), "scales": scales, "good": self._good}
 
     def set_state(self, state: State) -> None:
         self.rollbacks, self._in_a_row = state["rollbacks"], state["in_a_row"]
-        self._good = state["good"]
+        self._good, self._skipped = state["good"], state.get("skipped", 0)  # Not in format 2.
         self._rule.set_state(copy.deepcopy(state["rule"]))
         _variables.assign([cut.product for cut in self._cuts], state["scales"])
 
@@ -146,7 +145,7 @@ class Rollback(Callback):
 
     def _reset(self) -> None:
         self._rule = _rules.Spike(self.spike or math.inf)
-        self.rollbacks = self._in_a_row = 0
+        self.rollbacks = self._in_a_row = self._skipped = 0
         self._forget_optimizers()
 
     def _forget_optimizers(self) -> None:
@@ -246,16 +245,12 @@ class Rollback(Callback):
             f"Training diverged {place}, by batch {now['total']} of the run: {fault}. Rollback "
             f"goes back, skips the last {lost} batches{lowered}."
         )
-        if earlier := self._count_skipped():
-            message += f" It has now skipped {earlier + lost} of the run's {now['total']} batches."
+        earlier, self._skipped = self._skipped, self._skipped + lost
+        if earlier:
+            message += f" It has now skipped {self._skipped} of the run's {now['total']} batches."
         self.add_event("rolled_back", message)
         if self._run.is_chief:
             warnings.warn(message + _ADVICE * bool(earlier), stacklevel=2)
-
-    def _count_skipped(self) -> int:
-        """The batches that earlier rollbacks have skipped. `Resume` keeps their events."""
-        messages = " ".join(event[3] for event in self._run.events if event[0] == "rolled_back")
-        return sum(map(int, re.findall(r"skips the last (\d+) batches", messages)))
 
     def _broken_variable(self, good: State, now: State) -> str | None:
         is_finite = _variables.all_finite

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from keras import ops
 
-from kerasx._util import _checks
+from kerasx._util import _checks, _variables
 from kerasx.metrics import ExpectedCalibrationError
 from kerasx.plots import _axes
 
@@ -45,6 +45,8 @@ def plot_reliability(
         >>> ax.get_legend().get_texts()[0].get_text()
         'model (calibration error 0.400)'
     """
+    if any(isinstance(label, str) for label in _variables.as_array(y_true).flat[:1]):
+        _checks.refuse("y_true", "integer labels or one-hot rows, not text", y_true)
     metric = ExpectedCalibrationError(**settings)
     metric.update_state(y_true, y_pred)
     error = float(ops.convert_to_numpy(metric.result()))

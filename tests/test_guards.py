@@ -25,7 +25,7 @@ from keras.src.trainers.compile_utils import CompileLoss
 import kerasx
 from kerasx import callbacks
 from kerasx._keras import guard, iterators, jax_arrays, losses, models, optimizers
-from kerasx._keras.fit import BUILD_METHODS
+from kerasx._keras.fit import BUILD_METHODS, flush_summaries
 from kerasx._keras.iterators import around_placing_batches, batch_spec
 from kerasx._keras.seeds import global_seed_state
 from kerasx.ensemble import Ensemble
@@ -47,7 +47,7 @@ PRIVATE_NAMES = {
     *("_use_weight_decay", "_iterations", "_get_variable_index", "_parallel_update_step"),
     *("_u_product", "_inbound_nodes", "_initial_epoch", "_load_state", "_purge_model_variables"),
     *("_record_training_state_sharding_spec", "_eval_epoch_iterator", "_use_cached_eval_dataset"),
-    *("_data_to_jax_arrays_on_devices", "_distribute_data", "_should_trace"),
+    *("_data_to_jax_arrays_on_devices", "_distribute_data", "_should_trace", "_writers"),
 }
 PRIVATE_IN_TORCH = {"_version"}  # Without it, steps only wait for the device more often.
 
@@ -91,7 +91,7 @@ def foreign_names(inside):
 def test_private_names_are_few_and_in_one_package():
     assert foreign_names(inside=True) == PRIVATE_NAMES | PRIVATE_IN_TORCH
     assert not foreign_names(inside=False)
-    assert len(PRIVATE_NAMES) <= 41
+    assert len(PRIVATE_NAMES) <= 42
 
 
 def test_no_frame_is_read_and_no_module_is_searched_for():
@@ -136,6 +136,11 @@ def test_build_methods_that_are_gone(monkeypatch, tmp_path):
     )
     with refused("build a model"):
         count(counter(), [callbacks.Resume(tmp_path)], 1)
+
+
+def test_summary_writers_that_are_gone():
+    with refused("keep TensorBoard's summaries"):
+        flush_summaries(keras.callbacks.Callback())
 
 
 def test_an_epoch_iterator_that_is_gone(monkeypatch):

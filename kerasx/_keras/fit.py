@@ -80,6 +80,12 @@ def counters(callback: keras.callbacks.Callback) -> dict[str, int]:
     return {name: value for name, value in own if type(value) is int and _COUNTER.fullmatch(name)}
 
 
+def flush_summaries(board: keras.callbacks.Callback) -> None:
+    """Writes out what a `TensorBoard` holds. tensorboardX may still have its last points queued."""
+    for writer in read(board, "_writers", "keep TensorBoard's summaries").values():
+        writer.flush()
+
+
 def profiles(board: keras.callbacks.TensorBoard) -> bool:
     """Whether it was given a `profile_batch`. If that cannot be told, it may have been."""
     return bool(vars(board).get("_should_trace", True))

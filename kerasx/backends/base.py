@@ -133,9 +133,6 @@ class Backend:
         """Adds `arrays` to each batch of `in_blocks`, under `WHOLE`, if `gathers_in_step`."""
         raise NotImplementedError
 
-    def flush_summaries(self) -> None:
-        """Writes out what the framework's own writer holds for TensorBoard."""
-
     # The training loop.
 
     def open_pass(self, model: keras.Model, iterator: Any, seed: int | None) -> Iterator[Nested]:

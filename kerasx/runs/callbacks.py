@@ -13,11 +13,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasx._keras.fit import counters
+from kerasx._keras.fit import counters, flush_summaries
 from kerasx._util import _constants, _paths, _variables, _walk
 from kerasx._util._secrets import hidden
 from kerasx._util._types import Arguments, Function, State
-from kerasx.backends import backend
 from kerasx.runs import settings, stamps, stores
 from kerasx.state.inventory import Stateful
 
@@ -191,8 +190,8 @@ class Counters:
 
     def get_state(self) -> State:
         # A run that resumes from here will not write the pending summaries again.
-        if self._callbacks["TensorBoard"]:
-            backend.flush_summaries()
+        for board in self._callbacks["TensorBoard"]:
+            flush_summaries(board)
         return {kind: list(map(counters, found)) for kind, found in self._callbacks.items()}
 
     def set_state(self, state: State) -> None:

@@ -158,9 +158,8 @@ def test_stock_callbacks_count_on(tmp_path):
 
     in_jobs(script, 7)
     events = EventAccumulator(str(tmp_path / "board" / "train"), {"tensors": 0}).Reload()
-    lost = {6, 7} if OLD_KERAS else set()  # There, those of the epoch that was cut short.
     steps = sorted(event.step for event in events.Tensors("batch_loss"))
-    assert [n for n in steps if n not in lost] == [n for n in range(1, 11) if n not in lost]
+    assert steps == list(range(1, 11))
     assert sorted(path.name[:3] for path in tmp_path.glob("*.h5")) == ["1-3", "2-1", "2-4"]
 
 

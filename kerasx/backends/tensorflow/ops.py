@@ -116,9 +116,6 @@ class Adapter(Backend):
         whole = tf.nest.map_structure(tf.convert_to_tensor, arrays)
         return data.map(lambda x, *rest: (x | {WHOLE: whole}, *rest))
 
-    def flush_summaries(self) -> None:
-        tf.summary.flush()
-
     def trace_on(self, model: keras.Model, batch: Nested) -> None:
         def call(batch: Nested) -> None:
             model.train_function(iter([batch]))

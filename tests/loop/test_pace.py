@@ -74,6 +74,8 @@ def fitted(model, *listed, x=X, y=Y, **changes):
 @pytest.mark.compiled("normalized", "convolution", "recurrent")
 @pytest.mark.parametrize("middle", MIDDLES.values(), ids=MIDDLES)
 def test_a_stock_model_gets_the_bits_of_a_stock_fit_in_fewer_calls(middle):
+    if middle is MIDDLES["normalized"]:
+        skip_on_old_keras("has a TensorFlow whose loops round differently", "tensorflow")
     theirs, ours = stock(middle), stock(middle)
     expected, jit_compile = theirs.fit(X, Y, **FIT).history, ours.jit_compile
     history, calls = fitted(ours)
@@ -193,6 +195,7 @@ def test_an_error_in_the_data_comes_after_the_steps_before_it(resumes, tmp_path)
 def test_the_logs_of_a_step_of_the_user_s_are_left_as_they_are(extra):
     if extra(X) is None:
         skip_on_old_keras("cannot show None in its progress bar")
+    skip_on_old_keras("cannot log a list of tensors with different shapes", "tensorflow")
 
     class Own(keras.Model):
         def train_step(self, *args):
@@ -237,6 +240,7 @@ def test_a_second_fit_does_not_trace_again():
 
 
 def test_batches_of_changing_shapes_in_a_pipeline_of_unknown_length():
+    skip_on_old_keras("trains on too many batches of such a pipeline", "tensorflow")
     tf = pytest.importorskip("tensorflow")
     ends = np.cumsum([0, *[4] * 20, 7, 7, 3, *[4] * 20, 2])
     spans = tf.data.Dataset.from_tensor_slices((ends[:-1], ends[1:])).filter(lambda *_: True)

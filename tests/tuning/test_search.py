@@ -15,7 +15,17 @@ from keras import layers
 
 import kerasx
 from kerasx import callbacks
-from tests.helpers import BACKEND, Terminate, counter, mlp, ones, regression, values, w
+from tests.helpers import (
+    BACKEND,
+    Terminate,
+    counter,
+    mlp,
+    ones,
+    regression,
+    skip_on_old_keras,
+    values,
+    w,
+)
 
 X, Y = regression(30)
 HELD_OUT = regression(30)
@@ -146,6 +156,7 @@ def test_each_kind_of_data_gives_all_trials_the_batches_of_a_plain_fit(kind):
     how |= {"steps_per_epoch": 6, "shuffle": False} if kind == "generator" else {}
     search = kerasx.tune(noisy, DATA[kind](), space={"rate": [0.03, 0.03]}, **how)
     assert search.trials[0].scores[6] == search.trials[1].scores[6]
+    skip_on_old_keras("has a TensorFlow whose loops round differently", "tensorflow")
     assert state(search.model) == state(plain(noisy, search.params, DATA[kind](), **how))
 
 

@@ -7,6 +7,7 @@ from keras.callbacks import CallbackList
 
 from kerasx._keras import fit as private
 from kerasx._keras.functions import takes_any_count
+from kerasx._util._optimizers import all_optimizers, recomputes_weights
 from kerasx._util._types import Function, State
 from kerasx.loop import pace
 from kerasx.loop.evaluation import Validation
@@ -20,6 +21,9 @@ def train(run: Run, callbacks: CallbackList, validation: Validation) -> None:
     model.make_train_function()
     with run.waiting():
         callbacks.on_train_begin()  # The callbacks join the run, and `Resume` restores it.
+    # TensorFlow would drop the copy of the weights that such an optimizer makes inside a trace.
+    if any(not o.built and recomputes_weights(o) for o in all_optimizers(model)):
+        run.build()
     run.start()
     logs = run.latest[1]
     calls = _Calls(run, callbacks)

@@ -118,7 +118,8 @@ def test_another_kind_takes_over_only_if_asked_and_as_a_new_one_would(make, tmp_
     with pytest.warns(UserWarning, match=f"was SGD and is a fresh {make.__name__}"):
         killed(lambda kill: fitted(make(), 4, Resume(tmp_path, reset_optimizer=True), kill), 1)
     resumed = fitted(make(), 4, Resume(tmp_path, reset_optimizer=True))  # No second reset.
-    assert_same_weights(resumed, fitted(make(), 2, model=first), 1e-6)
+    (fresh := make()).build(first.trainable_variables)  # Or Keras may lose the weights.
+    assert_same_weights(resumed, fitted(fresh, 2, model=first), 1e-6)
     assert runs.load(tmp_path).checkpoints[-1].step == 8
 
 

@@ -8,10 +8,11 @@ import keras
 import numpy as np
 import pytest
 
+import kerasx
 from kerasx import callbacks
 from kerasx.data import batches
 from tests.data.test_batches import X, order, seen
-from tests.helpers import Interrupt, Scores, count, counter, downhill, w
+from tests.helpers import Interrupt, Scores, count, counter, downhill, skip_on_old_keras, w
 
 HOOKS = [name for name in vars(keras.callbacks.Callback) if name.startswith(("on_", "set_"))]
 
@@ -112,6 +113,7 @@ from tests.helpers import Interrupt, assert_same_weights, mlp, regression
 models = [mlp() for _ in range(3)]
 fits, predict = [model.fit for model in models[:2]], models[1].predict
 import kerasx
+import kerasx
 from kerasx import callbacks
 
 data = regression()
@@ -137,3 +139,14 @@ def test_a_fit_that_was_bound_before_the_import(tmp_path):
     command = [sys.executable, "-c", BOUND_EARLY, tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("kind", ["model", "callback", "scaled"])
+def test_an_optimizer_that_copies_the_weights_as_it_is_built_keeps_them(kind):
+    skip_on_old_keras("has no ScheduleFreeAdamW")
+    rule = keras.optimizers.ScheduleFreeAdamW(0.01, beta_1=0.5, weight_decay=None)
+    rule = keras.optimizers.LossScaleOptimizer(rule) if kind == "scaled" else rule
+    model = counter(rule, keras.Model if kind == "callback" else kerasx.Model)
+    model.set_weights([np.full((1, 1), 5.0)])
+    count(model, [callbacks.TimeLimit(1e6)] * (kind == "callback"), 1)
+    assert w(model) == pytest.approx(5.01, abs=1e-5)  # The first step is one learning rate long.

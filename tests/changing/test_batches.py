@@ -33,7 +33,7 @@ class Slices(keras.utils.PyDataset):
 
 
 def loader(size):
-    import torch
+    torch = pytest.importorskip("torch")
 
     data = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
     return torch.utils.data.DataLoader(data, size, shuffle=True)

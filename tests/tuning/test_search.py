@@ -132,7 +132,7 @@ def generator():
 
 
 def loader():
-    import torch
+    torch = pytest.importorskip("torch")
 
     rows, draws = list(zip(X, Y, strict=True)), torch.Generator().manual_seed(1)
     return torch.utils.data.DataLoader(rows, 5, shuffle=True, generator=draws)

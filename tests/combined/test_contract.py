@@ -40,6 +40,7 @@ CHANGES = {
     optimizers.LARS: {"momentum": 1e-9},  # It holds the rate, and so outlasts a cut.
     optimizers.LayerwiseDecay: {"layers": ["body", "head"]},
     optimizers.Lookahead: {"sync_period": 5},
+    optimizers.SOAP: {"max_side": 2},  # Rounding would decide a part of the longer axis's basis.
 }
 TRAIN = ["train"]
 EVENTS = {

@@ -82,7 +82,9 @@ def test_several_steps_a_call_and_then_another_number(name, tmp_path):
     np.testing.assert_allclose(found[2]["loss"], expected[2]["loss"], rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["Grain repeated", "StatefulDataLoader"])
+@pytest.mark.parametrize(
+    "name", ["Grain repeated", pytest.param("StatefulDataLoader", marks=pytest.mark.only("torch"))]
+)
 def test_a_source_with_a_state_is_not_read_again(name, tmp_path):
     def source():
         return SOURCES[name]() | ({"steps_per_epoch": 30} if "Grain" in name else {})

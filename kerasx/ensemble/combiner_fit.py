@@ -15,6 +15,7 @@ from kerasx.backends import backend
 from kerasx.data.arrays import DEFAULT_BATCH_SIZE
 from kerasx.data.batching import Batches
 from kerasx.ensemble import descent
+from kerasx.ensemble.centring import Centring
 from kerasx.ensemble.held_out import Chunk, tensors
 from kerasx.ensemble.stacking import Stacking
 from kerasx.loop.arguments import with_split_made
@@ -79,9 +80,13 @@ def minimize(ensemble: keras.Model, chunks: Sequence[Chunk], iterations: int) ->
         raise ValueError("`combine` has no trainable weights. Unfreeze its layers.")
     objective, sizes = _Objective(ensemble), [len(keras.tree.flatten(c.y)[0]) for c in chunks]
     counts = [math.prod(variable.shape) for variable in variables]
+    centring = Centring(
+        ensemble._combiner.layers, variables, lambda: ensemble._combiner(chunks[0].masked_outputs())
+    )
 
     def assign(point: np.ndarray) -> None:
-        for variable, part in zip(variables, np.split(point, np.cumsum(counts)[:-1]), strict=True):
+        parts = np.split(centring.weights(point), np.cumsum(counts)[:-1])
+        for variable, part in zip(variables, parts, strict=True):
             value = keras.ops.convert_to_tensor(part.reshape(variable.shape), variable.dtype)
             variable.assign(variable.constraint(value) if variable.constraint else value)
 
@@ -98,7 +103,7 @@ def minimize(ensemble: keras.Model, chunks: Sequence[Chunk], iterations: int) ->
             pairs = zip(grads, variables, strict=True)
             gradient += size * _flat([np.zeros(v.shape) if g is None else g for g, v in pairs])
             total += size * float(_variables.to_numpy(loss))
-        return total / sum(sizes), gradient / sum(sizes)
+        return total / sum(sizes), centring.gradient(gradient / sum(sizes))
 
     def first_loss(point: np.ndarray) -> float:
         assign(point)
@@ -106,7 +111,7 @@ def minimize(ensemble: keras.Model, chunks: Sequence[Chunk], iterations: int) ->
 
     positive = [isinstance(v.constraint, keras.constraints.NonNeg) for v in variables]
     lowest = np.repeat(np.where(positive, 0, -np.inf), counts)
-    if not np.isfinite(first := first_loss(point := _flat(variables))):
+    if not np.isfinite(first := first_loss(point := centring.point(_flat(variables)))):
         raise ValueError(f"The combined output has a loss of {first}, so nothing can be learned.")
     point = descent.minimize(loss_and_gradient, first_loss, point, counts, lowest, iterations)
     return loss_and_gradient(point)[0]

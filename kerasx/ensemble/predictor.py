@@ -260,7 +260,8 @@ class Predictor(GroupModel):
 
         A layer with `trainable=False` is not changed. A `NonNeg` constraint is a bound of the
         search. Any other constraint is applied to each point that the search tries, so it may stop
-        short of the best weights.
+        short of the best weights. So may any layer but a `Stacking` with a bias, if the targets'
+        mean is hundreds of standard deviations from 0. Subtract that mean first.
 
         Args:
             x: Held-out inputs as arrays, or a dataset of batches with their targets. With

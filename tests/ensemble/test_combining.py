@@ -154,7 +154,7 @@ def test_stacking_agrees_with_logistic_regression(loss, activation):
     np.testing.assert_allclose(found, expected[:, 1:], atol=2e-3)
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e5, 3), (1e-5, 3), (1e3, 100)])
+@pytest.mark.parametrize(("scale", "offset"), [(1e5, 3), (1e-5, 3), (1e3, 100), (1, -3000)])
 def test_stacking_suits_targets_of_any_scale(scale, offset):
     def member(seed):
         shift = layers.Rescaling(scale, scale * offset)
@@ -165,6 +165,19 @@ def test_stacking_suits_targets_of_any_scale(scale, offset):
     ensemble.fit_combiner(X, scale * (y + offset + 1), batch_size=256)
     expected = LinearRegression().fit(each, y).predict(each)
     np.testing.assert_allclose(predicted(ensemble) / scale - offset - 1, expected, atol=0.02)
+
+
+def test_stacking_suits_units_with_different_means():
+    offsets = np.array([1000, 0, -300])
+
+    def member(seed):
+        return keras.Sequential([mlp(seed=seed, outputs=3), layers.Rescaling(1.0, list(offsets))])
+
+    (ensemble := Ensemble(member, 3, combine=Stacking())).compile(loss="mse")
+    y = np.tensordot([0.9, -0.5, 0.2], logits(), 1) + offsets + [1, 2, 3]
+    for _ in range(2):  # The second search starts from trained weights.
+        ensemble.fit_combiner(X, y, batch_size=256)
+        np.testing.assert_allclose(predicted(ensemble), y, atol=5e-3)
 
 
 def test_weights_that_must_not_be_negative_agree_with_constrained_least_squares():

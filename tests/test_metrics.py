@@ -97,5 +97,7 @@ def test_the_reliability_plot_shows_each_bin():
     assert ax.get_legend().get_texts()[0].get_text() == "raw (calibration error 0.133)"
     with pytest.raises(ValueError, match="from_logits"):
         kerasx.plots.plot_reliability([0, 0, 0], 3 * p)
-    with pytest.raises(ValueError, match=r"y_true.* not text.*cat"):
-        kerasx.plots.plot_reliability(["cat", "dog", "cat"], p)
+    names = ["cat", "dog", "cat"]
+    for labels in (names, np.array(names, "S"), np.array(names, object)):
+        with pytest.raises(ValueError, match=r"y_true.* not text.*cat"):
+            kerasx.plots.plot_reliability(labels, p)

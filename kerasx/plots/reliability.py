@@ -45,10 +45,10 @@ def plot_reliability(
         >>> ax.get_legend().get_texts()[0].get_text()
         'model (calibration error 0.400)'
     """
-    if any(isinstance(label, str) for label in _variables.as_array(y_true).flat[:1]):
+    if (classes := _variables.as_array(y_true)).dtype.kind in "OSTU":
         _checks.refuse("y_true", "integer labels or one-hot rows, not text", y_true)
     metric = ExpectedCalibrationError(**settings)
-    metric.update_state(y_true, y_pred)
+    metric.update_state(classes, y_pred)
     error = float(ops.convert_to_numpy(metric.result()))
     if np.isnan(error):
         rule = "probabilities, unless `from_logits=True`, for every class that `y_true` has"

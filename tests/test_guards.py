@@ -269,7 +269,8 @@ READS = {
     "get_attr_skipset": (lambda m: saving_lib, lambda m: optimizers.prepare_saving()),
 }
 if BACKEND == "jax":
-    READS["_get_state_sharding_spec"] = (lambda m: keras.Model, under_data_parallel)
+    if not hasattr(keras.Model, "_record_training_state_sharding_spec"):  # Else it is not read.
+        READS["_get_state_sharding_spec"] = (lambda m: keras.Model, under_data_parallel)
     READS["distribute_data_input"] = (
         lambda m: importlib.import_module("keras.src.backend.jax.distribution_lib"),
         lambda m: around_placing_batches(None),

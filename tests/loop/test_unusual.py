@@ -113,7 +113,6 @@ from tests.helpers import Interrupt, assert_same_weights, mlp, regression
 models = [mlp() for _ in range(3)]
 fits, predict = [model.fit for model in models[:2]], models[1].predict
 import kerasx
-import kerasx
 from kerasx import callbacks
 
 data = regression()

@@ -7,6 +7,7 @@ from tests import quick
 
 # Set before any framework is imported. The processes that tests start inherit it.
 ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",  # Tests compare bits, fork, and split the CPU into devices.
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "JAX_NUM_CPU_DEVICES": "2",
     "MLFLOW_DISABLE_TELEMETRY": "true",

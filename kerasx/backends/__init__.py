@@ -1,6 +1,6 @@
 """One adapter for each Keras backend. `backend` is the one in use; the others stay unimported.
 
-The tests have no GPU or TPU, so NCCL and the set-up of the "tpu" strategy have never been run. In
+The tests use no GPU or TPU, so NCCL and the set-up of the "tpu" strategy have never been run. In
 place of a TPU, they check that a step compiles to one XLA program with static shapes and no host
 call, and that replicas sum only types that a TPU can. They also train on a device in another
 process. In place of a GPU, tests on torch refuse to convert a tensor to NumPy before `cpu()`, count

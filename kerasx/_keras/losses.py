@@ -1,5 +1,7 @@
 """The inside of a model's compiled loss, to weight each output's loss and to train on replicas."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -39,6 +41,18 @@ def with_weight(loss: keras.Loss, index: int, weight: Tensor) -> Context:
     """A context in which the part of a compiled loss at `index` has `weight`."""
     entries = list(_entries(loss))
     entries[index] = entries[index]._replace(loss_weights=weight)
+    return patched(loss, _flat_losses=entries)
+
+
+def leaving_out(loss: keras.Loss, outputs: Sequence[Tensor]) -> Context:
+    """A context in which the parts of a built loss that take only `outputs` are 0."""
+    left_out = set(map(id, outputs))
+
+    def part(own: Function, y_true: Tensor, y_pred: Tensor, *weights: Tensor) -> Tensor:
+        counts = not left_out.issuperset(map(id, keras.tree.flatten(y_pred)))
+        return own(y_true, y_pred, *weights) if counts else keras.ops.zeros(())
+
+    entries = [e._replace(loss=functools.partial(part, e.loss)) for e in _entries(loss)]
     return patched(loss, _flat_losses=entries)
 
 

@@ -1,4 +1,4 @@
-"""Lets the search for a `Stacking`'s weights see the members' predictions about their mean.
+"""Lets the search for a `Stacking`'s weights see each member's predictions about their mean.
 
 If that mean dwarfs their spread, as with air pressures or years, each change of the kernel must be
 offset by the bias. A search in float32 cannot follow so narrow a valley, and stops far from the
@@ -6,81 +6,68 @@ best weights.
 """
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import keras
 import numpy as np
 
-from kerasx._util import _variables
-from kerasx._util._patching import together, wrapped
-from kerasx._util._types import Function, Tensor
+from kerasx.ensemble import heads
+from kerasx.ensemble.combine import Combiner
+from kerasx.ensemble.held_out import Chunk
 from kerasx.ensemble.stacking import Stacking
 
-_FAR = 10  # Standard deviations from 0. Nearer means do no harm, and are left alone.
+# Standard deviations from 0. Nearer means do no harm, and may be those of partly masked logits.
+_FAR = 10
 
 
-class _Offset(NamedTuple):
-    kernel: slice
-    bias: slice
-    means: np.ndarray
+def means(
+    combiner: Combiner, chunks: Sequence[Chunk], head: int, variables: Sequence[keras.Variable]
+) -> np.ndarray:
+    """Each member's mean for each unit: what the bias must lose as the kernel gains.
 
-
-class Centring:
-    """Maps between the search's points and the weights, which differ only in the biases.
-
-    Args:
-        layers: The layers in `combine`.
-        variables: Their trainable weights, in the order in which a point holds them.
-        combine: Calls the layers on some predictions.
+    It is empty unless `variables` are the kernel and the free bias of a `Stacking` for `head`.
     """
-
-    def __init__(
-        self,
-        layers: Sequence[keras.Layer],
-        variables: Sequence[keras.Variable],
-        combine: Callable[[], object],
-    ) -> None:
-        self._offsets: list[_Offset] = []
-        ends = np.cumsum([0, *(math.prod(variable.shape) for variable in variables)])
-        places = {id(v): slice(*ends[i : i + 2]) for i, v in enumerate(variables)}
-
-        def note(layer: Stacking, call: Function, stacked: Tensor) -> Tensor:
-            bias = getattr(layer, "bias", None)
-            if id(layer.kernel) in places and id(bias) in places and not layer.bias.constraint:
-                means = _far_means(_variables.to_numpy(stacked), layer.bias.shape[0])
-                self._offsets.append(_Offset(places[id(layer.kernel)], places[id(bias)], means))
-            return call(stacked)
-
-        # Another `call` may use its weights in another way.
-        plain = [x for x in layers if type(x).call is Stacking.call]
-        with together(wrapped(x, call=functools.partial(note, x)) for x in plain):
-            combine()
-
-    def weights(self, point: np.ndarray) -> np.ndarray:
-        return self._shifted(point, -1)
-
-    def point(self, weights: np.ndarray) -> np.ndarray:
-        return self._shifted(weights, 1)
-
-    def gradient(self, by_weights: np.ndarray) -> np.ndarray:
-        """The gradient by the point."""
-        found = by_weights.copy()
-        for kernel, bias, means in self._offsets:
-            found[kernel] -= means @ by_weights[bias]
-        return found
-
-    def _shifted(self, numbers: np.ndarray, sign: int) -> np.ndarray:
-        found = numbers.copy()
-        for kernel, bias, means in self._offsets:
-            found[bias] += sign * means * numbers[kernel].sum()
-        return found
-
-
-def _far_means(stacked: np.ndarray, units: int) -> np.ndarray:
-    """Each unit's mean if that is far from 0, and otherwise 0, as for a masked class."""
-    rows = stacked.reshape(-1, units).astype("float64")
+    like = chunks[0].outputs[0]
+    layer = combiner.ways(like)[head]
+    if (
+        type(layer).call is not Stacking.call  # Another `call` may use its weights in another way.
+        or list(map(id, variables)) != [id(layer.kernel), id(getattr(layer, "bias", None))]
+        or layer.bias.constraint
+        or combiner.heads(like)[head].kind in ("classes", "labels")
+    ):
+        return np.zeros((0, 0))
+    each = (_moments(combiner, chunk, head, layer.bias.shape[0]) for chunk in chunks)
+    count, total, squares = functools.reduce(np.add, each)
     with np.errstate(invalid="ignore"):
-        mean, spread = rows.mean(0), rows.std(0)
-    return np.where((spread > 0) & (abs(mean) > _FAR * spread), mean, 0)
+        mean = total / count
+        spread = np.sqrt(np.maximum(squares / count - mean**2, 0))
+    # A unit that varies in no member, as a masked class, is left alone.
+    return np.where(spread.any(0) & (abs(mean) > _FAR * spread), mean, 0)
+
+
+def shifted(numbers: np.ndarray, by: np.ndarray) -> np.ndarray:
+    """The search's point for weights, or with negated means, the weights for a point."""
+    members, units = by.shape
+    found = numbers.copy()
+    found[members : members + units] += numbers[:members] @ by
+    return found
+
+
+def gradient(by_weights: np.ndarray, by: np.ndarray) -> np.ndarray:
+    """The gradient by the point."""
+    members, units = by.shape
+    found = by_weights.copy()
+    found[:members] -= by @ by_weights[members : members + units]
+    return found
+
+
+def _moments(combiner: Combiner, chunk: Chunk, head: int, units: int) -> np.ndarray:
+    """The count, sum and sum of squares of the predictions that the loss counts."""
+    stacked = np.array([keras.tree.flatten(own)[head] for own in chunk.outputs], "float64")
+    counted = np.ones(stacked.shape[1:], bool)
+    weights = heads.matched(chunk.weights, combiner.members[0], chunk.outputs[0])[head]
+    for factor in (weights, chunk.masks[head]):
+        if factor is not None:
+            counted &= factor.reshape((factor.shape + (1,) * counted.ndim)[: counted.ndim]) != 0
+    powers = (np.where(counted, stacked**power, 0) for power in range(3))
+    return np.array([each.reshape(len(stacked), -1, units).sum(1) for each in powers])

@@ -93,7 +93,7 @@ class Combiner:
             exact: For each member, the logits that `call_member` gave.
         """
         first, combined = outputs[0], []
-        stacks, ways = keras.tree.flatten(stack(outputs)), self._ways(first)
+        stacks, ways = keras.tree.flatten(stack(outputs)), self.ways(first)
         for index, (own, way) in enumerate(zip(keras.tree.flatten(first), ways, strict=True)):
             calibration, stacked = self.calibration(index), stacks[index]
             if calibration == Calibration() and not _needs_kind(way):
@@ -114,7 +114,7 @@ class Combiner:
 
     def logits(self, outputs: Sequence[Nested], exact: Nested, index: int, head: Head) -> Tensor:
         """The combined logits of one head, before any calibration."""
-        way, stacked = self._ways(outputs[0])[index], keras.tree.flatten(stack(outputs))[index]
+        way, stacked = self.ways(outputs[0])[index], keras.tree.flatten(stack(outputs))[index]
         return self._logits(way, stacked, [each[index] for each in exact], head)
 
     def as_logits(self, output: Nested, exact: Sequence[Tensor | None]) -> Nested:
@@ -133,7 +133,7 @@ class Combiner:
     def has_exact_logits(self, chunk_logits: Nested, output: Nested, index: int) -> bool:
         """Whether a head's combined logits come from the members' own, and not rounded ones."""
         is_known = all(each[index] is not None for each in chunk_logits)
-        return is_known and self._ways(output)[index] in ("mean", *_OF_CLASSIFIERS)
+        return is_known and self.ways(output)[index] in ("mean", *_OF_CLASSIFIERS)
 
     def calibration(self, head: int) -> Calibration:
         return list(self.calibrations.values())[head] if self.calibrations else Calibration()
@@ -151,14 +151,15 @@ class Combiner:
         """Refuses a `combine` or `head_kinds` that does not suit a member's symbolic `output`."""
         names = heads.names_of(self.members[0], output)
         heads.by_name("head_kinds", self.kinds, names, None)
-        for index, way in enumerate(ways := self._ways(output)):
+        for index, way in enumerate(ways := self.ways(output)):
             if way in _OF_CLASSIFIERS:
                 _check_classifies(self.heads(output)[index], way)
             if isinstance(way, Stacking) and ways.count(way) > 1:
                 rule = f"a dict with a `Stacking` of its own for each of the outputs {names}"
                 _checks.refuse("combine", rule, self.how)
 
-    def _ways(self, output: Nested) -> list[Any]:
+    def ways(self, output: Nested) -> list[Any]:
+        """How each head of `output` is combined."""
         return heads.by_name("combine", self.how, heads.names_of(self.members[0], output), "mean")
 
     def _plain(self, way: Any, stacked: Tensor) -> Tensor:

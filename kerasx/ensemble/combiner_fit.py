@@ -3,37 +3,20 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
 
-from kerasx._keras import models
 from kerasx._util import _variables
-from kerasx._util._types import Arguments, Tensor
+from kerasx._util._types import Arguments
 from kerasx.backends import backend
 from kerasx.data.arrays import DEFAULT_BATCH_SIZE
 from kerasx.data.batching import Batches
-from kerasx.ensemble import descent
-from kerasx.ensemble.centring import Centring
-from kerasx.ensemble.held_out import Chunk, tensors
+from kerasx.ensemble import centring, descent
+from kerasx.ensemble.held_out import Chunk
+from kerasx.ensemble.objective import Objective, flat
 from kerasx.ensemble.stacking import Stacking
 from kerasx.loop.arguments import with_split_made
-from kerasx.training import losses
-
-
-class _Objective(keras.Model):
-    """Holds the combining layers alone, so that its loss has their penalties and no member's."""
-
-    def __init__(self, ensemble: keras.Model) -> None:
-        super().__init__()
-        self.parts = list(ensemble._combiner.layers)
-        if hasattr(ensemble, "output_names"):
-            self.output_names = ensemble.output_names
-        given = models.compile_arguments(_loss_holder(ensemble))
-        self.compile(None, given["loss"], given["loss_weights"], jit_compile=False)
-        losses.share_between_replicas(self)
-        losses.weigh_whole_examples(self)
 
 
 def check_held_out(ensemble: keras.Model, arguments: Arguments) -> None:
@@ -78,51 +61,43 @@ def minimize(ensemble: keras.Model, chunks: Sequence[Chunk], iterations: int) ->
         ensemble._combiner(chunks[0].masked_outputs())  # Builds the layers.
     if not (variables := trainable_weights(ensemble)):
         raise ValueError("`combine` has no trainable weights. Unfreeze its layers.")
-    objective, sizes = _Objective(ensemble), [len(keras.tree.flatten(c.y)[0]) for c in chunks]
+    whole = Objective(ensemble, ensemble._combiner.layers)
+    if not np.isfinite(first := whole.mean(chunks[:1])):
+        raise ValueError(f"The combined output has a loss of {first}, so nothing can be learned.")
+    # A search for each layer, since in float32 one head's large loss would hide another's.
+    layers = [layer for layer in ensemble._combiner.layers if layer.trainable_weights]
+    share_weights = sum(len(layer.trainable_weights) for layer in layers) > len(variables)
+    for group in [layers] if share_weights else [[layer] for layer in layers]:
+        _search(ensemble, group, chunks, iterations)
+    return whole.mean(chunks)
+
+
+def _search(
+    ensemble: keras.Model, layers: Sequence[keras.Layer], chunks: Sequence[Chunk], iterations: int
+) -> None:
+    ways = ensemble._combiner.ways(chunks[0].outputs[0])
+    is_own = [any(way is layer for layer in layers) for way in ways]
+    objective = Objective(ensemble, layers, [i for i, own in enumerate(is_own) if not own])
+    variables = _variables.unique(weight for x in layers for weight in x.trainable_weights)
     counts = [math.prod(variable.shape) for variable in variables]
-    centring = Centring(
-        ensemble._combiner.layers, variables, lambda: ensemble._combiner(chunks[0].masked_outputs())
-    )
+    means = centring.means(ensemble._combiner, chunks, is_own.index(True), variables)
 
     def assign(point: np.ndarray) -> None:
-        parts = np.split(centring.weights(point), np.cumsum(counts)[:-1])
+        parts = np.split(centring.shifted(point, -means), np.cumsum(counts)[:-1])
         for variable, part in zip(variables, parts, strict=True):
             value = keras.ops.convert_to_tensor(part.reshape(variable.shape), variable.dtype)
             variable.assign(variable.constraint(value) if variable.constraint else value)
 
-    def loss_of(chunk: Chunk) -> tuple[list[Tensor], Tensor]:
-        combined = ensemble._combiner(chunk.masked_outputs(), as_members=True)
-        loss = objective.compute_loss(None, tensors(chunk.y), combined, tensors(chunk.weights))
-        return [loss], loss
-
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         assign(point)
-        total, gradient = 0.0, np.zeros_like(point)
-        for chunk, size in zip(chunks, sizes, strict=True):
-            (grads,), loss = backend.gradients(objective, lambda c=chunk: loss_of(c), [variables])
-            pairs = zip(grads, variables, strict=True)
-            gradient += size * _flat([np.zeros(v.shape) if g is None else g for g, v in pairs])
-            total += size * float(_variables.to_numpy(loss))
-        return total / sum(sizes), centring.gradient(gradient / sum(sizes))
+        loss, gradient = objective.with_gradient(chunks, variables)
+        return loss, centring.gradient(gradient, means)
 
     def first_loss(point: np.ndarray) -> float:
         assign(point)
-        return float(_variables.to_numpy(loss_of(chunks[0])[1]))
+        return objective.mean(chunks[:1])
 
     positive = [isinstance(v.constraint, keras.constraints.NonNeg) for v in variables]
     lowest = np.repeat(np.where(positive, 0, -np.inf), counts)
-    if not np.isfinite(first := first_loss(point := centring.point(_flat(variables)))):
-        raise ValueError(f"The combined output has a loss of {first}, so nothing can be learned.")
-    point = descent.minimize(loss_and_gradient, first_loss, point, counts, lowest, iterations)
-    return loss_and_gradient(point)[0]
-
-
-def _loss_holder(ensemble: keras.Model) -> keras.Model:
-    for model in (ensemble, *ensemble.members):
-        if models.compile_arguments(model).get("loss") is not None:
-            return model
-    raise ValueError("Training `combine` needs a loss. Give one to the ensemble's `compile`.")
-
-
-def _flat(values: Sequence[Any]) -> np.ndarray:
-    return np.concatenate([_variables.to_numpy(x).astype("float64").ravel() for x in values])
+    start = centring.shifted(flat(variables), means)
+    assign(descent.minimize(loss_and_gradient, first_loss, start, counts, lowest, iterations))

@@ -271,7 +271,7 @@ class Predictor(GroupModel):
             class_weight: A dict from class index to the weight of that class's examples.
             batch_size: How many examples of arrays or `kerasx.data.batches` to predict at once.
             steps: How many batches to read. By default all. Out-of-fold prediction ignores it.
-            iterations: The maximum number of L-BFGS iterations.
+            iterations: The maximum number of L-BFGS iterations for each layer.
 
         Returns:
             The final loss on this data.

@@ -46,7 +46,7 @@ def plot_reliability(
         'model (calibration error 0.400)'
     """
     if (classes := _variables.as_array(y_true)).dtype.kind in "OSTU":
-        _checks.refuse("y_true", "integer labels or one-hot rows, not text", y_true)
+        _checks.refuse("y_true", "integer labels or one-hot rows, not text or objects", y_true)
     metric = ExpectedCalibrationError(**settings)
     metric.update_state(classes, y_pred)
     error = float(ops.convert_to_numpy(metric.result()))

@@ -11,7 +11,7 @@ from kerasx._util import _variables
 from kerasx.ensemble import heads
 from kerasx.ensemble.combine import Calibration, Combiner
 from kerasx.ensemble.heads import Head
-from kerasx.ensemble.held_out import Chunk, tensors
+from kerasx.ensemble.held_out import Chunk, tensors, weights_in
 from kerasx.ensemble.uncertainty import by_class, classifying, log_softmax
 
 # The limits of 1 / temperature, for logits whose usual gap between two classes is 1.
@@ -102,10 +102,7 @@ def _cases(
 ) -> _Cases:
     logits = by_class(head, output)
     places, classes = logits.shape[:-1], logits.shape[-1]
-    weights, units = np.ones(places), np.zeros(places, int)
-    for factor in factors:
-        if factor is not None:
-            weights = weights * factor.reshape((factor.shape + (1,) * len(places))[: len(places)])
+    weights, units = weights_in(places, factors), np.zeros(places, int)
     if head.kind == "labels" and y.size == weights.size:
         on = np.maximum(y.reshape(places), 0)  # Hinge losses take -1 for off.
         targets, units = np.stack([1 - on, on], -1), units + np.arange(labels)

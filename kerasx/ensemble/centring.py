@@ -13,7 +13,7 @@ import numpy as np
 
 from kerasx.ensemble import heads
 from kerasx.ensemble.combine import Combiner
-from kerasx.ensemble.held_out import Chunk
+from kerasx.ensemble.held_out import Chunk, weights_in
 from kerasx.ensemble.stacking import Stacking
 
 # Standard deviations from 0. Nearer means do no harm, and may be those of partly masked logits.
@@ -64,10 +64,7 @@ def gradient(by_weights: np.ndarray, by: np.ndarray) -> np.ndarray:
 def _moments(combiner: Combiner, chunk: Chunk, head: int, units: int) -> np.ndarray:
     """The count, sum and sum of squares of the predictions that the loss counts."""
     stacked = np.array([keras.tree.flatten(own)[head] for own in chunk.outputs], "float64")
-    counted = np.ones(stacked.shape[1:], bool)
     weights = heads.matched(chunk.weights, combiner.members[0], chunk.outputs[0])[head]
-    for factor in (weights, chunk.masks[head]):
-        if factor is not None:
-            counted &= factor.reshape((factor.shape + (1,) * counted.ndim)[: counted.ndim]) != 0
+    counted = weights_in(stacked.shape[1:], [weights, chunk.masks[head]]) != 0
     powers = (np.where(counted, stacked**power, 0) for power in range(3))
     return np.array([each.reshape(len(stacked), -1, units).sum(1) for each in powers])

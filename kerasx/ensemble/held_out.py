@@ -61,6 +61,15 @@ def tensors(arrays: Nested) -> Nested:
     )
 
 
+def weights_in(shape: tuple[int, ...], factors: Sequence[np.ndarray | None]) -> np.ndarray:
+    """The product of sample weights and masks in `shape`, with axes paired from the first on."""
+    weights = np.ones(shape)
+    for factor in factors:
+        if factor is not None:
+            weights = weights * factor.reshape((factor.shape + (1,) * len(shape))[: len(shape)])
+    return weights
+
+
 def predictions(
     ensemble: keras.Model, data: tuple[Data, Nested, Nested], batch_size: int, steps: int | None
 ) -> list[Chunk]:

@@ -1,5 +1,7 @@
 """Keras's global random state, and the default of every `seed` argument, which follows it."""
 
+import contextlib
+import random
 from typing import Any
 
 import keras
@@ -8,7 +10,24 @@ from kerasx._keras.guard import module, read
 from kerasx._util import _checks
 
 _UNSEEDED = 87654321  # What TensorFlow gives for a global seed that was never set.
+_FOLLOW = "follow the global seed"
 _made_up: set[int] = set()
+
+
+class _NotingRandom:
+    """Python's `random`, as `set_random_seed` sees it, under whichever name that was imported."""
+
+    last_seed: int | None = None
+
+    def seed(self, seed: int) -> None:
+        random.seed(seed)
+        self.last_seed = seed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(random, name)
+
+
+_random = _NotingRandom()
 
 
 def global_seed_state() -> keras.Variable:
@@ -19,15 +38,24 @@ def global_seed_state() -> keras.Variable:
 
 
 def global_seed() -> int | None:
-    """The number that was last given to `keras.utils.set_random_seed`, if it can be told."""
-    feature = "follow the global seed"
-    utilities = module("keras.src.utils.rng_utils", feature)
-    seed: int | None = getattr(utilities, "get_random_seed", lambda: None)()
-    # Older Keras does not keep the seed, and `clear_session` forgets it. TensorFlow was given it.
-    lazy = read(module("keras.src.utils.module_utils", feature), "tensorflow", feature)
-    if seed is None and (tf := read(lazy, "module", feature)) is not None:
+    """The number that was last given to `keras.utils.set_random_seed`, or else to TensorFlow."""
+    seed: int | None = read(_utilities(), "get_random_seed", _FOLLOW)()
+    seed = _random.last_seed if seed is None else seed
+    lazy = read(module("keras.src.utils.module_utils", _FOLLOW), "tensorflow", _FOLLOW)
+    if seed is None and (tf := read(lazy, "module", _FOLLOW)) is not None:
         seed = tf.compat.v1.get_seed(1)[0]
     return None if seed == _UNSEEDED else seed
+
+
+def remember_global_seed() -> None:
+    """Keras forgets its seed in `clear_session`, though the generators stay seeded."""
+    with contextlib.suppress(RuntimeError):  # `global_seed` raises it, when a feature needs that.
+        _random.last_seed = read(_utilities(), "get_random_seed", _FOLLOW)()
+        _utilities().random = _random
+
+
+def _utilities() -> Any:
+    return module("keras.src.utils.rng_utils", _FOLLOW)
 
 
 def tensorflow_generator() -> Any:

@@ -1,9 +1,10 @@
 """The entry point. Importing it wraps Keras's `fit`, `evaluate` and `predict`.
 
 It also wraps `CallbackList.set_model`, to notice kerasx's callbacks in any list; an optimizer's
-call of its schedule, so that kerasx's schedules count updates; and on JAX and torch Keras's
-serializer, which would import TensorFlow. Features wrap more when they are first used: Keras's
-`train_step`, `compile` and loader of saved state, and the methods of keras-hub's tasks.
+call of its schedule, so that kerasx's schedules count updates; `set_random_seed`'s seeding of
+Python, to remember the seed; and on JAX and torch Keras's serializer, which would import
+TensorFlow. Features wrap more when they are first used: Keras's `train_step`, `compile` and loader
+of saved state, and the methods of keras-hub's tasks.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ import keras
 from keras.callbacks import CallbackList, History
 
 from kerasx._keras import fit as private
-from kerasx._keras import guard, iterators, optimizers, serializing
+from kerasx._keras import guard, iterators, optimizers, seeds, serializing
 from kerasx._util import _checks, _optimizers
 from kerasx._util._patching import setting
 from kerasx._util._types import Function, T
@@ -221,4 +222,5 @@ private.intercept(keras.Model, "evaluate", _evaluate_or_predict)
 private.intercept(keras.Model, "predict", _evaluate_or_predict)
 private.intercept(CallbackList, "set_model", _set_model)
 tasks.watch()
+seeds.remember_global_seed()
 serializing.avoid_importing_tensorflow()

@@ -2,7 +2,6 @@
 
 import inspect
 import random
-from importlib.util import find_spec
 
 import keras
 import numpy as np
@@ -25,8 +24,7 @@ RATE = 0.1
 def train(folder, seed=1, listed=lambda model: [], start=None, initializer="he_normal", **data):
     if seed is not None:
         keras.utils.set_random_seed(seed)
-    if find_spec("tensorflow"):  # Only TensorFlow keeps the seed that Keras now forgets.
-        keras.backend.clear_session(free_memory=False)
+    keras.backend.clear_session(free_memory=False)  # Keras now forgets the seed.
     layers = [keras.layers.Dense(n, kernel_initializer=initializer) for n in (3, 2, 1)]
     model = keras.Sequential([keras.Input((4,)), *layers])
     if start is not None:

@@ -1,5 +1,7 @@
 """Nothing that is passed to a trainer or an ensemble is dropped: weights and the global seed."""
 
+import random
+import sys
 from contextlib import nullcontext
 
 import keras
@@ -128,6 +130,15 @@ def test_a_default_seed_is_the_global_one_and_is_saved(name, tmp_path):
     if name != "batches":
         whole.save(tmp_path / "a.keras")
         assert keras.saving.load_model(tmp_path / "a.keras").seed == 1
+
+
+def test_the_global_seed_outlasts_clear_session():
+    keras.utils.set_random_seed(7)
+    assert random.random() == random.Random(7).random()
+    keras.backend.clear_session(free_memory=False)
+    if "tensorflow" in sys.modules:  # As if it were not installed: it keeps a copy.
+        sys.modules["tensorflow"].random.set_seed(None)
+    assert (noisy()[0].seed, bagged()[0].seed, shuffled()[1][0].seed) == (7, 7, 7)
 
 
 def test_data_that_is_made_first_and_loaded_weights_leave_the_seed_to_the_run(tmp_path):

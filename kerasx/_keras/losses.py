@@ -1,7 +1,6 @@
 """The inside of a model's compiled loss, to weight each output's loss and to train on replicas."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -44,15 +43,9 @@ def with_weight(loss: keras.Loss, index: int, weight: Tensor) -> Context:
     return patched(loss, _flat_losses=entries)
 
 
-def leaving_out(loss: keras.Loss, outputs: Sequence[Tensor]) -> Context:
-    """A context in which the parts of a built loss that take only `outputs` are 0."""
-    left_out = set(map(id, outputs))
-
-    def part(own: Function, y_true: Tensor, y_pred: Tensor, *weights: Tensor) -> Tensor:
-        counts = not left_out.issuperset(map(id, keras.tree.flatten(y_pred)))
-        return own(y_true, y_pred, *weights) if counts else keras.ops.zeros(())
-
-    entries = [e._replace(loss=functools.partial(part, e.loss)) for e in _entries(loss)]
+def around_parts(loss: keras.Loss, around: Function) -> Context:
+    """A context in which each part of a built loss is `around(part, y_true, y_pred, ...)`."""
+    entries = [e._replace(loss=functools.partial(around, e.loss)) for e in _entries(loss)]
     return patched(loss, _flat_losses=entries)
 
 

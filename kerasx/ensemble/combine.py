@@ -202,7 +202,8 @@ class Combiner:
         if way == "vote":
             return head.logits(self._shares(way, stacked, head), are_votes=True)
         if isinstance(way, Stacking):
-            return way(head.logits(stacked) if head.normalized else stacked)
+            stacked = head.logits(stacked) if head.normalized else stacked
+            return way(ops.where(stacked == -math.inf, _LEAST_LOGIT, stacked))
         if callable(way) or (way == "mean" and not head.normalized):
             result = self._plain(way, stacked)
             return head.logits(result) if head.normalized else result

@@ -12,7 +12,7 @@ from kerasx._util._types import Arguments
 from kerasx.backends import backend
 from kerasx.data.arrays import DEFAULT_BATCH_SIZE
 from kerasx.data.batching import Batches
-from kerasx.ensemble import centring, descent
+from kerasx.ensemble import descent, whitening
 from kerasx.ensemble.held_out import Chunk
 from kerasx.ensemble.objective import Objective, flat
 from kerasx.ensemble.stacking import Stacking
@@ -61,13 +61,19 @@ def minimize(ensemble: keras.Model, chunks: Sequence[Chunk], iterations: int) ->
         ensemble._combiner(chunks[0].masked_outputs())  # Builds the layers.
     if not (variables := trainable_weights(ensemble)):
         raise ValueError("`combine` has no trainable weights. Unfreeze its layers.")
-    whole = Objective(ensemble, ensemble._combiner.layers)
-    if not np.isfinite(first := whole.mean(chunks[:1])):
-        raise ValueError(f"The combined output has a loss of {first}, so nothing can be learned.")
-    # A search for each layer, since in float32 one head's large loss would hide another's.
+    whole, before = Objective(ensemble, ensemble._combiner.layers), flat(variables)
     layers = [layer for layer in ensemble._combiner.layers if layer.trainable_weights]
+    # Former weights may not suit the present members, in ways that rows out of fold cannot show.
+    for layer in filter(_is_plain, layers):
+        for weight, value in (layer.kernel, 1 / len(ensemble.members)), (_bias(layer), 0.0):
+            if weight is not None and weight.trainable:
+                _assign([weight], np.full(weight.shape, value))
+    if not np.isfinite(first := whole.mean(chunks)):
+        _assign(variables, before)
+        raise ValueError(f"The combined output has a loss of {first}, so nothing can be learned.")
+    # Apart where possible, since in float32 one head's large loss would hide another's.
     share_weights = sum(len(layer.trainable_weights) for layer in layers) > len(variables)
-    for group in [layers] if share_weights else [[layer] for layer in layers]:
+    for group in [layers] if share_weights or whole.joins_heads else [[x] for x in layers]:
         _search(ensemble, group, chunks, iterations)
     return whole.mean(chunks)
 
@@ -76,28 +82,49 @@ def _search(
     ensemble: keras.Model, layers: Sequence[keras.Layer], chunks: Sequence[Chunk], iterations: int
 ) -> None:
     ways = ensemble._combiner.ways(chunks[0].outputs[0])
-    is_own = [any(way is layer for layer in layers) for way in ways]
-    objective = Objective(ensemble, layers, [i for i, own in enumerate(is_own) if not own])
+    others = [i for i, way in enumerate(ways) if not any(way is layer for layer in layers)]
+    objective = Objective(ensemble, layers, others)
     variables = _variables.unique(weight for x in layers for weight in x.trainable_weights)
-    counts = [math.prod(variable.shape) for variable in variables]
-    means = centring.means(ensemble._combiner, chunks, is_own.index(True), variables)
-
-    def assign(point: np.ndarray) -> None:
-        parts = np.split(centring.shifted(point, -means), np.cumsum(counts)[:-1])
-        for variable, part in zip(variables, parts, strict=True):
-            value = keras.ops.convert_to_tensor(part.reshape(variable.shape), variable.dtype)
-            variable.assign(variable.constraint(value) if variable.constraint else value)
+    counts, start = [math.prod(variable.shape) for variable in variables], flat(variables)
+    owners = np.repeat(list(map(id, variables)), counts)
 
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        assign(point)
-        loss, gradient = objective.with_gradient(chunks, variables)
-        return loss, centring.gradient(gradient, means)
+        _assign(variables, point)
+        return objective.with_gradient(chunks, variables)
 
     def first_loss(point: np.ndarray) -> float:
-        assign(point)
+        _assign(variables, point)
         return objective.mean(chunks[:1])
 
     positive = [isinstance(v.constraint, keras.constraints.NonNeg) for v in variables]
-    lowest = np.repeat(np.where(positive, 0, -np.inf), counts)
-    start = centring.shifted(flat(variables), means)
-    assign(descent.minimize(loss_and_gradient, first_loss, start, counts, lowest, iterations))
+    lowest, blocks = np.repeat(np.where(positive, 0, -np.inf), counts), []
+    for head, layer in enumerate(ways):
+        if head in others or not _is_plain(layer):
+            continue
+        kernel, bias = (np.flatnonzero(owners == id(x)) for x in (layer.kernel, _bias(layer)))
+        own, negated = np.concatenate([kernel, bias]), start.copy()
+        negated[own] *= -1
+        if not np.isfinite(first_loss(negated)):
+            lowest[own] = 0  # As for rates. No other weights keep all later predictions positive.
+        elif len(kernel) == len(ensemble.members) and not any(x.constraint for x in layer.weights):
+            blocks.append((own, whitening.axes(ensemble._combiner, chunks, head, len(bias))))
+    best = descent.minimize(
+        loss_and_gradient, first_loss, start, counts, lowest, blocks, iterations
+    )
+    _assign(variables, best)
+
+
+def _is_plain(layer: keras.Layer) -> bool:
+    """Whether it is a weighted sum. Another `call` may use its weights in another way."""
+    return type(layer).call is Stacking.call
+
+
+def _bias(layer: Stacking) -> keras.Variable | None:
+    return layer.bias if layer.use_bias else None
+
+
+def _assign(variables: Sequence[keras.Variable], numbers: np.ndarray) -> None:
+    ends = np.cumsum([math.prod(variable.shape) for variable in variables])
+    for variable, part in zip(variables, np.split(numbers, ends[:-1]), strict=True):
+        value = keras.ops.convert_to_tensor(part.reshape(variable.shape), variable.dtype)
+        variable.assign(variable.constraint(value) if variable.constraint else value)

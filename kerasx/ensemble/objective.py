@@ -8,9 +8,9 @@ import keras
 import numpy as np
 
 from kerasx._keras import models
-from kerasx._keras.losses import compiled, leaving_out
+from kerasx._keras.losses import around_parts, compiled
 from kerasx._util import _variables
-from kerasx._util._types import Tensor
+from kerasx._util._types import Function, Tensor
 from kerasx.backends import backend
 from kerasx.ensemble.held_out import Chunk, tensors
 from kerasx.training import losses
@@ -23,7 +23,12 @@ class Objective(keras.Model):
         ensemble: It has the combiner and the compiled loss.
         layers: The layers whose penalties count.
         others: The indices of the heads whose losses do not count.
+
+    Attributes:
+        joins_heads: Whether a part of the loss has taken several heads at once.
     """
+
+    joins_heads = False
 
     def __init__(
         self, ensemble: keras.Model, layers: Sequence[keras.Layer], others: Sequence[int] = ()
@@ -61,7 +66,14 @@ class Objective(keras.Model):
         assert whole is not None
         if not whole.built:
             self.compute_loss(*arguments)
-        with leaving_out(whole, [keras.tree.flatten(combined)[i] for i in self.others]):
+        left_out = {id(keras.tree.flatten(combined)[i]) for i in self.others}
+
+        def part(own: Function, y_true: Tensor, y_pred: Tensor, *weights: Tensor) -> Tensor:
+            taken = set(map(id, keras.tree.flatten(y_pred)))
+            self.joins_heads |= len(taken) > 1
+            return keras.ops.zeros(()) if taken <= left_out else own(y_true, y_pred, *weights)
+
+        with around_parts(whole, part):
             loss = self.compute_loss(*arguments)
         return [loss], loss
 

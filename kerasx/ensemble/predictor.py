@@ -258,10 +258,11 @@ class Predictor(GroupModel):
             each other, and your own layer should start with equal weights within a set. With
             `folds=True` there is one set, and `Stacking` learns only a scale and a bias.
 
-        A layer with `trainable=False` is not changed. A `NonNeg` constraint is a bound of the
-        search. Any other constraint is applied to each point that the search tries, so it may stop
-        short of the best weights. So may any layer but a `Stacking` with a bias, if the targets'
-        mean is hundreds of standard deviations from 0. Subtract that mean first.
+        A `Stacking` starts from the mean each time, and any other layer from its present weights.
+        One with `trainable=False` is not changed. A `NonNeg` constraint is a bound of the search.
+        Any other constraint is applied to each point that the search tries, so it may stop short of
+        the best weights. So may any layer but a `Stacking` without bounds, if the members'
+        predictions are hundreds of times as large as the differences between them.
 
         Args:
             x: Held-out inputs as arrays, or a dataset of batches with their targets. With

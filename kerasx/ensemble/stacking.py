@@ -31,7 +31,8 @@ class Stacking(keras.Layer):
             `keras.config.floatx()`, also under mixed precision.
 
     Attributes:
-        kernel: One weight for each member. They may be negative, and need not sum to 1.
+        kernel: One weight for each member. They need not sum to 1. They and the bias may be
+            negative, unless the loss is undefined for negative predictions, as `"poisson"` is.
         bias: One number for each unit of the last axis, if `use_bias` is true.
 
     Raises:

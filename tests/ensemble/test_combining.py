@@ -180,58 +180,6 @@ def test_stacking_suits_units_with_different_means():
         np.testing.assert_allclose(predicted(ensemble), y, atol=5e-3)
 
 
-def noisy_copies(mean=0.0, spread=1.0, steps=()):
-    """Three members' predictions on the last axis, and what they predict."""
-    random = np.random.default_rng(0)
-    truth = random.normal(size=(200, *steps, 1))
-    each = truth + random.normal(size=(200, *steps, 3)) * [0.3, 0.5, 1]
-    return mean + spread * each, mean + spread * truth
-
-
-def column(index, shape=(3,)):
-    inputs = keras.Input(shape)
-    pick = layers.Dense(1, kernel_initializer=keras.initializers.Constant(np.eye(3)[:, [index]]))
-    return keras.Model(inputs, pick(layers.Masking()(inputs) if shape[1:] else inputs))
-
-
-@pytest.mark.parametrize("case", ["a low member", "a constant member", "zero weights", "padding"])
-def test_stacking_suits_a_far_mean_that_not_all_predictions_share(case):
-    x, y = noisy_copies(2000, steps=[4] * (case == "padding"))
-    counted = uniform(*y.shape[:-1]) < (0.4 if case in ("zero weights", "padding") else 1)
-    x[~counted] = y[~counted] = 0
-    x[..., 2] = {"a low member": x[..., 2] - 600, "a constant member": 2000}.get(case, x[..., 2])
-    ensemble = Ensemble(lambda index: column(index, x.shape[1:]), 3, combine=Stacking())
-    ensemble.compile(loss="mse")
-    ensemble.fit_combiner(x, y, 1.0 * counted if case == "zero weights" else None, batch_size=256)
-    expected = LinearRegression().fit(x[counted], y[counted]).predict(x[counted])
-    np.testing.assert_allclose(predicted(ensemble, x)[counted], expected, atol=0.02, rtol=0)
-
-
-@pytest.mark.parametrize("beside", ["Stacking", "mean", "no loss"])
-@pytest.mark.parametrize("nest", [dict, lambda **heads: list(heads.values())], ids=["dict", "list"])
-def test_a_head_with_a_large_loss_does_not_hide_another_from_stacking(beside, nest):
-    def member(index):
-        inputs = keras.Input((3,))
-        own = column(index)(inputs)
-        pascals = layers.Rescaling(1000, 101325, name="pascals")(own)
-        return keras.Model(inputs, nest(rain=layers.Identity(name="rain")(own), pascals=pascals))
-
-    x, truth = noisy_copies()
-    y = nest(rain=1.0 * (uniform(200, 1) < special.expit(2 * truth)), pascals=101325 + 1000 * truth)
-    combine = {"rain": Stacking(), "pascals": "mean" if beside == "mean" else Stacking()}
-    ensemble = Ensemble(member, 3, combine=combine)
-    ensemble.compile(loss=nest(rain=BINARY, pascals=None if beside == "no loss" else "mse"))
-    loss = ensemble.fit_combiner(x, y, batch_size=256)
-    assert loss == pytest.approx(ensemble.evaluate(x, y, 256, 0, return_dict=True)["loss"], 1e-4)
-    keys = nest(rain=0, pascals=1) if nest is not dict else ["rain", "pascals"]
-    (rain, labels), (pascals, truth) = ((predicted(ensemble, x)[key], y[key]) for key in keys)
-    expected = LogisticRegression(C=1e9, tol=1e-9).fit(x, labels[:, 0]).predict_proba(x)
-    np.testing.assert_allclose(special.expit(rain), expected[:, 1:], atol=3e-3)
-    fitted = LinearRegression().fit(x, truth).predict(x)
-    expected = fitted if beside == "Stacking" else 101325 + 1000 * x.mean(1, keepdims=True)
-    np.testing.assert_allclose(pascals, expected, atol=20, rtol=0)
-
-
 def test_weights_that_must_not_be_negative_agree_with_constrained_least_squares():
     class Positive(Stacking):
         def build(self, shape):

@@ -17,6 +17,7 @@ Some waits cannot take an exception, such as those inside TensorFlow, and a pool
 died can keep Python from exiting. The thread then ends the process.
 """
 
+import atexit
 import contextlib
 import multiprocessing.util
 import os
@@ -43,6 +44,10 @@ PATIENCE, TIME_TO_LEAVE = 1.0, 5.0
 Save = Callable[[], bool]
 _listening: list["Notice"] = []  # Outermost first.
 _masks = threading.local()
+# Exit handlers run in reverse. So this is set after the script's own, which may take their time,
+# and before those of `multiprocessing` and JAX, which wait for other processes.
+_is_exiting = threading.Event()
+atexit.register(_is_exiting.set)
 
 
 class Notice:
@@ -274,7 +279,7 @@ def reading() -> Iterator[None]:
 
 
 def _waits_for_workers() -> bool:
-    """Whether the script has ended, and Python is at the point of joining processes or threads."""
+    """Whether the script has ended, and Python is at the point of waiting for others to end."""
     main = threading.main_thread()
     if any(not thread.daemon for thread in set(threading.enumerate()) - {main}):
         try:  # Python first joins the threads of executors, and from then on refuses new work.
@@ -282,7 +287,7 @@ def _waits_for_workers() -> bool:
                 executor.submit(int)
         except RuntimeError:
             return True
-    return multiprocessing.util.is_exiting()
+    return _is_exiting.is_set()
 
 
 def _before_fork() -> None:

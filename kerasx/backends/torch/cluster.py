@@ -1,5 +1,6 @@
 """The processes of torch's default process group, one for each device."""
 
+import atexit
 import contextlib
 import datetime
 import functools
@@ -90,6 +91,13 @@ def _join(at: cluster.Address, timeout: float) -> None:
     dist.init_process_group(
         exchange, timeout=wait, world_size=at.processes, rank=at.rank, **meeting
     )
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    """Joins the group's threads. One that holds a tensor as Python ends can abort the process."""
+    if _has_group():
+        dist.destroy_process_group()
 
 
 def _has_group() -> bool:

@@ -287,7 +287,8 @@ def _waits_for_workers() -> bool:
                 executor.submit(int)
         except RuntimeError:
             return True
-    return _is_exiting.is_set()
+    # A child of `multiprocessing` waits for its own children without running exit handlers.
+    return _is_exiting.is_set() or multiprocessing.util.is_exiting()
 
 
 def _before_fork() -> None:

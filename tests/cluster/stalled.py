@@ -1,8 +1,6 @@
 """A worker of a job in which only the second worker's data stalls."""
 
-import atexit
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -12,8 +10,6 @@ from tests import quick, signalled
 if __name__ == "__main__":
     quick.speed_up_tracing(optimizes=False)
     stage, folder = sys.argv[1], Path(sys.argv[2])
-    if torch := sys.modules.get("torch"):  # A group that outlives Python aborts it now and then.
-        atexit.register(lambda: torch.distributed.is_initialized() and os._exit(1))
     with kerasx.distribute.get_strategy().scope():
         index = int(not kerasx.distribute.is_chief())
 

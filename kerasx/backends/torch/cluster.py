@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import datetime
 import functools
+import time
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -91,13 +92,9 @@ def _join(at: cluster.Address, timeout: float) -> None:
     dist.init_process_group(
         exchange, timeout=wait, world_size=at.processes, rank=at.rank, **meeting
     )
-    atexit.register(_leave)
-
-
-def _leave() -> None:
-    """Joins the group's threads. One that holds a tensor as Python ends can abort the process."""
-    if _has_group():
-        dist.destroy_process_group()
+    # The group's threads need the GIL to drop their last tensors, and abort the process if Python
+    # has ended by then. They cannot be joined: they outlive `destroy_process_group`.
+    atexit.register(time.sleep, 0.25)
 
 
 def _has_group() -> bool:
